@@ -1,0 +1,40 @@
+"""Tokenizers, inference and training data for MindSpore, from one YAML file."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from launcher.config import Config, load_config
+    from launcher.data import build_dataloader, build_dataset
+    from launcher.errors import InputError
+    from launcher.llm import LLM, Completion
+    from launcher.tokenizer import build_tokenizer
+
+__all__ = [
+    "LLM",
+    "Completion",
+    "Config",
+    "InputError",
+    "build_dataloader",
+    "build_dataset",
+    "build_tokenizer",
+    "load_config",
+]
+
+# Each name is imported on first use: transformers and MindSpore take seconds, and most commands need neither.
+_MODULES = {
+    "LLM": "llm",
+    "Completion": "llm",
+    "Config": "config",
+    "InputError": "errors",
+    "build_dataloader": "data",
+    "build_dataset": "data",
+    "build_tokenizer": "tokenizer",
+    "load_config": "config",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'launcher' has no attribute {name!r}")
+    return getattr(import_module(f"launcher.{_MODULES[name]}"), name)

@@ -1,0 +1,67 @@
+"""Finding a model's files, in a local folder or on the hub."""
+
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+from launcher.config import Config
+from launcher.errors import InputError
+from launcher.files import read_json
+
+log = logging.getLogger(__name__)
+
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
+WEIGHT_FILES = ["model*.safetensors"]
+
+
+def model_folder(config: Config) -> Path:
+    """The folder with config.json and the tokenizer. No weights are downloaded."""
+    checkpoint = Path(config.load_checkpoint).expanduser()
+    is_local = config.pretrained_model_dir and Path(config.pretrained_model_dir).expanduser().is_dir()
+    if config.load_checkpoint and not is_local:
+        if not checkpoint.exists():
+            return find_folder(config.load_checkpoint, "load_checkpoint")
+        if (checkpoint / "config.json").exists():
+            return checkpoint
+    return find_folder(config.pretrained_model_dir)
+
+
+def weights_path(config: Config) -> Path:
+    """The folder, or the one file, with the weights."""
+    if not config.load_checkpoint:
+        return find_folder(config.pretrained_model_dir, weights=True)
+    checkpoint = Path(config.load_checkpoint).expanduser()
+    return checkpoint if checkpoint.is_file() else find_folder(config.load_checkpoint, "load_checkpoint", weights=True)
+
+
+def find_folder(name: str | Path, key: str = "pretrained_model_dir", *, weights: bool = False) -> Path:
+    """A local folder as it is, or the cached copy of a hub model, downloaded if need be."""
+    if not name:
+        raise InputError("no model is named", key, "give a model folder or a hub id, such as Qwen/Qwen3-0.6B")
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise InputError(f"{name} is a file", key, f"give the model's folder, {path.parent}")
+    if isinstance(name, Path) or not HUB_ID.fullmatch(name):
+        raise InputError(f"there is no folder {name}", key, "give a model folder or a hub id, such as Qwen/Qwen3-0.6B")
+    return _from_hub(name, key, weights)
+
+
+def optional_json(folder: Path, name: str) -> dict[str, Any]:
+    return read_json(folder / name) if (folder / name).exists() else {}
+
+
+def _from_hub(name: str, key: str, weights: bool) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=SMALL_FILES + WEIGHT_FILES * weights))
+    except Exception as error:  # the hub client's errors share no base class across its versions
+        raise InputError(
+            f"{name} is not a local folder, and the hub did not serve it ({type(error).__name__})",
+            key,
+            "give a local model folder; or check the id, log in for a gated model, or set HF_ENDPOINT to a mirror",
+        ) from None

@@ -1,0 +1,50 @@
+"""The cores and memory that this process may use, which in a container is less than the machine has."""
+
+import math
+import os
+from pathlib import Path
+
+import psutil
+
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def usable_cores() -> int:
+    """Physical cores within the affinity mask and the CPU quota. A core's second thread adds nothing to vector code."""
+    if not hasattr(os, "sched_getaffinity"):
+        return psutil.cpu_count(logical=False) or 1
+    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = {tuple(_words(Path(siblings.format(cpu)))) or cpu for cpu in os.sched_getaffinity(0)}
+    quotas = [
+        math.ceil(int(words[0]) / int(words[1]))
+        for group in _groups("cpu")
+        if (words := _words(group / "cpu.max", group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"))
+        and words[0].isdigit()
+    ]
+    return min([len(cores), *quotas])
+
+
+def available_memory() -> int:
+    """Bytes that can be allocated without swapping or passing a memory limit."""
+    used = psutil.Process().memory_info().rss
+    limits = [
+        int(words[0]) - used
+        for group in _groups("memory")
+        if (words := _words(group / "memory.max", group / "memory.limit_in_bytes")) and words[0].isdigit()
+    ]
+    return min([psutil.virtual_memory().available, *limits])
+
+
+def _groups(controller: str) -> list[Path]:
+    """This process's control group and those above it, in version 1 or 2: each may set a limit."""
+    groups: list[Path] = []
+    for line in _words(Path("/proc/self/cgroup")):
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(name.lstrip("/"))
+            groups += [CGROUP / controllers / part for part in (own, *own.parents)]
+    return groups
+
+
+def _words(*paths: Path) -> list[str]:
+    return [word for path in paths if path.exists() for word in path.read_text().split()]
