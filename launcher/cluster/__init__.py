@@ -1,0 +1,1 @@
+"""Running a job on several workers: through msrun, Slurm or Kubernetes."""
