@@ -1,0 +1,35 @@
+"""The devices that run a model, and the choice between them."""
+
+import logging
+
+from launcher.backends.ascend import host
+from launcher.config import Config
+from launcher.engine.types import Backend
+
+log = logging.getLogger(__name__)
+
+
+def choose_device(config: Config) -> str:
+    """The device that the job runs on, "CPU" or "Ascend". A device that is asked for and missing is an error."""
+    target = config.context.device_target
+    obstacle = None if target == "CPU" else host.obstacle()
+    if target != "CPU" and obstacle is None:
+        log.info("device: Ascend")
+        return "Ascend"
+    if target == "Ascend" and obstacle is not None:
+        raise obstacle
+    log.info("device: CPU%s", f" ({obstacle.cause})" if obstacle else "")
+    if unused := config.ascend_only():
+        log.info("not used on a CPU: %s", ", ".join(unused))
+    return "CPU"
+
+
+def load_backend(config: Config, vocab_limit: int) -> Backend:
+    """The model, loaded on its device. Ids at or past `vocab_limit` are never sampled."""
+    if choose_device(config) == "Ascend":
+        from launcher.backends.ascend import backend as ascend
+
+        return ascend.load(config, vocab_limit)
+    from launcher.backends.cpu import backend as cpu
+
+    return cpu.load(config, vocab_limit)

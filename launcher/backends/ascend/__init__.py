@@ -1,0 +1,1 @@
+"""Ascend cards, through MindFormers. Importing this package imports neither MindSpore nor MindFormers."""
