@@ -33,3 +33,21 @@ def load_backend(config: Config, vocab_limit: int) -> Backend:
     from launcher.backends.cpu import backend as cpu
 
     return cpu.load(config, vocab_limit)
+
+
+def workers_per_replica(config: Config) -> int:
+    """How many workers hold one copy of the model between them: more than one only with tensor parallel on Ascend.
+
+    They must submit, cancel and step alike, and only the first of them writes results.
+    """
+    if config.context.device_target == "CPU" or host.obstacle() is not None:
+        return 1
+    return int(config.to_dict().get("parallel_config", {}).get("model_parallel", 1))
+
+
+def serve_as_scheduler(config: Config) -> None:
+    """The part of msrun's scheduler process. It returns at once unless the workers need it to find each other."""
+    if config.context.device_target != "CPU" and host.obstacle() is None:
+        from launcher.backends.ascend.runtime import introduce_workers
+
+        introduce_workers(config)
