@@ -1,0 +1,104 @@
+"""What makes two runs the same job: the settings and the file contents that decide its output."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import orjson
+import xxhash
+
+from launcher.checkpoint.folder import SMALL_FILES, model_folder, weights_path
+from launcher.config import Config
+from launcher.errors import InputError
+
+TOKENIZER_KEYS = (
+    "use_legacy",
+    "use_fast",
+    "trust_remote_code",
+    "processor",
+    "apply_chat_template",
+    "chat_template_kwargs",
+    "allowed_special_tokens",
+    "system_prompt",
+)
+# A model folder may also hold the user's prompts, results and scripts, which are no part of the model.
+MODEL_FILE_WORDS = ("config", "token", "vocab", "merges", "template", ".model")
+
+
+@dataclass(frozen=True)
+class Job:
+    outputs: tuple[Path, ...]
+    """The files or folders that the finished job leaves."""
+    settings: Mapping[str, Any]
+    """Plain values, by the name that an error should call them. See `settings_of`."""
+    files: Mapping[str, Path] = field(default_factory=dict)
+    """What it reads, by role. Only contents count, so a job survives a moved folder. See `model_files`."""
+
+
+def settings_of(config: Config, keys: Iterable[str]) -> dict[str, Any]:
+    """The settings under these dotted keys. Defaults are left out, so a release that adds a key changes no job."""
+    prefixes = tuple(f"{key}." for key in keys)
+    values = config.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+    return {key: value for key, value in _flatten(values) if f"{key}.".startswith(prefixes)}
+
+
+def model_files(config: Config, *, weights: bool) -> dict[str, Path]:
+    """The model's config and tokenizer files and, with `weights`, its weights and adapter."""
+    files = {}
+    if config.pretrained_model_dir or config.load_checkpoint:
+        files |= tokenizer_files(model_folder(config))
+    if weights:
+        source = weights_path(config)
+        found = [source] if source.is_file() else [*source.rglob("*.ckpt"), *source.glob("*.safetensors")]
+        found = found or list(source.rglob("*.safetensors"))
+        files |= {f"the model's {path.relative_to(source) if path != source else 'weights'}": path for path in found}
+        if config.adapter_dir:
+            files |= {f"the {path.name}": path for path in Path(config.adapter_dir).expanduser().glob("adapter_*.*")}
+    return files
+
+
+def tokenizer_files(folder: Path) -> dict[str, Path]:
+    found = (path for pattern in SMALL_FILES for path in folder.glob(pattern))
+    return {f"the model's {path.name}": path for path in found if any(word in path.name for word in MODEL_FILE_WORDS)}
+
+
+def fingerprint(job: Job, known: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
+    """A digest of every part of the job, and the files' digests by stamp, which as `known` spare the next reading.
+
+    Settings are kept as digests too, since one may have come from a secret.
+    """
+    parts = {
+        name: hashlib.sha256(orjson.dumps(value, option=orjson.OPT_SORT_KEYS)).hexdigest()
+        for name, value in job.settings.items()
+    }
+    digests = {}
+    for role, path in job.files.items():
+        try:
+            status = path.stat()
+            stamp = f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{role}"
+            parts[role] = digests[stamp] = known.get(stamp) or _digest(path)
+        except OSError as error:
+            raise InputError(f"cannot be read: {error.strerror}", path, "check the path and its permissions") from None
+    return parts, digests
+
+
+def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
+    return sorted(name for name in {*ours, *theirs} if ours.get(name) != theirs.get(name))
+
+
+def _digest(path: Path) -> str:
+    digest = xxhash.xxh3_128()  # weights run to hundreds of gigabytes, and this hash keeps up with any disk
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

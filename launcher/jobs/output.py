@@ -1,0 +1,213 @@
+"""Claiming an output: the same job resumes, a different one is refused, and two runs never write it at once.
+
+    with claim(config, job, worker) as output:
+        if output.summary is None:
+            ...  # this worker's share, with `output.config`, kept in `output.work`
+            output.finish(gather)
+
+Workers meet only in the job's folder and never wait for each other's work: the last to finish gathers it.
+"""
+
+import errno
+import glob
+import logging
+import math
+import shutil
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from launcher.cluster.workers import Worker
+from launcher.config import Config
+from launcher.errors import InputError, JobError
+from launcher.files import atomic, write_json
+from launcher.jobs.identity import Job, differences, fingerprint
+from launcher.jobs.locks import Locks
+from launcher.jobs.status import VERSION, job_folder, read_record
+
+log = logging.getLogger(__name__)
+
+Summary = dict[str, Any]
+SECONDS_BETWEEN_REPORTS = 2.0
+EXIT_AFTER_SIGTERM = 128 + signal.SIGTERM
+OVERWRITE = "choose another output, or replace this one with --overwrite True"
+
+
+@contextmanager
+def claim(config: Config, job: Job, worker: Worker | None = None) -> Iterator["Output"]:
+    """Hold this worker's share of the job's output while the block runs."""
+    folder = job_folder(config)
+    for path in job.files.values():
+        if any(path.resolve().is_relative_to(output.resolve()) for output in job.outputs):
+            raise InputError("the job reads this file, and its output would replace it", path, "choose another output")
+    with ExitStack() as stack:
+        stack.enter_context(_exit_on_sigterm())
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            locks = stack.enter_context(closing(Locks(folder / "lock")))
+            with locks.turn():
+                output = Output(config, job, worker or Worker(), locks)
+        except OSError as error:
+            raise InputError(f"cannot be written: {error.strerror}", folder.parent, "choose another output") from None
+        try:
+            yield output
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            raise JobError(
+                f"{folder.parent}: {error.strerror}. Finished work is kept: make room, then run the same command again"
+            ) from None
+        except (KeyboardInterrupt, SystemExit):
+            log.info("stopped: the same command resumes the job")
+            raise
+
+
+class Output:
+    config: Config
+    """The config to work with: it has the job's `chat_template_date`."""
+    work: Path
+    """The folder for unfinished work. It outlives a killed run, and goes when the job finishes."""
+    summary: Summary | None
+    """What `gather` returned, once the job has finished."""
+
+    def __init__(self, config: Config, job: Job, worker: Worker, locks: Locks) -> None:
+        self.job, self.worker, self._locks = job, worker, locks
+        self._folder = job_folder(config)
+        self._reported = -math.inf
+        self.work = self._folder / "work"
+
+        earlier = read_record(self._folder)
+        parts, digests = fingerprint(job, earlier["digests"] if earlier else {})
+        resumed = earlier if earlier and not self._obstacle(earlier, parts, config) else None
+        if not ((resumed or locks.nobody_works()) and locks.take_share(worker)):
+            fix = "wait for that run, stop it, or choose another output"
+            raise InputError("another run is writing this output", job.outputs[0], fix)
+        if not resumed:
+            self._clear(earlier, parts, config)
+
+        self.summary = resumed["summary"] if resumed and all(path.exists() for path in job.outputs) else None
+        day = resumed["date"] if resumed else config.chat_template_date or date.today().isoformat()
+        self.config = config.override({"chat_template_date": day})
+        self._record = {
+            "version": VERSION,
+            "parts": parts,
+            "digests": digests,
+            "date": day,
+            "workers": worker.count,
+            "outputs": [path.name for path in job.outputs],
+            "sizes": self._sizes() if self.summary is not None else None,
+            "summary": self.summary,
+        }
+        if self._record != earlier:
+            write_json(self._folder / "job.json", self._record)
+        if self.summary is None:
+            self.work.mkdir(exist_ok=True)
+            self._marker(worker.rank).unlink(missing_ok=True)
+            self._save_config(replace=not resumed)
+        else:
+            _remove(self.work)
+
+    def report(self, done: int, total: int | None, failed: int = 0, *, now: bool = False) -> bool:
+        """Leave this worker's counts and the whole job's total for `status`, now and then. Says whether it did."""
+        if not now and time.monotonic() - self._reported < SECONDS_BETWEEN_REPORTS:
+            return False
+        self._reported = time.monotonic()
+        name = f"progress-{self.worker.rank}-of-{self.worker.count}.json"
+        write_json(self.work / name, {"done": done, "total": total, "failed": failed})
+        return True
+
+    def finish(self, gather: Callable[[], Summary]) -> Summary | None:
+        """End this worker's share. In the last worker, `gather` writes the outputs, and its summary is returned.
+
+        `gather` writes each output atomically, and may run again after a kill. `status` shows the summary's
+        `done` and `failed`.
+        """
+        with self._locks.turn():
+            self._marker(self.worker.rank).touch()
+            if not all(self._marker(rank).exists() for rank in reversed(range(self.worker.count))):
+                log.info("worker %d has done its share; the last to finish writes the output", self.worker.rank)
+                return None
+            if changed := differences(fingerprint(self.job, self._record["digests"])[0], self._record["parts"]):
+                _remove(self.work)
+                raise JobError(f"{', '.join(changed)} changed while the job ran, so its work is void: run it again")
+            for output in self.job.outputs:
+                for draft in output.parent.glob(f".{glob.escape(output.name)}.*.part"):
+                    _remove(draft)
+            self.summary = gather()
+            write_json(self._folder / "job.json", self._record | {"summary": self.summary, "sizes": self._sizes()})
+            _remove(self.work)
+        return self.summary
+
+    def _obstacle(self, earlier: dict[str, Any], parts: dict[str, str], config: Config) -> str | None:
+        """Why the job on record cannot be taken up as this one."""
+        changed = differences(parts, earlier["parts"])
+        if config.chat_template_date not in (None, earlier["date"]):
+            changed.append("chat_template_date")
+        if changed:
+            more = f" and {len(changed) - 5} more" if len(changed) > 5 else ""
+            return f"belongs to a different job, which differs in {', '.join(changed[:5])}{more}"
+        if earlier["sizes"] and any(size != earlier["sizes"].get(name) for name, size in self._sizes().items()):
+            return "has been changed since its job finished"
+        return None
+
+    def _clear(self, earlier: dict[str, Any] | None, parts: dict[str, str], config: Config) -> None:
+        """Make way for a new job. One that failed before it had done any work is in nobody's way."""
+        names = earlier["outputs"] if earlier else []
+        outputs = [*self.job.outputs, *(self._folder.with_name(Path(name).name) for name in names)]
+        work = [path for path in self.work.glob("*") if not path.name.startswith(("progress-", "done-"))]
+        if not config.overwrite and (held := [path for path in (*outputs, *work) if _holds_something(path)]):
+            obstacle = earlier and self._obstacle(earlier, parts, config)
+            where = held[0] if held[0] in outputs else self.job.outputs[0]
+            raise InputError(obstacle or "already exists, and no job on record wrote it", where, OVERWRITE)
+        # A kill from here on must not leave the old record beside half of its work.
+        (self._folder / "job.json").unlink(missing_ok=True)
+        for path in (self.work, *outputs):
+            _remove(path)
+
+    def _save_config(self, replace: bool) -> None:
+        output_dir = Path(self.config.output_dir).expanduser().resolve()
+        is_used = self._folder.is_relative_to(output_dir) or "output_dir" in self.config.to_dict()
+        name = Path(self._folder.name[1:].removesuffix(".job")).stem
+        path = (output_dir if is_used else self._folder) / f"{name}.resolved.yaml"
+        if replace or not path.exists():
+            with atomic(path) as draft:
+                draft.write_text(self.config.to_yaml(), encoding="utf-8")
+
+    def _marker(self, rank: int) -> Path:
+        return self.work / f"done-{rank}-of-{self.worker.count}"
+
+    def _sizes(self) -> dict[str, int]:
+        return {path.name: path.stat().st_size for path in self.job.outputs if path.is_file()}
+
+
+@contextmanager
+def _exit_on_sigterm() -> Iterator[None]:
+    """A container's first process ignores SIGTERM unless it has a handler."""
+
+    def leave(number: int, frame: object) -> None:
+        raise SystemExit(EXIT_AFTER_SIGTERM)
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, leave)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _holds_something(path: Path) -> bool:
+    return any(path.iterdir()) if path.is_dir() else path.exists() and path.stat().st_size > 0
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
