@@ -57,8 +57,8 @@ class Worker:
             count, local_rank = number("SLURM_STEP_NUM_TASKS"), number("SLURM_LOCALID", 0)
             granted = number("SLURM_CPUS_ON_NODE", 0) // tasks
             worker = cls(number("SLURM_PROCID"), count, local_rank, tasks, granted_cpus=granted or None)
-        elif "JOB_COMPLETION_INDEX" in variables and "RANK_SIZE" in variables:
-            worker = cls(number("JOB_COMPLETION_INDEX"), number("RANK_SIZE"))
+        elif "JOB_COMPLETION_INDEX" in variables and "MINDLAUNCH_WORKERS" in variables:
+            worker = cls(number("JOB_COMPLETION_INDEX"), number("MINDLAUNCH_WORKERS"))
         elif "VC_TASK_INDEX" in variables and "MA_NUM_HOSTS" in variables:
             worker = cls(number("VC_TASK_INDEX"), number("MA_NUM_HOSTS"))
         else:
