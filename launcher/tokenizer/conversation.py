@@ -1,0 +1,266 @@
+"""The one conversation type, and how Alpaca rows, ShareGPT turns and OpenAI messages become it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from launcher.errors import InputError, suggest
+
+THINK, END_THINK = "<think>", "</think>"
+MAX_JSON_DEPTH = 64
+TURN_COLUMNS = ("messages", "conversations", "conversation")
+ROLES = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "human": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+    "model": "assistant",
+    "function_call": "assistant",
+    "tool_call": "assistant",
+    "tool": "tool",
+    "function": "tool",
+    "function_response": "tool",
+    "tool_response": "tool",
+    "observation": "tool",
+    "ipython": "tool",
+}
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: dict[str, Any]
+    id: str | None = None
+
+
+class Message(NamedTuple):
+    role: str
+    """system, user, assistant or tool."""
+    content: str
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
+    trained: bool = True
+    """False for an answer that is only context, as `weight: 0` marks it in OpenAI's format."""
+
+
+class Conversation(NamedTuple):
+    messages: tuple[Message, ...]
+    tools: tuple[dict[str, Any], ...] = ()
+
+    def without_answer(self) -> "Conversation":
+        """The prompt of a data row, whether or not the row holds the last answer."""
+        if self.messages and self.messages[-1].role == "assistant":
+            return Conversation(self.messages[:-1], self.tools)
+        return self
+
+
+def is_conversation(row: Mapping[str, Any]) -> bool:
+    return any(row.get(column) is not None for column in (*TURN_COLUMNS, "instruction"))
+
+
+def from_row(row: Mapping[str, Any]) -> Conversation:
+    """A data row in any of the three formats, told apart by its columns."""
+    for column in TURN_COLUMNS:
+        if row.get(column) is not None:
+            messages, tools = from_messages(row[column], row.get("tools") or row.get("functions"))
+            system = as_text(row.get("system"), "system")
+            if system and messages[0].role != "system":
+                messages = (Message("system", system), *messages)
+            elif system and system != messages[0].content:
+                raise InputError("the system column and the first message differ", fix="keep one of the two")
+            return Conversation(messages, tools)
+    if "instruction" in row:
+        return from_alpaca(row)
+    raise InputError(
+        f"found no conversation among the columns {', '.join(map(str, row))}",
+        fix="name the column messages (OpenAI), conversations (ShareGPT) or instruction (Alpaca)",
+    )
+
+
+def from_alpaca(row: Mapping[str, Any]) -> Conversation:
+    """instruction, with input, output, system and history where the row has them."""
+    instruction, details = as_text(row.get("instruction"), "instruction"), as_text(row.get("input"), "input")
+    question = f"{instruction}\n{details}" if instruction and details else instruction or details
+    if not question or question.isspace():
+        raise InputError("instruction is missing or empty", fix="give every row an instruction")
+    messages = []
+    if system := row.get("system"):
+        messages.append(Message("system", as_text(system, "system")))
+    if history := row.get("history"):
+        for pair in _as_list(history, "history"):
+            if not isinstance(pair, list | tuple) or len(pair) != 2:
+                raise InputError("history is not a list of [question, answer] pairs")
+            messages += Message("user", as_text(pair[0], "history")), _answer(as_text(pair[1], "history"))
+    messages.append(Message("user", question))
+    if output := as_text(row.get("output"), "output"):
+        messages.append(_answer(output))
+    return Conversation(tuple(messages), _tools(row.get("tools")))
+
+
+def from_messages(messages: object, tools: object = None) -> Conversation:
+    """OpenAI messages or ShareGPT turns. Either argument may be JSON text, as it is in a CSV file."""
+    parsed: list[Message] = []
+    for number, turn in enumerate(_as_list(messages, "the conversation"), 1):
+        try:
+            message = _message(turn)
+        except InputError as error:
+            raise InputError(f"message {number}: {error.cause}", fix=error.fix) from None
+        # ShareGPT writes a remark and each of its calls as turns of their own, which a model says in one breath.
+        only_calls = message.tool_calls and not (message.content or message.reasoning)
+        if only_calls and parsed and parsed[-1].role == "assistant":
+            parsed[-1] = parsed[-1]._replace(tool_calls=parsed[-1].tool_calls + message.tool_calls)
+        else:
+            parsed.append(message)
+    if not parsed:
+        raise InputError("the conversation has no messages")
+    return Conversation(tuple(parsed), _tools(tools))
+
+
+def as_text(value: object, name: str) -> str:
+    """Null is empty, and a number is its digits: spreadsheets and JSON make numbers of answers such as 42."""
+    if isinstance(value, str):
+        if not value.isascii():
+            try:
+                value.encode()
+            except UnicodeEncodeError as error:
+                cause = f"{name} is not valid Unicode at character {error.start + 1}"
+                raise InputError(cause, fix="give the text as UTF-8") from None
+        return value
+    if value is None:
+        return ""
+    if type(value) in (int, float) and value == value:
+        return str(value)
+    raise InputError(f"{name} must be text, not {value!r:.60}")
+
+
+def _message(turn: object) -> Message:
+    if not isinstance(turn, Mapping):
+        raise InputError(f"expected an object with role and content, not {turn!r:.60}")
+    speaker = as_text(_first(turn, "role", "from"), "the role").strip().lower()
+    if (role := ROLES.get(speaker)) is None:
+        cause = f"unknown role {speaker!r:.60}" if speaker else "it has no role"
+        raise InputError(cause, fix=suggest(speaker, ROLES) or "use system, user, assistant or tool")
+
+    body = _first(turn, "content", "value")
+    if speaker in ("function_call", "tool_call"):
+        written = _answer(body) if isinstance(body, str) else None
+        calls = _tool_calls(written.content if written else body)
+        return Message(role, "", as_text(written and written.reasoning, "reasoning"), calls)
+    if role == "tool" and isinstance(body, Mapping | list) and not _is_parts(body):
+        body = json.dumps(_plain_json(body, "the tool's result"), ensure_ascii=False)
+    text, reasoning, calls = _parts(body) if isinstance(body, list) else (as_text(body, "content"), "", ())
+    reasoning += as_text(_first(turn, "reasoning_content", "reasoning", "thinking"), "reasoning")
+    if listed := _first(turn, "tool_calls", "function_call"):
+        calls += _tool_calls(listed)
+
+    if role == "assistant":
+        message = Message(role, text, reasoning.strip()) if reasoning else _answer(text)
+        return message._replace(tool_calls=calls, trained=turn.get("weight") not in (0, "0"))
+    if body is None:
+        raise InputError("it has no content", fix="put the text under content, or value")
+    if reasoning or calls:
+        raise InputError(f"a {role} message has reasoning or tool calls, which only the assistant makes")
+    return Message(role, text, tool_call_id=as_text(turn.get("tool_call_id"), "tool_call_id") or None)
+
+
+def _answer(text: str) -> Message:
+    """An assistant message, whose text may open with its reasoning."""
+    if "<" in text and text.lstrip().startswith(THINK):
+        reasoning, closed, answer = text.lstrip().removeprefix(THINK).partition(END_THINK)
+        if closed:
+            return Message("assistant", answer.lstrip(), reasoning.strip())
+    return Message("assistant", text)
+
+
+def _is_parts(body: object) -> bool:
+    return (
+        bool(body) and isinstance(body, list) and all(isinstance(p, Mapping) and "type" in p and _part(p) for p in body)
+    )
+
+
+def _part(part: Mapping[str, Any]) -> Any:
+    return _first(part, "text", "value", "thinking", "reasoning")
+
+
+def _parts(parts: Sequence[Any]) -> tuple[str, str, tuple[ToolCall, ...]]:
+    text = reasoning = ""
+    calls: tuple[ToolCall, ...] = ()
+    for item in parts:
+        part = item if isinstance(item, Mapping) else {"type": "text", "text": item}
+        kind = part.get("type")
+        if kind not in ("text", "input_text", "output_text", "reasoning", "thinking", "tool_call"):
+            raise InputError(f"a part of type {kind!r:.60} cannot be given to a text model", fix="remove that part")
+        if kind == "tool_call":
+            calls += _tool_calls(_part(part) or part)
+        elif _part(part) is None:
+            raise InputError(f"a part of type {kind} has no text", fix="put it under text")
+        elif kind in ("reasoning", "thinking"):
+            reasoning += as_text(_part(part), "reasoning")
+        else:
+            text += as_text(_part(part), "content")
+    return text, reasoning, calls
+
+
+def _tool_calls(value: object) -> tuple[ToolCall, ...]:
+    calls = []
+    for call in _objects(value, "a tool call"):
+        function = call.get("function") or call
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise InputError("a tool call has no name", fix='write it as {"name": ..., "arguments": {...}}')
+        arguments = _plain_json(_first(function, "arguments", "parameters") or {}, "a tool call's arguments")
+        if not isinstance(arguments, dict):
+            raise InputError(f"a tool call's arguments must be a JSON object, not {arguments!r:.60}")
+        calls.append(ToolCall(function["name"], arguments, as_text(call.get("id"), "a tool call's id") or None))
+    return tuple(calls)
+
+
+def _tools(value: object) -> tuple[dict[str, Any], ...]:
+    """Tool definitions in OpenAI's shape, which templates expect. ShareGPT lists the bare functions."""
+    if not value:
+        return ()
+    tools = _objects(value, "tools")
+    return tuple({"type": "function", "function": tool} if "name" in tool else tool for tool in tools)
+
+
+def _objects(value: object, name: str) -> list[dict[str, Any]]:
+    parsed = _plain_json(value, name)
+    items = [_plain_json(item, name) if isinstance(item, str) else item for item in _one_or_many(parsed)]
+    if not all(isinstance(item, dict) for item in items):
+        raise InputError(f"{name} must be a JSON object or a list of them, not {parsed!r:.60}")
+    return items
+
+
+def _one_or_many(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _as_list(value: object, name: str) -> Sequence[Any]:
+    parsed = _plain_json(value, name) if isinstance(value, str) else value
+    if not isinstance(parsed, list | tuple):
+        raise InputError(f"{name} must be a list, not {parsed!r:.60}")
+    return parsed
+
+
+def _plain_json(value: object, name: str) -> Any:
+    """JSON text or Python values as JSON values. The standard library, unlike orjson, keeps long integers exact."""
+    try:
+        parsed = json.loads(value if isinstance(value, str) else json.dumps(value))
+        json.dumps(parsed, ensure_ascii=False).encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"{name}: not valid JSON ({error})") from None
+    level = [parsed]
+    for _ in range(MAX_JSON_DEPTH):
+        holders = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
+        if not (level := [child for holder in holders for child in holder]):
+            return parsed
+    raise InputError(f"{name}: nested more than {MAX_JSON_DEPTH} levels deep")
+
+
+def _first(fields: Mapping[str, Any], *names: str) -> Any:
+    """Parquet gives every turn every key of its column, so a null counts as absent."""
+    for name in names:
+        if (value := fields.get(name)) is not None:
+            return value
+    return None
