@@ -1,0 +1,1 @@
+"""Data files become records, records become samples of tokens, and samples become training rows."""

@@ -1,0 +1,143 @@
+"""What the readers have in common: records, chunks of them, column names, and opening a file."""
+
+import gzip
+import io
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import IO, Any, Literal, NamedTuple, TypeVar, cast
+
+import orjson
+
+from launcher.errors import InputError
+
+T = TypeVar("T")
+
+CHUNK_BYTES = 4 << 20
+CHUNK_ROWS = 8192
+MAX_ROW_BYTES = 64 << 20
+
+NESTED_COLUMNS = frozenset({"messages", "conversations", "history", "tools"})
+COLUMNS = NESTED_COLUMNS | {"id", "prompt", "text", "instruction", "input", "output", "system"}
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    format: str | None = None
+    """json, csv, text, parquet or arrow. Left out, the file's name tells."""
+    columns: frozenset[str] = COLUMNS
+    """Names that the caller looks for. They are found in any letter case, and mark the header of a table."""
+    field: str | None = None
+    delimiter: str | None = None
+    sample_by: Literal["line", "paragraph", "document"] = "line"
+
+
+class Record(NamedTuple):
+    """A row. A line of text, or a bare JSON string, is `{"text": ...}`; a bare JSON list is `{"messages": ...}`."""
+
+    fields: dict[str, Any]
+    where: str
+    error: InputError | None = None
+
+
+class Chunk:
+    """Consecutive rows of one source, cheap to send to another process."""
+
+    size: int
+    """Roughly how many bytes of the source they stand for."""
+
+    def __iter__(self) -> Iterator[Record]:
+        raise NotImplementedError
+
+    def count(self) -> int:
+        return sum(1 for _ in self)
+
+
+@dataclass
+class ParsedChunk(Chunk):
+    records: list[Record]
+    size: int
+
+    def __iter__(self) -> Iterator[Record]:
+        return iter(self.records)
+
+
+def runs(items: Iterable[tuple[T, int]]) -> Iterator[tuple[list[T], int]]:
+    """Items with their sizes, gathered into lists of a chunk's size."""
+    run: list[T] = []
+    total = 0
+    for item, size in items:
+        run.append(item)
+        total += size
+        if total >= CHUNK_BYTES or len(run) >= CHUNK_ROWS:
+            yield run, total
+            run, total = [], 0
+    if run:
+        yield run, total
+
+
+def bad_row(cause: str, where: str, fix: str, text: str) -> Record:
+    return Record({}, where, InputError(f"{cause}: {text[:60]!r}", where, fix))
+
+
+def too_large(where: object) -> InputError:
+    return InputError(f"a row is larger than {MAX_ROW_BYTES >> 20} MB", where, "split it into smaller rows")
+
+
+@lru_cache(maxsize=256)
+def respelt(names: tuple[str, ...], columns: frozenset[str]) -> tuple[str, ...]:
+    """The names, with those that differ from a wanted column only in case or outer spaces spelt as it is."""
+    absent = {column.lower(): column for column in columns if column not in names}
+    return tuple(name if name in columns else absent.pop(name.strip().lower(), name) for name in names)
+
+
+def parse_nested(record: Record) -> Record:
+    """Tables hold lists, such as messages, as JSON text."""
+    for name in NESTED_COLUMNS.intersection(record.fields):
+        cell = record.fields[name]
+        if isinstance(cell, str) and cell.lstrip().startswith("["):
+            try:
+                record.fields[name] = orjson.loads(cell)
+            except orjson.JSONDecodeError as error:
+                return bad_row(f"{name} is not valid JSON ({error.msg})", record.where, "write it as JSON", cell)
+    return record
+
+
+def open_bytes(path: Path) -> IO[bytes]:
+    return cast(IO[bytes], gzip.open(path)) if path.suffix.lower() == ".gz" else path.open("rb")
+
+
+def open_text(path: Path) -> io.TextIOWrapper:
+    refuse_binary(path)
+    return io.TextIOWrapper(open_bytes(path), encoding="utf-8-sig")
+
+
+def refuse_binary(path: Path) -> None:
+    """UTF-16 with no byte order mark can pass for UTF-8, and would be read as nonsense."""
+    with open_bytes(path) as file:
+        if b"\0" in file.read(256):
+            raise InputError("not UTF-8 text: it is UTF-16, or a binary file", path, "save the file as UTF-8")
+
+
+def lines_of(file: IO[str], path: Path) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_BYTES), ""), 1):
+        if len(line) == MAX_ROW_BYTES:
+            raise too_large(f"{path}:{number}")
+        yield line
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Give the ways in which reading a file fails a message that names it."""
+    try:
+        yield
+    except UnicodeDecodeError:
+        raise InputError("not UTF-8 text", path, "save the file as UTF-8") from None
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"not a whole gzip file ({error})", path, "copy or compress the file again") from None
+    except OSError as error:
+        cause = f"cannot be read: {error.strerror or error}"
+        raise InputError(cause, path, "check the path and its permissions") from None

@@ -1,0 +1,92 @@
+"""CSV and TSV, as spreadsheets save them: any usual separator, a title above the header, empty rows and columns."""
+
+import csv
+import logging
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+
+from launcher.data.formats.chunks import (
+    MAX_ROW_BYTES,
+    Chunk,
+    ParsedChunk,
+    ReadOptions,
+    Record,
+    bad_row,
+    lines_of,
+    open_text,
+    parse_nested,
+    respelt,
+    runs,
+)
+from launcher.errors import InputError
+
+log = logging.getLogger(__name__)
+
+HEADER_WITHIN = 20
+QUOTE_CELLS = 'put a cell that holds a separator, a quote or a line break in "quotes", and double the quotes inside it'
+
+
+def read(path: Path, options: ReadOptions) -> Iterator[Chunk]:
+    csv.field_size_limit(MAX_ROW_BYTES)
+    with open_text(path) as file:
+        lines = lines_of(file, path)
+        top = list(islice(lines, HEADER_WITHIN))
+        if not any(map(str.strip, top)):
+            return
+        start, delimiter = _find_header(top, path, options)
+        if any(map(str.strip, top[:start])):
+            log.debug("%s: the header is on line %d, and the lines above it are taken for a title", path, start + 1)
+        rows = _rows(chain(top[start:], lines), delimiter, path, start)
+        for run, size in runs(_records(rows, options.columns)):
+            yield ParsedChunk(run, size)
+
+
+def _find_header(top: list[str], path: Path, options: ReadOptions) -> tuple[int, str]:
+    """The first line that names a wanted column, else the first with any text, and the separator that splits it."""
+    delimiters = options.delimiter or ("\t,;|" if ".tsv" in path.name.lower() else ",;\t|")
+    wanted = {column.lower() for column in options.columns}
+
+    def cells(line: str, delimiter: str) -> list[str]:
+        return [name for cell in line.split(delimiter) if (name := cell.strip().strip('"').lower())]
+
+    for number, line in enumerate(top):
+        delimiter = max(delimiters, key=lambda mark: len(wanted.intersection(cells(line, mark))))
+        names = cells(line, delimiter)
+        # A title is narrower than its table. A line as wide as this one is a header of other names, with data below.
+        if wanted.intersection(names) and all(
+            len(cells(above, delimiter)) < max(len(names), 2) for above in top[:number]
+        ):
+            return number, delimiter
+    number = next(number for number, line in enumerate(top) if line.strip())
+    return number, max(delimiters, key=top[number].count)
+
+
+def _rows(lines: Iterator[str], delimiter: str, path: Path, above: int) -> Iterator[tuple[str, list[str]]]:
+    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    line = above + 1
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                yield f"{path}:{line}", cells
+            line = above + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"a quote is misplaced or never closed ({error})", f"{path}:{line}", QUOTE_CELLS) from None
+
+
+def _records(rows: Iterator[tuple[str, list[str]]], columns: frozenset[str]) -> Iterator[tuple[Record, int]]:
+    where, header = next(rows, ("", []))
+    names = respelt(tuple(name.strip() for name in header), columns)
+    if repeated := [name for name in names if name and names.count(name) > 1]:
+        raise InputError(f"the header has two columns named {repeated[0]!r}", where, "rename one of them")
+    width = max((number for number, name in enumerate(names, 1) if name), default=0)
+    for where, cells in rows:
+        if cells == header and len(header) > 1:
+            continue
+        # A row that ends early lacks its last columns, and whoever needs one says so.
+        fields = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+        if surplus := "".join(cells[width:]).strip():
+            record = bad_row(f"the row has more cells than the header's {width}", where, QUOTE_CELLS, surplus)
+        else:
+            record = parse_nested(Record(fields, where))
+        yield record, sum(map(len, cells))

@@ -1,0 +1,54 @@
+"""Plain text: a row for each line, each paragraph or the whole file."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from launcher.data.formats.chunks import (
+    MAX_ROW_BYTES,
+    Chunk,
+    ReadOptions,
+    Record,
+    lines_of,
+    open_text,
+    runs,
+    too_large,
+)
+
+
+@dataclass
+class TextChunk(Chunk):
+    path: str
+    texts: list[tuple[int, str]]
+    size: int
+
+    def __iter__(self) -> Iterator[Record]:
+        return (Record({"text": text}, f"{self.path}:{line}") for line, text in self.texts)
+
+    def count(self) -> int:
+        return len(self.texts)
+
+
+def read(path: Path, options: ReadOptions) -> Iterator[Chunk]:
+    with open_text(path) as file:
+        texts: Iterable[tuple[int, str]] = enumerate(lines_of(file, path), 1)
+        if options.sample_by != "line":
+            texts = _joined(texts, path, at_blank_lines=options.sample_by == "paragraph")
+        rows = (((line, text.removesuffix("\n")), len(text)) for line, text in texts if text.strip())
+        for run, size in runs(rows):
+            yield TextChunk(str(path), run, size)
+
+
+def _joined(lines: Iterable[tuple[int, str]], path: Path, at_blank_lines: bool) -> Iterator[tuple[int, str]]:
+    first, size = 1, 0
+    held: list[str] = []
+    for number, line in lines:
+        if at_blank_lines and line.isspace():
+            yield first, "".join(held)
+            first, size, held = number + 1, 0, []
+        else:
+            held.append(line)
+            size += len(line)
+            if size > MAX_ROW_BYTES:
+                raise too_large(f"{path}:{first}")
+    yield first, "".join(held)
