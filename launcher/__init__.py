@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from launcher.llm import LLM, Completion
     from launcher.tokenizer import build_tokenizer
 
+__version__ = "0.1.0"
 __all__ = [
     "LLM",
     "Completion",

@@ -1,28 +1,62 @@
 """The keys of a job's YAML file."""
 
-from typing import Any, Literal
+from collections.abc import Mapping
+from copy import deepcopy
+from datetime import datetime
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    PrivateAttr,
+    field_validator,
+    model_validator,
+)
 
-from launcher.config.section import Section
+from launcher.config.cluster import Cluster
+from launcher.config.data import Preprocess, TrainDataset
+from launcher.config.document import Document, lookup
+from launcher.config.section import OneOrMore, Section
+from launcher.config.yaml_text import write_tree
+
+Text = Annotated[str, Field(min_length=1)]
+TRAINING_SECTIONS = ("runner_config", "optimizer", "lr_schedule")
 
 
 class GenerationConfig(Section):
     """How answers are decoded. A key left out comes from the model's generation_config.json."""
 
     max_new_tokens: PositiveInt | None = None
+    """The most tokens in an answer. Left out, 512."""
+    max_length: PositiveInt | None = None
+    """The most tokens in the prompt and the answer together. As in MindFormers, max_new_tokens wins over it."""
     do_sample: bool | None = None
+    """False always takes the likeliest token."""
     temperature: NonNegativeFloat | None = None
+    """Divides the logits before sampling. 0 is greedy."""
     top_k: NonNegativeInt | None = None
+    """Sample from this many of the likeliest tokens. 0 means all."""
     top_p: float | None = Field(None, gt=0, le=1)
+    """Sample from the fewest tokens whose probabilities add up to this."""
     min_p: float | None = Field(None, ge=0, le=1)
+    """Leave out tokens that are less likely than this fraction of the likeliest."""
     repetition_penalty: PositiveFloat | None = None
+    """Above 1, makes tokens of the prompt and the answer so far less likely."""
     presence_penalty: float | None = None
-    stop_strings: tuple[str, ...] | None = None
-    eos_token_id: tuple[int, ...] | None = None
+    """Taken from the logit of each token that is already in the answer."""
+    stop_strings: OneOrMore[Text] | None = None
+    """Text that ends the answer and is left out of it."""
+    eos_token_id: OneOrMore[NonNegativeInt] | None = None
+    """Ids that end the answer."""
     num_return_sequences: PositiveInt | None = None
+    """How many answers to sample for each prompt."""
     logprobs: bool | None = None
+    """Save the log-probability of each new token."""
     ignore_eos: bool | None = None
+    """Go on past stop tokens, up to the length limit."""
 
 
 class CpuConfig(Section):
@@ -45,18 +79,34 @@ class CpuConfig(Section):
     speculation: bool = True
     """Guess tokens from the text so far, and check several in one pass."""
 
+    @model_validator(mode="after")
+    def _int8_needs_numba(self) -> Self:
+        if self.quantization == "int8" and self.kernels != "numba":
+            raise ValueError("quantization: int8 needs kernels: numba")
+        return self
+
 
 class ContextConfig(Section):
+    """The device."""
+
     device_target: Literal["auto", "Ascend", "CPU"] = "auto"
+    """auto takes an Ascend card where there is one. A named device that is missing is an error."""
     device_id: NonNegativeInt | None = None
+    """Which Ascend card a single worker uses."""
 
 
 class ModelSettings(Section):
+    """On CPU, any key here that describes the model, such as num_layers, must agree with its config.json."""
+
     compute_dtype: Literal["bfloat16", "float16", "float32"] | None = None
+    """Left out, the checkpoint's."""
     seq_length: PositiveInt | None = None
+    """The length of training rows whose handler gives none."""
 
 
 class ModelConfig(Section):
+    """Where MindFormers keeps the model's settings."""
+
     settings: ModelSettings = Field(default_factory=ModelSettings, alias="model_config")
 
 
@@ -64,26 +114,109 @@ class Config(Section):
     """One job."""
 
     run_mode: Literal["predict", "chat", "preprocess", "finetune", "train"] = "predict"
+    """What `mindlaunch run` does."""
     use_legacy: bool = False
+    """Use MindFormers' own tokenizer, row layout and model. Left out, True only for a config with a legacy section."""
     pretrained_model_dir: str = ""
+    """A Hugging Face model folder or a hub id."""
     load_checkpoint: str = ""
+    """The weights, when they are elsewhere. A whole model folder here also stands in for a hub id above."""
     trust_remote_code: bool = False
+    """Let a tokenizer run Python from the model's folder. False on the command line wins everywhere."""
     padding_side: Literal["left", "right"] = "left"
+    """The tokenizer's side for inference. Training rows are padded on the right."""
     use_fast: bool = True
-    seed: int = 0
-    output_dir: str = "./output"
+    """False asks for the model's pure Python tokenizer."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Of sampling, shuffling and new adapters."""
+    output_dir: Text = "./output"
+    """Where a job keeps its results and its resolved config."""
     overwrite: bool = False
+    """Replace the output of a different job. The same job resumes either way."""
     context: ContextConfig = Field(default_factory=ContextConfig)
     model: ModelConfig = Field(default_factory=ModelConfig)
     cpu: CpuConfig = Field(default_factory=CpuConfig)
     adapter_dir: str | None = None
+    """A LoRA adapter in PEFT's format."""
 
     predict_data: str | tuple[Any, ...] | None = None
+    """A prompt, a list of prompts, or a file of them."""
     save_file: str | None = None
+    """Where to save the answers as JSON Lines. For a file of prompts, the default is under output_dir."""
     save_token_ids: bool = False
+    """Save each answer's token ids too."""
     apply_chat_template: Literal["auto"] | bool = "auto"
+    """Whether a text prompt becomes a user's turn. auto: whenever the model has a template."""
     chat_template_kwargs: dict[str, Any] = {}
+    """Variables for the chat template, such as Qwen3's enable_thinking."""
     chat_template_date: str | None = None
-    allowed_special_tokens: tuple[str, ...] = ()
+    """The date, as YYYY-MM-DD, for templates that print one. Left out, the day on which the job first ran."""
+    allowed_special_tokens: OneOrMore[Text] = ()
+    """Special tokens that are read as tokens in user, system and tool text, where all others stay text."""
     system_prompt: str | None = None
+    """For conversations that have no system message of their own."""
     generation_config: GenerationConfig = Field(default_factory=GenerationConfig)
+
+    train_dataset: TrainDataset | None = None
+    preprocess: Preprocess = Field(default_factory=Preprocess)
+    cluster: Cluster = Field(default_factory=Cluster)
+
+    _document: Document | None = PrivateAttr(None)
+    _given: dict[str, Any] | None = PrivateAttr(None)
+    _unused: tuple[str, ...] = PrivateAttr(())
+
+    @field_validator("chat_template_date")
+    @classmethod
+    def _is_a_date(cls, text: str | None) -> str | None:
+        try:
+            return text and datetime.fromisoformat(text) and text
+        except ValueError:
+            raise ValueError("expected a date, such as 2025-07-26") from None
+
+    def __eq__(self, other: object) -> bool:
+        """Configs with the same settings are equal, wherever they were written."""
+        return isinstance(other, Config) and (vars(self), self.to_dict()) == (vars(other), other.to_dict())
+
+    def loaded_from(self, document: Document, given: dict[str, Any], mindformers_keys: list[str]) -> Self:
+        self._document, self._given, self._unused = document, given, tuple(mindformers_keys)
+        return self
+
+    def override(self, overrides: Mapping[str, Any]) -> "Config":
+        """A new config with these dotted keys set."""
+        from launcher.config.load import with_overrides
+
+        return with_overrides(self._document or Document(self.to_dict()), overrides)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The keys that were given, MindFormers' among them, with references resolved."""
+        if self._given is None:
+            return self.model_dump(mode="json", by_alias=True, exclude_unset=True)
+        return deepcopy(self._given)
+
+    def to_yaml(self) -> str:
+        """One file that loads as an equal config. What comes from the environment stays `${oc.env:...}`."""
+        from launcher.config.interpolation import interpolate
+
+        return write_tree(interpolate(self._document, to_save=True)[0] if self._document else self.to_dict())
+
+    def where(self, key: str) -> str:
+        """A dotted key with the file and line that set it, as the place of an InputError."""
+        parts = tuple(int(part) if part.isdigit() else part for part in key.split("."))
+        return self._document.where(parts) if self._document else key
+
+    def ascend_only(self) -> list[str]:
+        """The given sections and keys that a CPU run does not use."""
+        names = [name for name in self._unused if not (name == "processor" and self.use_legacy)]
+        if self.context.device_id is not None:
+            names.append("context.device_id")
+        if self.run_mode in ("predict", "chat"):
+            names += [name for name in TRAINING_SECTIONS if name in self.model_fields_set]
+        elif self.train_dataset:
+            names += self.train_dataset.ascend_only()
+        return names
+
+    @property
+    def tokenizer_settings(self) -> dict[str, Any] | None:
+        """`processor.tokenizer`, which describes a legacy MindFormers tokenizer."""
+        settings = lookup(self._given, ("processor", "tokenizer"))
+        return deepcopy(settings) if isinstance(settings, dict) else None

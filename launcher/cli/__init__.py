@@ -1,0 +1,1 @@
+"""The `mindlaunch` command: parse, dispatch, print."""

@@ -1,0 +1,118 @@
+"""Choosing a command, and the one place where a failure becomes a short message and an exit status."""
+
+import errno
+import io
+import logging
+import os
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+
+from launcher.cli.options import Parser
+from launcher.errors import InputError, JobError
+
+log = logging.getLogger(__name__)
+
+COMMANDS = {
+    "run": ("run", "run the job in a config: predict, chat, preprocess or finetune"),
+    "init": ("init", "list the shipped configs, or write one out to start from"),
+    "check": ("check", "find a job's problems without loading any weights"),
+    "tokenizer": ("tokenizer", "check, show, apply, extend or export a tokenizer"),
+    "data": ("data", "preview training rows"),
+    "export": ("export", "write a model as GGUF, with its adapter merged, or for MindFormers"),
+    "submit": ("submit", "start a job with msrun, Slurm or Kubernetes"),
+    "status": ("status", "show the state of a submitted job"),
+    "logs": ("logs", "print the logs of a submitted job"),
+    "cancel": ("cancel", "stop a submitted job"),
+}
+FAILED, WRONG_INPUT, INTERRUPTED, PIPE_CLOSED = 1, 2, 128 + signal.SIGINT, 128 + signal.SIGPIPE
+BAD_PATH = {errno.ENOENT, errno.EACCES, errno.EPERM, errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.EROFS}
+BAD_PATH |= {errno.ENAMETOOLONG, errno.ELOOP}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line and return its exit status."""
+    with _console():
+        try:
+            status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+            sys.stdout.flush()
+            return status
+        except InputError as error:
+            return _fail(error, WRONG_INPUT)
+        except JobError as error:
+            return _fail(error, FAILED)
+        except BrokenPipeError:
+            return PIPE_CLOSED
+        except OSError as error:
+            if error.errno in BAD_PATH:
+                path = error.filename2 or error.filename
+                return _fail(InputError(str(error.strerror), path, "check the path and its permissions"), WRONG_INPUT)
+            return _fail(InputError(error.strerror or str(error), error.filename), FAILED)
+        except MemoryError:
+            return _fail("out of memory\n  fix: use a smaller model, batch or seq_length, or free some memory", FAILED)
+        except KeyboardInterrupt:
+            log.info("\ninterrupted" if sys.stderr.isatty() else "interrupted")
+            return INTERRUPTED
+
+
+def _dispatch(argv: list[str]) -> int:
+    for word in argv:
+        if word != word.encode(errors="replace").decode():
+            raise InputError("this argument is not UTF-8 text", ascii(word), "set the terminal's encoding to UTF-8")
+    parser = Parser("mindlaunch", description=import_module("launcher").__doc__)
+    parser.add_argument("--version", action="store_true", help="show the version and exit")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, (module, summary) in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        if argv[:1] == [name]:  # importing the others would only slow this one down
+            import_module(f"launcher.cli.{module}").add_arguments(command)
+    try:
+        args = parser.parse_args(argv)
+    except SystemExit as stop:  # argparse has printed the help
+        return int(stop.code or 0)
+    if args.version:
+        print("mindlaunch", import_module("launcher").__version__)
+        return 0
+    if "handler" not in args:
+        commands.choices.get(argv[0] if argv else "", parser).print_help(sys.stderr)
+        return WRONG_INPUT
+    return args.handler(args) or 0
+
+
+def _fail(message: object, status: int) -> int:
+    log.error("%s", message)
+    return status
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        try:
+            # Looked up each time: a progress bar swaps the stream so that messages appear above it.
+            print(label + self.format(record), file=sys.stderr, flush=True)
+        except OSError:
+            pass  # a job outlives the reader of its messages
+
+
+@contextmanager
+def _console() -> Iterator[None]:
+    """UTF-8 answers whatever the locale, our messages on standard error, and a quiet end if either is closed."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would say that PyTorch is missing
+    logger, handler = logging.getLogger("launcher"), _Messages()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        for stream in (sys.stdout, sys.stderr):
+            try:
+                stream.flush()
+            except OSError:  # Python would try again as it exits, and print a traceback
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

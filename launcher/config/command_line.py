@@ -1,0 +1,46 @@
+"""What the words after `--key` mean."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from launcher.config import mindformers
+from launcher.config.keys import PROMPT_KEYS, types_at
+from launcher.config.scalars import Unquoted
+from launcher.config.yaml_text import read_value
+from launcher.errors import InputError, raise_together
+
+
+def read_overrides(options: Iterable[tuple[str, list[str]]]) -> dict[str, Any]:
+    overrides: dict[str, Any] = {}
+    problems = []
+    for name, words in options:
+        overrides.pop(name, None)  # the last one given is the last one applied
+        try:
+            overrides[name] = _value(name, words)
+        except InputError as problem:
+            problems.append(problem)
+    raise_together(problems)
+    return overrides
+
+
+def _value(name: str, words: list[str]) -> Any:
+    key = mindformers.full_key(name)
+    kinds, item_kinds = types_at(key), types_at((*key, 0))
+    if not words:
+        if bool in kinds:
+            return True
+        raise InputError("has no value", f"--{name}", f"write --{name} VALUE, or --{name}=VALUE if it starts with --")
+    if len(words) > 1 and kinds and not item_kinds:
+        raise InputError(f"takes one value, not {len(words)}", f"--{name}", "put quotes around text that has spaces")
+    if key[0] in PROMPT_KEYS:
+        return words if len(words) > 1 else words[0]
+    if len(words) > 1:
+        return [Unquoted(word) for word in words]
+    text = words[0]
+    if str in kinds and not item_kinds:
+        return Unquoted(text)
+    if text.startswith(("[", "{")) and (text[0] == "[" or str not in item_kinds):
+        return read_value(text, f"--{name}")
+    if "," in text and "${" not in text and ({int, float} & set(item_kinds) or not (kinds or " " in text)):
+        return read_value(f"[{text.removeprefix('(').removesuffix(')')}]", f"--{name}")
+    return Unquoted(text)

@@ -1,0 +1,75 @@
+"""Laying base files, the config and its overrides on top of each other."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from launcher.config import mindformers
+from launcher.config.document import Document, lookup, walk
+from launcher.config.keys import typed
+from launcher.config.schema import Config
+from launcher.config.validation import build_config
+from launcher.config.yaml_text import MAX_DEPTH, TOO_DEEP, read_document
+from launcher.errors import InputError, raise_together, suggest
+
+MAX_FILES = 32
+File = str | PathLike[str]
+
+
+def load_config(path: File | Sequence[File] | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
+    """Read a YAML file, or several laid over each other, then set the dotted keys of `overrides`."""
+    paths = [path] if isinstance(path, str | PathLike) else path or []
+    document = Document()
+    for file in paths:
+        for count, layer in enumerate(_layers(Path(file).expanduser(), None, ())):
+            if count == MAX_FILES:
+                raise InputError(f"base_config brings in more than {MAX_FILES} files", file)
+            document.merge(layer)
+    return with_overrides(document, overrides or {})
+
+
+def with_overrides(document: Document, overrides: Mapping[str, Any]) -> Config:
+    document = deepcopy(document)
+    problems = []
+    for name, value in overrides.items():
+        key = mindformers.full_key(name)
+        try:
+            if len(key) > MAX_DEPTH:
+                raise InputError(TOO_DEEP, key[0])
+            document.override(".".join(key), typed(value, key))
+        except InputError as problem:
+            problems.append(problem)
+    raise_together(problems)
+    if "trust_remote_code" in overrides and document.tree["trust_remote_code"] in (False, None):
+        for key in [key for key, _ in walk(document.tree) if key[-1:] == ("trust_remote_code",)]:
+            lookup(document.tree, key[:-1])[key[-1]] = False
+    return build_config(document)
+
+
+def _layers(path: Path, named_at: str | None, above: tuple[Path, ...]) -> Iterator[Document]:
+    """A file's bases, lowest first, and then the file. A base's path starts from the folder of the file that names it."""
+    if not path.exists():
+        nearest = suggest(path.name, [other.name for other in path.parent.glob("*.y*ml")])
+        fix = nearest or "check the path; `mindlaunch init` lists configs to start from"
+        raise InputError(f"there is no config file {path}", named_at, fix)
+    if path.resolve() in above or len(above) == MAX_FILES:
+        raise InputError(f"{path} is its own base, or is over {MAX_FILES} files down", named_at, "remove this line")
+    document = read_document(path)
+    where = document.where(("base_config",))
+    bases = document.tree.pop("base_config", "")
+    for base in bases if isinstance(bases, list) else [bases]:
+        if not isinstance(base, str):
+            raise InputError("expected a path or a list of paths", where)
+        if base not in ("", "null", "~"):
+            yield from _layers(path.parent / Path(base).expanduser(), where, (*above, path.resolve()))
+    for old, new in mindformers.RENAMED.items():
+        if old in document.tree and document.tree[old] not in ("", "null", "~"):
+            if new in document.tree:
+                raise InputError(f"this is another name for {new}", document.where((old,)), "keep one of the two")
+            document.tree[new] = document.tree[old]
+            document.places |= {(new, *key[1:]): place for key, place in document.places.items() if key[0] == old}
+        document.tree.pop(old, None)
+    document.tree = typed(document.tree)
+    yield document

@@ -1,0 +1,179 @@
+"""YAML text to a Document and back, within limits that no real config comes near."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from launcher.config.document import Document, Key, dotted
+from launcher.config.scalars import Unquoted, guess
+from launcher.errors import InputError, raise_together
+from launcher.files import read_text
+
+MAX_BYTES = 1_000_000
+MAX_VALUES = 20_000
+MAX_DEPTH = 32
+TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
+SMALLER = "keep long lists of prompts in a file of their own, and name it in predict_data"
+UNQUOTED = "unquoted"
+STANDARD = "tag:yaml.org,2002:"
+TYPED_TAGS = {UNQUOTED, *(STANDARD + name for name in ("int", "float", "bool", "null"))}
+OTHER_TAGS = {STANDARD + name for name in ("str", "seq", "map")}
+
+
+class _Loader(yaml.CBaseLoader):
+    pass
+
+
+_Loader.add_implicit_resolver(UNQUOTED, re.compile(""), None)
+
+
+def read_document(path: Path) -> Document:
+    if path.exists() and not (path.is_file() or path.is_fifo()):
+        raise InputError("not a file", path, "give the path of a YAML file")
+    if path.exists() and path.stat().st_size > MAX_BYTES:
+        raise InputError(f"larger than {MAX_BYTES:,} bytes, so not a config", path, SMALLER)
+    text = read_text(path)
+    document = Document()
+    tree = _Reader(str(path), document).read(text)
+    if not tree:
+        raise InputError("the config is empty", path, "start from one that `mindlaunch init` lists")
+    if not isinstance(tree, dict):
+        raise InputError("expected lines of `key: value`", path, "start from a config that `mindlaunch init` lists")
+    document.tree = tree
+    return document
+
+
+def read_value(text: str, name: str) -> Any:
+    """A list or a mapping from the command line."""
+    return _Reader(name, Document()).read(text)
+
+
+class _Reader:
+    def __init__(self, source: str, document: Document) -> None:
+        self.source, self.document = source, document
+        self.anchors: dict[yaml.Node, Key] = {}
+        self.values = self.characters = 0
+        self.problems: dict[str, InputError] = {}
+
+    def read(self, text: str) -> Any:
+        try:
+            self._refuse_deep_nesting(text)
+            root = yaml.compose(text, _Loader)
+        except yaml.MarkedYAMLError as error:
+            raise _syntax_error(error, self.source, text) from None
+        except yaml.reader.ReaderError as error:
+            line = text.encode()[: error.position].count(b"\n") + 1
+            cause = f"holds the control character U+{error.character:04X}"
+            raise InputError(cause, f"{self.source}:{line}", "remove it, and save the file as UTF-8") from None
+        tree = self._value(root, ()) if root else None
+        raise_together(list(self.problems.values()))
+        return tree
+
+    def _refuse_deep_nesting(self, text: str) -> None:
+        """libyaml builds nodes by recursion in C, where running out of stack would kill the process."""
+        depth = 0
+        for event in yaml.parse(text, _Loader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise InputError(TOO_DEEP, self._place(event), "check the brackets and the indentation")
+
+    def _place(self, item: Any) -> str:
+        return f"{self.source}:{item.start_mark.line + 1}"
+
+    def _count(self, node: yaml.Node, depth: int) -> None:
+        self.values += 1
+        self.characters += len(node.value)
+        if depth > MAX_DEPTH:
+            raise InputError(f"its aliases are {TOO_DEEP}", self._place(node), "remove any alias of its own anchor")
+        if self.values > MAX_VALUES or self.characters > MAX_BYTES:
+            cause = f"more than {MAX_VALUES:,} values or {MAX_BYTES:,} characters, counting each alias in full"
+            raise InputError(cause, self._place(node), SMALLER)
+
+    def _value(self, node: yaml.Node, key: Key) -> Any:
+        self._count(node, len(key))
+        if node.tag not in TYPED_TAGS and node.tag not in OTHER_TAGS:
+            fix = "remove it, or put quotes around text that starts with !"
+            raise InputError(f"the tag {node.tag.replace(STANDARD, '!!')} is not supported", self._place(node), fix)
+        if (anchor := self.anchors.setdefault(node, key)) != key:
+            self.document.aliases.setdefault(anchor, []).append(key)
+        if isinstance(node, yaml.ScalarNode):
+            return Unquoted(node.value) if node.tag in TYPED_TAGS else node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [self._child(item, item, (*key, index)) for index, item in enumerate(node.value)]
+        return {name: self._child(*pair, (*key, name)) for name, pair in self._pairs(node, key, len(key)).items()}
+
+    def _child(self, label: yaml.Node, node: yaml.Node, key: Key) -> Any:
+        self.document.places[key] = self._place(label)
+        return self._value(node, key)
+
+    def _pairs(self, node: yaml.Node, key: Key, depth: int) -> dict[str, tuple[yaml.Node, yaml.Node]]:
+        """A mapping's own entries, laid over those that `<<` brings in."""
+        if not isinstance(node, yaml.MappingNode):
+            raise InputError("`<<` takes a mapping or a list of mappings", self._place(node))
+        own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+        for label, value in node.value:
+            place = self._place(label)
+            if not isinstance(label, yaml.ScalarNode):
+                raise InputError("a key must be a name", place, "put quotes around text that starts with { or [")
+            self.characters += len(label.value)
+            if label.value in own:
+                cause = (
+                    f"{dotted((*key, label.value))} is already set on line {own[label.value][0].start_mark.line + 1}"
+                )
+                self.problems.setdefault(place, InputError(cause, place, "keep one of the two"))
+            own[label.value] = (label, value)
+        if "<<" in own:
+            _, merged = own.pop("<<")
+            for source in merged.value if isinstance(merged, yaml.SequenceNode) else [merged]:
+                self._count(source, depth + 1)
+                own = self._pairs(source, key, depth + 1) | own
+        return own
+
+
+def _syntax_error(error: yaml.MarkedYAMLError, source: str, text: str) -> InputError:
+    """Name the line to mend, which for an unclosed quote or bracket is where it opens."""
+    problem, context = error.problem or "", error.context or ""
+    at_start = any(word in context for word in ("quoted", "flow", "simple key")) and "escape" not in problem
+    mark = (error.context_mark if at_start else None) or error.problem_mark
+    number = mark.line if mark else 0
+    lines = [*text.splitlines(), ""]
+    line = lines[min(number, len(lines) - 1)]
+    above = next((line for line in reversed(lines[:number]) if line.strip() and not line.lstrip().startswith("#")), "")
+    item = re.match(r" *- +(?=\w+:)", above)
+    indent = len(line) - len(line.lstrip(" "))
+    if item and indent != item.end() and re.match(r" *\w+:", line):
+        fix = f"indent this key and those after it to line up with `{above[item.end() :].split(':')[0]}` above"
+        fix += f", with {item.end() - indent} more spaces" if indent < item.end() else ""
+    else:
+        signs = {
+            "indent with spaces, not tabs": line[indent : indent + 1] == "\t",
+            "write an ASCII colon and a space after the key": re.match(r" *[\w.]+(：|:\S| *=)", line),
+            "put text with backslashes in single quotes": "escape" in problem or "hexdecimal" in problem,
+            "close the quote that opens on this line": "quoted" in context,
+            "close the bracket, or put quotes around text that starts with one": "flow" in context,
+            "define the &anchor above its *alias, or put quotes around text that starts with *": "alias" in problem,
+            "give each anchor a name of its own": "anchor" in context,
+            "keep one document in the file": "single document" in context,
+        }
+        usual = "check the indentation here and on the line above, and put quotes around text that holds `: `"
+        fix = next((fix for fix, seen in signs.items() if seen), usual)
+    cause = f"{context}, {problem}" if context.startswith(("found", "expected")) else problem
+    return InputError(f"not valid YAML: {cause}", f"{source}:{number + 1}", fix)
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        is_plain = text.isprintable() and guess(text) == text
+        return self.represent_scalar(STANDARD + "str", text, style=None if is_plain else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def write_tree(tree: dict[str, Any]) -> str:
+    return yaml.dump(tree, Dumper=_Dumper, allow_unicode=True, sort_keys=False, width=MAX_BYTES)
