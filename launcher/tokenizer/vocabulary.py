@@ -1,0 +1,170 @@
+"""Reading a vocabulary in each of its formats into a `tokenizers.Tokenizer`."""
+
+import binascii
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tokenizers import Tokenizer, models
+
+from launcher.errors import InputError
+from launcher.files import DOWNLOAD_AGAIN, read_json, read_text, refuse_lfs_pointer
+from launcher.tokenizer.families import FAMILIES, Family, recognise
+
+MAX_FILE_BYTES = 256 << 20
+COPY_TOKENIZER = "copy tokenizer.json and tokenizer_config.json from the model that this one was made from"
+TIKTOKEN_LINE = re.compile(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/]+=* \d+\r?\n")
+
+# Byte-level BPE spells a byte as itself where that is visible, and as the next code point from 256 up where not.
+_INVISIBLE_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+BYTE_SPELLING = {byte: 256 + number for number, byte in enumerate(_INVISIBLE_BYTES)}
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    backend: Tokenizer
+    path: Path
+    format: str
+    family: Family | None
+    roles: dict[str, str] = field(default_factory=dict)
+    """The BOS, EOS and unknown tokens, where the file itself names them."""
+
+    @property
+    def is_bare(self) -> bool:
+        """Only tokenizer.json says which tokens go around a text."""
+        return self.path.name != "tokenizer.json"
+
+
+def vocabulary_files(folder: Path) -> list[Path]:
+    """The folder's vocabularies, the one that says most first."""
+    names = ["tokenizer.json", "tokenizer.model", "spiece.model", "tiktoken.model"]
+    paths = [*(folder / name for name in names), *sorted(folder.glob("*.tiktoken")), folder / "vocab.json"]
+    return [path for path in paths if path.exists() or path.is_symlink()]
+
+
+def read_vocabulary(folder: Path) -> Vocabulary:
+    if paths := vocabulary_files(folder):
+        return read_vocabulary_file(paths[0])
+    cause = "no vocabulary: it needs tokenizer.json, or vocab.json with merges.txt, or tokenizer.model"
+    raise InputError(cause, folder, COPY_TOKENIZER)
+
+
+def read_vocabulary_file(path: Path) -> Vocabulary:
+    start = file_start(path)
+    if path.name == "tokenizer.json":
+        return _read_tokenizer_json(path)
+    if path.name == "vocab.json":
+        return _read_vocab_and_merges(path)
+    if TIKTOKEN_LINE.match(start):
+        return _read_tiktoken(path)
+    from launcher.tokenizer.sentence_piece import read_sentence_piece
+
+    backend, roles = read_sentence_piece(path)
+    return Vocabulary(backend, path, "SentencePiece", recognise(backend), roles)
+
+
+def file_start(path: Path) -> bytes:
+    """The first bytes of a file, once it is known to be readable, of a sane size and no LFS pointer."""
+    try:
+        size = path.stat().st_size
+        if not size:
+            raise InputError("the file is empty", path, DOWNLOAD_AGAIN)
+        if size > MAX_FILE_BYTES:
+            raise InputError(f"over {MAX_FILE_BYTES >> 20} MB, too large for a tokenizer file", path, DOWNLOAD_AGAIN)
+        refuse_lfs_pointer(path)
+        with path.open("rb") as file:
+            return file.read(256)
+    except OSError as error:
+        fix = "check its permissions; if it is a link, copy the folder again with `cp -rL`"
+        raise InputError(f"cannot be read: {error.strerror}", path, fix) from None
+
+
+def merges_by_rank(pieces: dict[str, int], rank: Callable[[str], float]) -> list[tuple[str, str]]:
+    """tiktoken and SentencePiece join whichever neighbours make the best-ranked piece, so each split is a merge."""
+    return [
+        (piece[:cut], piece[cut:])
+        for piece in sorted(pieces, key=rank)
+        for cut in range(1, len(piece))
+        if piece[:cut] in pieces and piece[cut:] in pieces
+    ]
+
+
+def _read_tokenizer_json(path: Path) -> Vocabulary:
+    text = read_text(path)
+    try:
+        backend = Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        read_json(path)  # names the line, if it is the JSON that is broken
+        fix = f"{DOWNLOAD_AGAIN}; if a newer `tokenizers` package wrote it, upgrade that"
+        raise InputError(f"not a tokenizer file: {error}", path, fix) from None
+    if not backend.get_vocab_size(with_added_tokens=False):
+        raise InputError("the vocabulary is empty", path, COPY_TOKENIZER)
+    return Vocabulary(backend, path, "tokenizer.json", recognise(backend))
+
+
+def _read_vocab_and_merges(path: Path) -> Vocabulary:
+    pieces, merges_path = read_json(path), path.with_name("merges.txt")
+    if isinstance(pieces.get("model"), dict):
+        fix = "name it tokenizer.json; `mindlaunch tokenizer export` then writes a true vocab.json"
+        raise InputError("this is a copy of tokenizer.json, not a table of pieces and ids", path, fix)
+    if not all(type(number) is int and 0 <= number < 2**32 for number in pieces.values()):
+        raise InputError("expected a table of pieces and their ids", path, DOWNLOAD_AGAIN)
+    if not merges_path.exists():
+        raise InputError("merges.txt is missing, and vocab.json is no use without it", path.parent, COPY_TOKENIZER)
+    merges = _read_merges(merges_path, pieces)
+    vocabulary = _byte_level(models.BPE(pieces, merges), path, "vocab.json + merges.txt")
+    assert vocabulary.family
+    made = {left + right for left, right in merges}
+    piece = vocabulary.backend.id_to_token
+    # Merges come in the order of the pieces that they make, so a file cut anywhere lacks the last piece.
+    if piece(vocabulary.family.size - 1) not in made:
+        raise InputError(f"cut off after {len(merges):,} merges", merges_path, DOWNLOAD_AGAIN)
+    return vocabulary
+
+
+def _read_merges(path: Path, pieces: dict[str, int]) -> list[tuple[str, str]]:
+    file_start(path)
+    merges = []
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if not line.strip() or line.startswith("#version"):
+            continue
+        left, _, right = line.strip().partition(" ")
+        if not (left in pieces and right in pieces and left + right in pieces):
+            cause = "this merge does not fit vocab.json: the file is cut off, or belongs to another model"
+            raise InputError(cause, f"{path}:{number}", DOWNLOAD_AGAIN)
+        merges.append((left, right))
+    return merges
+
+
+def _read_tiktoken(path: Path) -> Vocabulary:
+    pieces = {}
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            encoded, rank = line.split()
+            if int(rank) != len(pieces):
+                raise ValueError
+            piece = binascii.a2b_base64(encoded).decode("latin-1").translate(BYTE_SPELLING)
+        except ValueError:
+            cause = f"cut off or damaged: expected a base64 piece and the rank {len(pieces)}"
+            raise InputError(cause, f"{path}:{number}", DOWNLOAD_AGAIN) from None
+        pieces[piece] = len(pieces)
+    model = models.BPE(pieces, merges_by_rank(pieces, pieces.__getitem__), ignore_merges=True)
+    return _byte_level(model, path, "tiktoken")
+
+
+def _byte_level(model: models.BPE, path: Path, format: str) -> Vocabulary:
+    backend = Tokenizer(model)
+    family = recognise(backend)
+    if not family or not family.patterns:
+        known = ", ".join(family.name for family in FAMILIES if family.patterns)
+        raise InputError(
+            f"tokenizer.json is missing, and this file does not say how text is split. Its {backend.get_vocab_size():,}"
+            f" pieces are cut off, or not those of a family that we know ({known})",
+            path,
+            f"{DOWNLOAD_AGAIN}, or {COPY_TOKENIZER}",
+        )
+    family.set_pipeline(backend)
+    return Vocabulary(backend, path, format, family)
