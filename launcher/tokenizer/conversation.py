@@ -166,10 +166,10 @@ def _message(turn: object) -> Message:
 
 
 def _answer(text: str) -> Message:
-    """An assistant message, whose text may open with its reasoning."""
-    if "<" in text and text.lstrip().startswith(THINK):
+    """An assistant message, whose text may start with its reasoning. Replies of DeepSeek-R1 lack the opening tag."""
+    if "<" in text:
         reasoning, closed, answer = text.lstrip().removeprefix(THINK).partition(END_THINK)
-        if closed:
+        if closed and THINK not in reasoning:
             return Message("assistant", answer.lstrip(), reasoning.strip())
     return Message("assistant", text)
 

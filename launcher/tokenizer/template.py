@@ -1,0 +1,94 @@
+"""Running a chat template as transformers does. Templates come with models, so they run in Jinja's sandbox."""
+
+import json
+import re
+import time
+from collections.abc import Iterator, Mapping
+from datetime import datetime
+from typing import Any
+
+from jinja2 import TemplateSyntaxError, nodes
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from launcher.errors import InputError
+
+PLAIN = (
+    "{{ start_of_text }}{% for message in messages %}"
+    "{% if message.role == 'system' %}{{ message.content + '\n\n' }}"
+    "{% elif message.role == 'user' %}{{ '### Instruction:\n' + message.content + '\n\n' }}"
+    "{% elif message.role == 'assistant' %}{{ '### Response:\n' + message.content + eos_token + '\n\n' }}"
+    "{% endif %}{% endfor %}{% if add_generation_prompt %}{{ '### Response:\n' }}{% endif %}"
+)
+"""The format for a model with no template of its own."""
+MAX_SECONDS = 10
+ROLE_NAMES = frozenset({"system", "developer", "user", "assistant", "model", "tool", "function"})
+# transformers' own tag for marking answers. Answers are found another way here, so its body is simply kept.
+GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
+
+
+class Template:
+    def __init__(self, source: str | Mapping[str, str], variables: Mapping[str, Any], now: datetime) -> None:
+        named = {"default": source} if isinstance(source, str) else source
+        if "default" not in named:
+            raise InputError(f"none of the chat templates ({', '.join(named)}) is named default", "chat_template")
+        self._sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+        self._sandbox.filters["tojson"] = _to_json
+        self._variables = {"raise_exception": _refuse, "strftime_now": now.strftime, "documents": None, **variables}
+        sources = {key: GENERATION_TAG.sub(_as_block, named[key]) for key in ("default", "tool_use") if key in named}
+        try:
+            trees = [self._sandbox.parse(text) for text in sources.values()]
+            self._compiled = {key: self._sandbox.from_string(text) for key, text in sources.items()}
+        except (TemplateSyntaxError, RecursionError) as error:
+            cause = f"not valid Jinja at line {getattr(error, 'lineno', 1)}: {error}"
+            raise InputError(cause, "chat_template", "mend the model's template, or download it again") from None
+        self.source = "\n".join(sources.values())
+        self.names = {name.name for tree in trees for name in tree.find_all(nodes.Name)}
+        """The variables that it mentions."""
+        self.sought = {text for tree in trees for text in _sought(tree)} - ROLE_NAMES
+        """The strings that it may look for in a message."""
+
+    def render(self, messages: list[dict[str, Any]], tools: list[Any] | None = None, **variables: Any) -> str:
+        compiled = self._compiled["tool_use" if tools and "tool_use" in self._compiled else "default"]
+        self._sandbox.deadline = time.monotonic() + MAX_SECONDS
+        try:
+            return compiled.render(self._variables | variables, messages=messages, tools=tools)
+        except InputError:
+            raise
+        except Exception as error:  # a template is a program, and can fail as any program can
+            raise InputError(f"the chat template fails on this conversation: {type(error).__name__}: {error}") from None
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    deadline = 0.0
+
+    def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A template that runs away does so through range() or a macro, and both are calls."""
+        if time.monotonic() > self.deadline:
+            raise TimeoutError(f"it ran for more than {MAX_SECONDS} s")
+        return super().call(context, function, *args, **kwargs)
+
+
+def _as_block(tag: re.Match[str]) -> str:
+    return tag[1] + ("endif" if tag[2] else "if true")
+
+
+def _refuse(reason: str) -> None:
+    raise InputError(f"the chat template refuses this conversation: {reason}")
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+def _sought(node: nodes.Node) -> Iterator[str]:
+    """Every string constant but those that are plainly just printed, used as a key, or stripped as white space."""
+    method = node.node.attr if isinstance(node, nodes.Call) and isinstance(node.node, nodes.Getattr) else None
+    is_inert = isinstance(node, nodes.Output | nodes.Add | nodes.Concat | nodes.Getitem) or method in ("get", "join")
+    for child in node.iter_child_nodes():
+        if not isinstance(child, nodes.Const):
+            yield from _sought(child)
+        elif isinstance(child.value, str) and method in ("strip", "lstrip", "rstrip"):
+            yield from "".join(child.value.split())
+        elif isinstance(child.value, str) and not is_inert:
+            yield child.value
