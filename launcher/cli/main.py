@@ -7,9 +7,10 @@ import os
 import signal
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 
+import launcher
 from launcher.cli.options import Parser
 from launcher.errors import InputError, JobError
 
@@ -61,7 +62,7 @@ def _dispatch(argv: list[str]) -> int:
     for word in argv:
         if word != word.encode(errors="replace").decode():
             raise InputError("this argument is not UTF-8 text", ascii(word), "set the terminal's encoding to UTF-8")
-    parser = Parser("mindlaunch", description=import_module("launcher").__doc__)
+    parser = Parser("mindlaunch", description=launcher.__doc__)
     parser.add_argument("--version", action="store_true", help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for name, (module, summary) in COMMANDS.items():
@@ -73,7 +74,7 @@ def _dispatch(argv: list[str]) -> int:
     except SystemExit as stop:  # argparse has printed the help
         return int(stop.code or 0)
     if args.version:
-        print("mindlaunch", import_module("launcher").__version__)
+        print("mindlaunch", launcher.__version__)
         return 0
     if "handler" not in args:
         commands.choices.get(argv[0] if argv else "", parser).print_help(sys.stderr)
@@ -89,11 +90,9 @@ def _fail(message: object, status: int) -> int:
 class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         label = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
-        try:
-            # Looked up each time: a progress bar swaps the stream so that messages appear above it.
+        with suppress(OSError):  # a job outlives the reader of its messages
+            # The stream is looked up each time: a progress bar swaps it so that messages appear above the bar.
             print(label + self.format(record), file=sys.stderr, flush=True)
-        except OSError:
-            pass  # a job outlives the reader of its messages
 
 
 @contextmanager

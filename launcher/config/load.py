@@ -49,7 +49,7 @@ def with_overrides(document: Document, overrides: Mapping[str, Any]) -> Config:
 
 
 def _layers(path: Path, named_at: str | None, above: tuple[Path, ...]) -> Iterator[Document]:
-    """A file's bases, lowest first, and then the file. A base's path starts from the folder of the file that names it."""
+    """A file's bases, lowest first, and then the file. A base's path is relative to the file that names it."""
     if not path.exists():
         nearest = suggest(path.name, [other.name for other in path.parent.glob("*.y*ml")])
         fix = nearest or "check the path; `mindlaunch init` lists configs to start from"
