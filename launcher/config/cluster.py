@@ -3,19 +3,32 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, StringConstraints, model_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
-from launcher.config.section import Section
+from launcher.config.section import OneOrMore, Section
 
-VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-Line = Annotated[str, StringConstraints(pattern=r"^[^\x00-\x1f]+$")]
+
+def _shaped(pattern: str, shape: str) -> AfterValidator:
+    def check(value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            raise ValueError(f"expected {shape}")
+        return value
+
+    return AfterValidator(check)
+
+
+Line = Annotated[str, _shaped(r"[^\x00-\x1f]+", "one line of text")]
+Name = Annotated[str, _shaped(r"[a-z]([a-z0-9-]{0,30}[a-z0-9])?", "a letter, then up to 31 of a-z, 0-9 and -")]
+Option = Annotated[str, _shaped(r"--[a-z][a-z-]*(=[^\x00-\x1f]*)?", "--name=value or --name")]
+Variable = Annotated[str, _shaped(r"[A-Za-z_][A-Za-z0-9_]*", "the name of an environment variable")]
+Mount = Annotated[str, _shaped(r"/[^\x00]+", "an absolute path")]
 
 
 class Local(Section):
     """msrun on this machine. For several machines, submit on each one with its own `node_rank`."""
 
     master_addr: Line | None = None
-    """The IP address of node 0. Needed for more than one node."""
+    """The address of node 0. Needed for more than one node."""
     master_port: int | None = Field(None, ge=1024, le=65535)
     """Left out, a free port for one node and 8118 for several."""
     node_rank: NonNegativeInt = 0
@@ -26,23 +39,25 @@ class Slurm(Section):
     """sbatch."""
 
     partition: Line | None = None
+    """Left out, the site's default."""
     account: Line | None = None
+    """The account to charge."""
     gres: Line | None = None
     """The cards of one node, as the site names them: `npu:8`."""
-    options: tuple[Line, ...] = ()
+    options: OneOrMore[Option] = ()
     """Further sbatch options, each as `--name=value` or `--name`."""
-    setup: tuple[str, ...] = ()
-    """Shell commands that run before the workers, such as `module load cann`."""
+    max_requeues: NonNegativeInt = 20
+    """How often the job goes back to the queue at its time limit."""
 
 
 class Volume(Section):
     """Storage that every pod mounts. Give one of `claim` and `host_path`."""
 
-    path: Line
+    path: Mount
     """Where it is mounted, in the pods and on the machine that submits."""
     claim: Line | None = None
     """The name of a PersistentVolumeClaim."""
-    host_path: Line | None = None
+    host_path: Mount | None = None
     """A folder that every node has mounted."""
 
     @model_validator(mode="after")
@@ -61,12 +76,14 @@ class Kubernetes(Section):
     """Left out, kubectl's current context."""
     namespace: Line | None = None
     """Left out, the namespace of the context."""
-    volumes: tuple[Volume, ...] = ()
+    volumes: OneOrMore[Volume] = ()
     """They must hold the model, the data and the output."""
-    secrets: tuple[Line, ...] = ()
+    secrets: OneOrMore[Line] = ()
     """Secrets whose keys become environment variables."""
-    image_pull_secrets: tuple[Line, ...] = ()
-    node_selector: dict[str, str] = {}
+    image_pull_secrets: OneOrMore[Line] = ()
+    """Secrets that give access to the image."""
+    node_selector: dict[str, str] = Field(default_factory=dict)
+    """Labels that a node must have."""
     queue: Line = "default"
     """The Volcano queue of an AscendJob."""
     card_resource: Line = "huawei.com/Ascend910"
@@ -79,21 +96,28 @@ class Cluster(Section):
     """Read by `mindlaunch submit`."""
 
     scheduler: Literal["local", "slurm", "kubernetes"] = "local"
-    nodes: PositiveInt = 1
-    workers_per_node: PositiveInt = 1
+    """What starts the workers."""
+    nodes: int = Field(1, ge=1, le=4096)
+    """How many machines."""
+    workers_per_node: int = Field(1, ge=1, le=512)
     """On Ascend, one for each card."""
-    name: Line | None = None
+    name: Name | None = None
     """The job's name in the queue. Left out, `mindlaunch-` and the run mode."""
     cpus_per_worker: PositiveInt | None = None
     """What to ask of Slurm or Kubernetes."""
-    memory_gb_per_worker: PositiveFloat | None = None
+    memory_gb_per_worker: float | None = Field(None, gt=0, allow_inf_nan=False)
     """What to ask of Slurm or Kubernetes."""
     time_limit_minutes: PositiveInt | None = None
     """Slurm requeues the job at this limit, and it resumes. Kubernetes ends it."""
     python: Line | None = None
     """The workers' interpreter. Left out, the one that submits, or `python` in a container."""
-    env: dict[str, str | int | float] = {}
+    setup: OneOrMore[str] = ()
+    """Shell commands that run before the workers, such as `module load cann`."""
+    env: dict[Variable, str | int | float] = Field(default_factory=dict)
     """Environment variables of the workers."""
     local: Local = Field(default_factory=Local)
+    """For `scheduler: local`."""
     slurm: Slurm = Field(default_factory=Slurm)
+    """For `scheduler: slurm`."""
     kubernetes: Kubernetes = Field(default_factory=Kubernetes)
+    """For `scheduler: kubernetes`."""

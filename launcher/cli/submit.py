@@ -1,0 +1,73 @@
+"""`mindlaunch submit`."""
+
+import logging
+import shlex
+import sys
+from argparse import ArgumentParser, Namespace
+from importlib import import_module
+
+from launcher.cli.options import add_config, config_from
+from launcher.cli.status import progress
+from launcher.cluster import kubernetes
+from launcher.cluster.control import SCHEDULERS, watch
+from launcher.cluster.logs import LogReader, ending
+from launcher.cluster.plan import cluster_problems, freeze, plan, submit
+from launcher.cluster.submission import Submission
+from launcher.config import Config
+from launcher.errors import InputError, JobError, raise_together
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_config(parser)
+    how = parser.add_mutually_exclusive_group()
+    how.add_argument("--dry-run", action="store_true", help="check the job, print its script or manifest, and stop")
+    how.add_argument("--wait", action="store_true", help="show the first worker's log, and exit as the job does")
+    parser.set_defaults(handler=run)
+
+
+def run(args: Namespace) -> None:
+    from launcher.jobs.check import find_problems
+
+    config = freeze(config_from(args))
+    job = plan(config)
+    raise_together([*cluster_problems(job, config), *find_problems(config)])
+    raise_together(_output_problems(config))
+    if args.dry_run:
+        print(SCHEDULERS[job.scheduler].render(job, config.cluster), end="")
+        return
+    job = submit(job, config)
+    print(job.id, flush=True)
+    log.info("submitted to %s: see `mindlaunch status|logs|cancel %s`", job.scheduler, shlex.quote(str(job.output_dir)))
+    if args.wait:
+        _wait(job)
+
+
+def _output_problems(config: Config) -> list[InputError]:
+    """What a worker would find only after its time in the queue: another job's output, or files out of its reach."""
+    from launcher.jobs.output import check_claim
+
+    mode = "finetune" if config.run_mode == "train" else config.run_mode
+    work = import_module(f"launcher.jobs.{mode}").describe(config)
+    check_claim(config, work)
+    if config.cluster.scheduler != "kubernetes":
+        return []
+    return kubernetes.unreachable([*work.files.values(), *work.outputs], config.cluster)
+
+
+def _wait(job: Submission) -> None:
+    reader, shown = LogReader(job.log("worker-0")), None
+    try:
+        for current in watch(job):
+            sys.stderr.writelines(reader.read())
+            if current.is_active and current != shown:
+                log.info("%s", shown := current)
+    except KeyboardInterrupt:
+        log.info("\nthe job goes on: `mindlaunch cancel %s` stops it", shlex.quote(str(job.output_dir)))
+        raise
+    if current.state == "cancelled":
+        raise JobError("the job was cancelled")
+    if current.state == "failed":
+        raise JobError(f"the job failed: {current.detail}\n{ending(job)}".rstrip())
+    log.info("succeeded%s", f": {counts}" if (counts := progress(job)) else "")

@@ -1,0 +1,88 @@
+"""A submitted job's state, whatever its scheduler, and waiting for it or cancelling it."""
+
+import logging
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Protocol
+
+from launcher.cluster import kubernetes, local, slurm
+from launcher.cluster.submission import Status, Submission
+from launcher.config import Config
+from launcher.config.cluster import Cluster
+from launcher.errors import InputError, JobError
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.25
+LONGEST_POLL_SECONDS = 30
+OUTAGE_SECONDS = 600
+CANCEL_SECONDS = 60
+
+
+class Scheduler(Protocol):
+    def problems(self, job: Submission, config: Config) -> Iterator[InputError]:
+        """The settings that this scheduler cannot serve."""
+
+    def render(self, job: Submission, cluster: Cluster) -> str:
+        """The script or manifest."""
+
+    def start(self, job: Submission, cluster: Cluster) -> None:
+        """Hand the job over and fill in its `id` and `address`. JobError if it is refused."""
+
+    def poll(self, job: Submission) -> Status | None:
+        """None once the scheduler has forgotten the job."""
+
+    def cancel(self, job: Submission) -> None: ...
+
+
+SCHEDULERS: dict[str, Scheduler] = {"local": local, "slurm": slurm, "kubernetes": kubernetes}
+
+
+def find_submission(output_dir: Path) -> Submission:
+    if job := Submission.latest(output_dir.expanduser()):
+        return job
+    raise InputError("no job was submitted here", output_dir, "give the output_dir of a job from `mindlaunch submit`")
+
+
+def status(job: Submission) -> Status:
+    """The scheduler knows whether the job is over, and the job's own files know best how it ended."""
+    try:
+        reported = SCHEDULERS[job.scheduler].poll(job) if job.id else Status("failed", "submit did not finish")
+    except (InputError, JobError):
+        if outcome := job.outcome():
+            return outcome
+        raise
+    if reported and (reported.is_active or reported.state == "cancelled"):
+        return reported
+    return job.outcome() or reported or Status("failed", "it was stopped from outside, or its workers never started")
+
+
+def watch(job: Submission) -> Iterator[Status]:
+    """The job's status at every tick, down to its last. The scheduler, which others share, is asked ever less often."""
+    current = status(job)
+    began = asked = answered = time.monotonic()
+    while current.is_active:
+        yield current
+        time.sleep(TICK_SECONDS)
+        now = time.monotonic()
+        interval = min((now - began) / 20, LONGEST_POLL_SECONDS)
+        if now - asked < (min(interval, 2) if job.outcome() else interval):
+            continue
+        asked = now
+        try:
+            current, answered = status(job), now
+        except JobError as error:
+            if now - answered > OUTAGE_SECONDS:
+                raise
+            current = Status(current.state, f"cannot tell just now: {error}")
+    yield current
+
+
+def cancel(job: Submission) -> Status:
+    """Stop the job, and give it a minute to go."""
+    # The file comes first, so that no worker takes its signal for a failure.
+    job.cancel_file.touch()
+    SCHEDULERS[job.scheduler].cancel(job)
+    deadline = time.monotonic() + CANCEL_SECONDS
+    return next(current for current in watch(job) if not current.is_active or time.monotonic() > deadline)

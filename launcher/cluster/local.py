@@ -1,0 +1,95 @@
+"""msrun on this machine, in the background. A node holds a lock for as long as it lives, which a pid cannot show."""
+
+import fcntl
+import os
+import shlex
+import signal
+import socket
+import subprocess
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from launcher.cluster.shell import node_command, preamble
+from launcher.cluster.submission import Status, Submission
+from launcher.config import Config
+from launcher.config.cluster import Cluster
+from launcher.errors import InputError
+
+DEFAULT_PORT = 8118
+
+
+def problems(job: Submission, config: Config) -> Iterator[InputError]:
+    local = config.cluster.local
+    for key in ("cpus_per_worker", "memory_gb_per_worker", "time_limit_minutes"):
+        if getattr(config.cluster, key):
+            fix = "remove it; local workers share the machine, and cpu.threads and cpu.kv_cache_gb limit each"
+            yield InputError("only Slurm and Kubernetes can enforce this", f"cluster.{key}", fix)
+    if job.nodes > 1 and not local.master_addr:
+        yield InputError(f"a job on {job.nodes} nodes needs it", "cluster.local.master_addr", "give node 0's address")
+    if local.node_rank >= job.nodes:
+        cause = f"is {local.node_rank}, but cluster.nodes is {job.nodes}"
+        yield InputError(cause, "cluster.local.node_rank", "number the nodes from 0")
+
+
+def render(job: Submission, cluster: Cluster) -> str:
+    local = cluster.local
+    port = local.master_port or (DEFAULT_PORT if job.nodes > 1 else None)
+    place = [str(local.node_rank), local.master_addr or "127.0.0.1", *([str(port)] if port else [])]
+    lines = ["#!/usr/bin/env bash", *preamble(job, cluster), "# Starts msrun with the workers of this node."]
+    return "\n".join([*lines, f"exec {node_command(job)} {shlex.join(place)}", ""])
+
+
+def start(job: Submission, cluster: Cluster) -> None:
+    script = job.folder / f"node-{cluster.local.node_rank}.sh"
+    script.write_text(render(job, cluster), encoding="utf-8")
+    with _lock_file(job, cluster.local.node_rank).open("x") as lock, job.log("launch").open("a") as log:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        node = subprocess.Popen(
+            ["bash", script],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            pass_fds=[lock.fileno()],
+            start_new_session=True,
+        )
+        lock.write(f"{socket.gethostname()} {node.pid}")
+    job.id = job.id or str(node.pid)
+
+
+def poll(job: Submission) -> Status | None:
+    missing = missing_nodes(job)
+    waiting = f"waiting for `submit` on node {', '.join(map(str, missing))}" if missing else ""
+    if any(_is_alive(job, rank) for rank in range(job.nodes)):
+        return Status("running", waiting)
+    has_done_its_part = job.workers_done() == (job.nodes - len(missing)) * job.workers_per_node
+    return Status("pending", waiting) if missing and has_done_its_part and not job.should_stop() else None
+
+
+def cancel(job: Submission) -> None:
+    """Supervisors on every node see the cancel file. The signal is for a node here that has not reached them yet."""
+    for rank in range(job.nodes):
+        if _is_alive(job, rank):
+            host, _, pid = _lock_file(job, rank).read_text().partition(" ")
+            if host == socket.gethostname():
+                with suppress(ProcessLookupError):
+                    os.killpg(int(pid), signal.SIGTERM)
+
+
+def missing_nodes(job: Submission) -> list[int]:
+    return [rank for rank in range(job.nodes) if not _lock_file(job, rank).exists()]
+
+
+def _lock_file(job: Submission, rank: int) -> Path:
+    return job.folder / f"node-{rank}.lock"
+
+
+def _is_alive(job: Submission, rank: int) -> bool:
+    try:
+        with _lock_file(job, rank).open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False

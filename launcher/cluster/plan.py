@@ -1,0 +1,129 @@
+"""From a config to a submission: the device, the frozen config, and a folder of its own."""
+
+import fcntl
+import logging
+import os
+import secrets
+import shlex
+import shutil
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from launcher.backends.ascend import host
+from launcher.cluster import local
+from launcher.cluster.control import SCHEDULERS, status
+from launcher.cluster.submission import SUBMISSIONS, Submission, last_number
+from launcher.config import Config, load_config
+from launcher.errors import InputError, JobError
+
+log = logging.getLogger(__name__)
+
+HOW_TO_ASK_FOR_CARDS = {
+    "local": "this machine has no usable card",
+    "slurm": "for cards, set cluster.slurm.gres or --device_target Ascend",
+    "kubernetes": "for cards, set --device_target Ascend",
+}
+
+
+def freeze(config: Config) -> Config:
+    """The config as the workers get it, with nothing left for them to decide differently."""
+    changes: dict[str, str] = {"output_dir": _absolute(config.output_dir)}
+    if config.run_mode == "predict":  # nobody reads a worker's standard output
+        changes["save_file"] = _absolute(config.save_file or Path(config.output_dir) / "results.jsonl")
+    if config.run_mode != "preprocess" and config.context.device_target == "auto":
+        changes["context.device_target"] = "Ascend" if _has_cards(config) else "CPU"
+        hint = "" if _has_cards(config) else f" ({HOW_TO_ASK_FOR_CARDS[config.cluster.scheduler]})"
+        log.info("device: %s%s", changes["context.device_target"], hint)
+    return config.override(changes)
+
+
+def plan(config: Config) -> Submission:
+    """The submission that a frozen config would become. Nothing is written."""
+    cluster, output_dir = config.cluster, Path(config.output_dir)
+    name = cluster.name or f"mindlaunch-{config.run_mode}"
+    in_container = cluster.scheduler == "kubernetes"
+    return Submission(
+        folder=_next_folder(output_dir),
+        scheduler=cluster.scheduler,
+        name=f"{name}-{secrets.token_hex(3)}" if in_container else name,  # Kubernetes' names must be unique
+        nodes=cluster.nodes,
+        workers_per_node=cluster.workers_per_node,
+        on_ascend=config.run_mode != "preprocess" and config.context.device_target == "Ascend",
+        python=cluster.python or ("python" if in_container else sys.executable),
+        directory=str(Path.cwd()),
+    )
+
+
+def cluster_problems(job: Submission, config: Config) -> list[InputError]:
+    problems = list(SCHEDULERS[job.scheduler].problems(job, config))
+    if config.run_mode == "chat":
+        problems.append(InputError("chat needs a terminal, so it cannot be queued", "run_mode", "use `mindlaunch run`"))
+    if config.run_mode in ("finetune", "train") and job.workers > 1 and not job.on_ascend:
+        cause = f"training on a CPU takes one worker, not {job.workers}"
+        problems.append(InputError(cause, "cluster", "set nodes and workers_per_node to 1, or train on Ascend"))
+    if job.on_ascend and job.scheduler == "local" and (cards := host.card_count()) < job.workers_per_node:
+        cause = f"each of the {job.workers_per_node} workers needs an Ascend card, and this machine has {cards}"
+        problems.append(InputError(cause, "cluster.workers_per_node", f"use fewer workers, {host.USE_CPU}"))
+    return problems
+
+
+def submit(job: Submission, config: Config) -> Submission:
+    """Write the job's folder and hand the job to its scheduler. A job that is refused leaves no folder."""
+    job.folder.parent.mkdir(parents=True, exist_ok=True)
+    with (job.folder.parent / ".lock").open("a") as lock:
+        fcntl.lockf(lock, fcntl.LOCK_EX)
+        if earlier := _still_active(job.output_dir):
+            return _join(earlier, config)
+        job = replace(job, folder=_next_folder(job.output_dir))
+        try:
+            for name in ("logs", "done"):
+                (job.folder / name).mkdir(parents=True, exist_ok=True)
+            job.config_file.write_text(config.to_yaml(), encoding="utf-8")
+            job.save()
+            SCHEDULERS[job.scheduler].start(job, config.cluster)
+        except BaseException as error:
+            # If the scheduler took the job after all, its workers find no folder and leave.
+            shutil.rmtree(job.folder, ignore_errors=True)
+            if isinstance(error, JobError):
+                raise InputError(f"the job was not queued. {error}", fix="check the cluster section") from None
+            raise
+        job.save()
+    return job
+
+
+def _still_active(output_dir: Path) -> Submission | None:
+    earlier = Submission.latest(output_dir)
+    try:
+        return earlier if earlier and status(earlier).is_active else None
+    except (InputError, JobError) as error:
+        fix = f"try again or, if you know that it has, remove {output_dir / SUBMISSIONS}"
+        raise InputError(f"cannot tell whether the last job here has ended: {error}", output_dir, fix) from None
+
+
+def _join(earlier: Submission, config: Config) -> Submission:
+    """Add this machine to a local job on several nodes. Any other job that is still active is in the way."""
+    fix = f"wait for it, stop it with `mindlaunch cancel {shlex.quote(str(earlier.output_dir))}`, or use another"
+    if earlier.scheduler != "local" or config.cluster.local.node_rank not in local.missing_nodes(earlier):
+        raise InputError(f"{earlier.scheduler} job {earlier.id} is still active here", "output_dir", fix)
+    same_node = {"cluster.local.node_rank": 0}
+    if load_config(earlier.config_file, same_node).to_dict() != config.override(same_node).to_dict():
+        raise InputError(f"differs from the config of the job's other nodes, {earlier.config_file}", "--config", fix)
+    local.start(earlier, config.cluster)
+    return earlier
+
+
+def _has_cards(config: Config) -> bool:
+    cluster = config.cluster
+    if cluster.scheduler == "local":  # `setup` may be what brings in CANN
+        return host.card_count() > 0 if cluster.setup else host.obstacle() is None
+    return cluster.scheduler == "slurm" and cluster.slurm.gres is not None
+
+
+def _next_folder(output_dir: Path) -> Path:
+    return output_dir / SUBMISSIONS / str(last_number(output_dir) + 1)
+
+
+def _absolute(path: str | Path) -> str:
+    """As a config value. Links are kept, since a path may lead elsewhere on another machine."""
+    return os.path.normpath(Path(path).expanduser().absolute()).replace("${", r"\${")

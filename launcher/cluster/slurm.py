@@ -1,0 +1,140 @@
+"""Slurm: a batch script that puts itself back in the queue when it runs out of time or is pre-empted."""
+
+import math
+import re
+import shlex
+from collections.abc import Iterator
+
+from launcher.cluster.shell import call, node_command, preamble, worker_command
+from launcher.cluster.submission import Status, Submission
+from launcher.config import Config
+from launcher.config.cluster import Cluster
+from launcher.errors import InputError, JobError
+
+WARNING_SECONDS = 60  # Slurm may send the signal up to a minute earlier still
+SHORTEST_MINUTES = 3
+OPTION_KEYS = {
+    "job-name": "name",
+    "nodes": "nodes",
+    "ntasks": "workers_per_node",
+    "ntasks-per-node": "workers_per_node",
+    "cpus-per-task": "cpus_per_worker",
+    "time": "time_limit_minutes",
+}
+RESERVED_OPTIONS = {"array", "chdir", "error", "open-mode", "output", "signal", "test-only", "wait", "wrap"}
+ENDED = {"BOOT_FAIL", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"}
+
+RUN = """\
+requeue() {{ [ "${{SLURM_RESTART_COUNT:-0}}" -lt {requeues} ] && scontrol requeue "$SLURM_JOB_ID"; }}
+trap requeue USR1  # the time limit is near
+
+srun --export=ALL --kill-on-bad-exit=1 {step} &
+step=$!
+while wait $step; status=$?; kill -0 $step 2>/dev/null; do :; done  # a signal cuts `wait` short
+
+# With a grace time, pre-emption signals only the workers, and Slurm would take their end for a failure.
+if [ $status != 0 ] && squeue -h -j "$SLURM_JOB_ID" -t running -O PreemptTime | grep -q '[0-9]'; then
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit $status
+"""
+FIND_MASTER = """\
+first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+master=$(sinfo -h -N -n "$first" -o %o | head -n 1)
+port=$((20000 + SLURM_JOB_ID % 10000))"""
+
+
+def problems(job: Submission, config: Config) -> Iterator[InputError]:
+    cluster = config.cluster
+    for option in cluster.slurm.options:
+        name = option[2:].partition("=")[0]
+        if name in OPTION_KEYS or name in RESERVED_OPTIONS:
+            fix = f"set cluster.{OPTION_KEYS[name]}" if name in OPTION_KEYS else "remove it"
+            yield InputError(f"--{name} would undo what submit sets", "cluster.slurm.options", fix)
+    if (cluster.time_limit_minutes or SHORTEST_MINUTES) < SHORTEST_MINUTES:
+        cause = "the job would be requeued as soon as it starts"
+        yield InputError(cause, "cluster.time_limit_minutes", f"allow at least {SHORTEST_MINUTES} minutes")
+
+
+def render(job: Submission, cluster: Cluster) -> str:
+    lines = ["#!/usr/bin/env bash", *(f"#SBATCH {_directive(option)}" for option in _options(job, cluster)), ""]
+    lines += [f"rm -f {shlex.quote(str(job.failure_file))}  # a requeued job starts with a clean slate"]
+    lines += [*preamble(job, cluster), ""]
+    # srun does not inherit --cpus-per-task in every release.
+    step = f"--cpus-per-task={cpus} " if (cpus := _cpus_per_task(job, cluster)) else ""
+    if job.on_ascend:
+        lines += [FIND_MASTER, ""]
+        on_each_node = """bash -c 'exec "${@:3}" "$SLURM_NODEID" "$1" "$2"' node "$master" "$port" """
+        step += on_each_node + node_command(job)
+    else:
+        step += worker_command(job)
+    return "\n".join([*lines, RUN.format(requeues=cluster.slurm.max_requeues, step=step)])
+
+
+def start(job: Submission, cluster: Cluster) -> None:
+    (job.folder / "job.sbatch").write_text(render(job, cluster), encoding="utf-8")
+    # The options go on the command line too, where SBATCH_* variables cannot override them.
+    answer = call("sbatch", "--parsable", *_options(job, cluster), "job.sbatch", cwd=job.folder)
+    if not (match := re.search(r"^(\d+)(?:;(\S+))?$", answer, re.MULTILINE)):
+        raise JobError(f"sbatch printed no job id: {answer.strip()}")
+    job.id, job.address = match[1], [f"--clusters={match[2]}"] if match[2] else []
+
+
+def poll(job: Submission) -> Status | None:
+    try:
+        answer = call("squeue", *_selection(job), f"--jobs={job.id}", "--states=all", "--noheader", "--format=%T|%r")
+    except JobError as error:
+        if "Invalid job id" in str(error):
+            return None
+        raise
+    if not (match := re.search(r"^(\w+)\|(.*)$", answer, re.MULTILINE)):
+        return None
+    state, reason = match.groups()
+    detail = f"Slurm says {state}" + (f" ({reason})" if reason != "None" else "")
+    if state == "CANCELLED":
+        return Status("cancelled")
+    if state in ENDED:
+        return Status("failed", detail)  # unless the job's own files say better
+    if state in ("RUNNING", "COMPLETING"):
+        return Status("running")
+    return Status("pending", detail)
+
+
+def cancel(job: Submission) -> None:
+    call("scancel", *_selection(job), job.id)
+
+
+def _selection(job: Submission) -> list[str]:
+    """Ids are reused, so the name must match too."""
+    return [*job.address, f"--name={job.name}"]
+
+
+def _options(job: Submission, cluster: Cluster) -> list[str]:
+    memory = cluster.memory_gb_per_worker
+    values = {
+        "job-name": job.name,
+        "nodes": job.nodes,
+        "ntasks-per-node": 1 if job.on_ascend else job.workers_per_node,
+        "cpus-per-task": _cpus_per_task(job, cluster),
+        "mem": memory and f"{math.ceil(memory * 1024 * job.workers_per_node)}M",
+        "time": cluster.time_limit_minutes,
+        "partition": cluster.slurm.partition,
+        "account": cluster.slurm.account,
+        "gres": cluster.slurm.gres,
+        "output": job.log("launch").relative_to(job.folder),  # Slurm would read a % in the folder's name as a pattern
+        "open-mode": "append",
+        "signal": f"B:USR1@{WARNING_SECONDS}",
+    }
+    return [*(f"--{name}={value}" for name, value in values.items() if value), "--requeue", *cluster.slurm.options]
+
+
+def _cpus_per_task(job: Submission, cluster: Cluster) -> int | None:
+    """On Ascend a task is a whole node's msrun, which Slurm's default would confine to one CPU."""
+    return (cluster.cpus_per_worker or 1) * job.workers_per_node if job.on_ascend else cluster.cpus_per_worker
+
+
+def _directive(option: str) -> str:
+    """sbatch splits a directive at spaces, unless they are quoted, and takes a backslash as an escape."""
+    name, _, value = option.partition("=")
+    escaped = re.sub(r"""["'\\#]""", r"\\\g<0>", value)
+    return option if re.fullmatch(r"[\w:@/.,=+-]*", value) else f'{name}="{escaped}"'

@@ -1,0 +1,128 @@
+"""One submission of a job, and its folder under output_dir, through which its processes talk to each other."""
+
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple, Self
+
+from launcher.errors import InputError
+from launcher.files import read_json, write_json
+
+VERSION = 1
+SUBMISSIONS = "submissions"
+
+
+class Status(NamedTuple):
+    state: Literal["pending", "running", "succeeded", "failed", "cancelled"]
+    detail: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.state}: {self.detail}" if self.detail else self.state
+
+    @property
+    def is_active(self) -> bool:
+        return self.state in ("pending", "running")
+
+
+class Failure(NamedTuple):
+    process: str
+    cause: str
+
+
+@dataclass
+class Submission:
+    folder: Path
+    scheduler: str
+    name: str
+    nodes: int
+    workers_per_node: int
+    on_ascend: bool
+    python: str
+    directory: str
+    """Where the workers run, so that a relative path means what it meant to `submit`."""
+    id: str = ""
+    """The scheduler's name for the job, once it has taken it."""
+    address: list[str] = field(default_factory=list)
+    """The client options that reach the same cluster again."""
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / "submission.json"
+        fields = read_json(path)
+        if (version := fields.pop("version", None)) != VERSION:
+            raise InputError(f"has format version {version}, not {VERSION}", path, "use the release that submitted it")
+        try:
+            return cls(folder, **fields)
+        except TypeError:
+            raise InputError("is damaged", path, f"stop the job by hand if it runs, and remove {folder}") from None
+
+    @classmethod
+    def latest(cls, output_dir: Path) -> Self | None:
+        number = last_number(output_dir)
+        return cls.read(output_dir.absolute() / SUBMISSIONS / str(number)) if number else None
+
+    def save(self) -> None:
+        fields = {name: value for name, value in asdict(self).items() if name != "folder"}
+        write_json(self.folder / "submission.json", {"version": VERSION, **fields})
+
+    @property
+    def workers(self) -> int:
+        return self.nodes * self.workers_per_node
+
+    @property
+    def output_dir(self) -> Path:
+        return self.folder.parent.parent
+
+    @property
+    def config_file(self) -> Path:
+        return self.folder / "config.yaml"
+
+    @property
+    def failure_file(self) -> Path:
+        return self.folder / "failure"
+
+    @property
+    def cancel_file(self) -> Path:
+        return self.folder / "cancelled"
+
+    def log(self, process: str) -> Path:
+        """`process` is worker-N, scheduler (MindSpore's), or launch for what starts the workers."""
+        return self.folder / "logs" / f"{process}.log"
+
+    def module(self, name: str) -> list[str]:
+        """The command that runs a module. -P keeps the files of the working directory from hiding a library."""
+        return [self.python, "-P", "-m", name]
+
+    def mark_done(self, process: str) -> None:
+        (self.folder / "done" / process).touch()
+
+    def workers_done(self) -> int:
+        return len(list(self.folder.glob("done/worker-*")))
+
+    def mark_failed(self, failure: Failure) -> None:
+        """Only the first failure is kept, since those after it tend to be its effects."""
+        with suppress(FileExistsError), self.failure_file.open("x") as file:
+            file.write(" ".join(failure))
+
+    def failure(self) -> Failure | None:
+        try:
+            process, _, cause = self.failure_file.read_text().partition(" ")
+        except FileNotFoundError:
+            return None
+        return Failure(process or "launch", cause or "failed")  # a full disk leaves the file empty
+
+    def should_stop(self) -> bool:
+        return self.failure_file.exists() or self.cancel_file.exists()
+
+    def outcome(self) -> Status | None:
+        """How the job ended, by its own files. They outlast the scheduler's memory of it."""
+        if failure := self.failure():
+            return Status("failed", " ".join(failure))
+        if self.workers_done() == self.workers:
+            return Status("succeeded")
+        return Status("cancelled") if self.cancel_file.exists() else None
+
+
+def last_number(output_dir: Path) -> int:
+    records = output_dir.glob(f"{SUBMISSIONS}/*/submission.json")
+    return max((int(record.parent.name) for record in records if record.parent.name.isdecimal()), default=0)

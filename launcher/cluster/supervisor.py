@@ -1,0 +1,94 @@
+"""Stands between a scheduler and one worker: keeps its log, records its end, and stops it when the job is over.
+
+Run as `python -m launcher.cluster.supervisor SUBMISSION_FOLDER`.
+"""
+
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from launcher.cluster.submission import Failure, Submission
+from launcher.cluster.workers import Worker
+from launcher.config import load_config
+from launcher.errors import InputError
+
+POLL_SECONDS = 0.5
+GRACE_SECONDS = 20  # Slurm and Kubernetes follow SIGTERM with SIGKILL after 30
+TERMINATED = 128 + signal.SIGTERM
+PR_SET_PDEATHSIG = 1
+
+
+def supervise(job: Submission) -> int:
+    terminated = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+    worker = Worker.from_environment()
+    # Only workers on cards ever meet, so only they need MindSpore's scheduler.
+    if worker.is_scheduler and not (job.on_ascend and job.workers > 1 and os.environ["MINDLAUNCH_NODE"] == "0"):
+        return 0
+    process = "scheduler" if worker.is_scheduler else f"worker-{worker.rank}"
+    print(f"{process} logs to {job.log(process)}", flush=True)
+    with job.log(process).open("a", buffering=1, encoding="utf-8") as log:
+        log.write(f"== {process} starts on {socket.gethostname()}, {time.strftime('%Y-%m-%d %H:%M:%S %Z')}\n")
+        try:
+            variables = load_config(job.config_file).cluster.env
+        except InputError as error:
+            log.write(f"error: {error}\n")
+            job.mark_failed(Failure(process, "could not read its config"))
+            return 2
+        child = subprocess.Popen(
+            [*job.module("launcher"), "run", "--config", str(job.config_file)],
+            env=os.environ | {"PYTHONUNBUFFERED": "1"} | {name: str(value) for name, value in variables.items()},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            preexec_fn=_die_with_parent,
+        )
+    while child.returncode is None:
+        if terminated.is_set() or job.should_stop():
+            _stop(child)
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(POLL_SECONDS)
+    if child.returncode == 0:
+        job.mark_done(process)
+        return 0
+    # An eviction or a requeue is no failure. Slurm signals both processes, and ours may come second.
+    if child.returncode in (TERMINATED, -signal.SIGTERM):
+        time.sleep(0 if terminated.is_set() or job.should_stop() else POLL_SECONDS)
+    if terminated.is_set() or job.should_stop():
+        return TERMINATED
+    job.mark_failed(Failure(process, _cause(child.returncode)))
+    return child.returncode if child.returncode > 0 else 128 - child.returncode
+
+
+def _stop(child: subprocess.Popen[bytes]) -> None:
+    child.terminate()
+    try:
+        child.wait(GRACE_SECONDS)
+    except subprocess.TimeoutExpired:
+        child.kill()
+
+
+def _die_with_parent() -> None:
+    """A worker that outlived its supervisor could not be cancelled."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _cause(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "was killed by SIGKILL, which often means that memory ran out"
+    return f"exited with status {status}" if status > 0 else f"died of signal {-status} ({signal.strsignal(-status)})"
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(supervise(Submission.read(Path(sys.argv[1]))))
+    except (InputError, OSError) as problem:
+        sys.exit(f"error: {problem}")
