@@ -82,7 +82,7 @@ class Worker:
         cores = min(cores, self.granted_cpus or cores)
         # The mask says nothing of a CPU quota or a Slurm grant, which the workers share too.
         if config.cpu.threads is None and cores < usable_cores():
-            return config.model_copy(update={"cpu": config.cpu.model_copy(update={"threads": cores})})
+            return config.override({"cpu.threads": cores})
         return config
 
     def _is_bound(self) -> bool:

@@ -1,12 +1,12 @@
 """What makes two runs the same job: the settings and the file contents that decide its output."""
 
 import hashlib
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import orjson
 import xxhash
 
 from launcher.checkpoint.folder import SMALL_FILES, model_folder, weights_path
@@ -40,15 +40,19 @@ class Job:
 def settings_of(config: Config, keys: Iterable[str]) -> dict[str, Any]:
     """The settings under these dotted keys. Defaults are left out, so a release that adds a key changes no job."""
     prefixes = tuple(f"{key}." for key in keys)
-    values = config.model_dump(mode="json", by_alias=True, exclude_defaults=True)
-    return {key: value for key, value in _flatten(values) if f"{key}.".startswith(prefixes)}
+    ours = dict(_flatten(config.model_dump(mode="json", by_alias=True)))
+    for_mindformers = {key: value for key, value in _flatten(config.to_dict()) if key not in ours and value is not None}
+    values = for_mindformers | dict(_flatten(config.model_dump(mode="json", by_alias=True, exclude_defaults=True)))
+    return {key: value for key, value in values.items() if f"{key}.".startswith(prefixes)}
 
 
 def model_files(config: Config, *, weights: bool) -> dict[str, Path]:
     """The model's config and tokenizer files and, with `weights`, its weights and adapter."""
-    files = {}
+    files: dict[str, Path] = {}
     if config.pretrained_model_dir or config.load_checkpoint:
         files |= tokenizer_files(model_folder(config))
+    if config.use_legacy and (vocabulary := (config.tokenizer_settings or {}).get("vocab_file")):
+        files["the legacy tokenizer's vocab_file"] = Path(vocabulary).expanduser()
     if weights:
         source = weights_path(config)
         found = [source] if source.is_file() else [*source.rglob("*.ckpt"), *source.glob("*.safetensors")]
@@ -70,7 +74,7 @@ def fingerprint(job: Job, known: Mapping[str, str]) -> tuple[dict[str, str], dic
     Settings are kept as digests too, since one may have come from a secret.
     """
     parts = {
-        name: hashlib.sha256(orjson.dumps(value, option=orjson.OPT_SORT_KEYS)).hexdigest()
+        name: hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
         for name, value in job.settings.items()
     }
     digests = {}

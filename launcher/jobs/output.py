@@ -28,23 +28,29 @@ from launcher.errors import InputError, JobError
 from launcher.files import atomic, write_json
 from launcher.jobs.identity import Job, differences, fingerprint
 from launcher.jobs.locks import Locks
-from launcher.jobs.status import VERSION, job_folder, read_record
+from launcher.jobs.status import VERSION, Record, job_folder, read_record
 
 log = logging.getLogger(__name__)
 
 Summary = dict[str, Any]
 SECONDS_BETWEEN_REPORTS = 2.0
 EXIT_AFTER_SIGTERM = 128 + signal.SIGTERM
-OVERWRITE = "choose another output, or replace this one with --overwrite True"
+
+
+def check_claim(config: Config, job: Job) -> None:
+    """Refuse another job's output as `claim` would, but write nothing."""
+    earlier = read_record(job_folder(config))
+    parts = fingerprint(job, earlier["digests"])[0] if earlier else {}
+    if obstacle := _obstacle(config, job, parts, earlier):
+        _in_the_way(config, job, earlier, obstacle)
 
 
 @contextmanager
 def claim(config: Config, job: Job, worker: Worker | None = None) -> Iterator["Output"]:
     """Hold this worker's share of the job's output while the block runs."""
     folder = job_folder(config)
-    for path in job.files.values():
-        if any(path.resolve().is_relative_to(output.resolve()) for output in job.outputs):
-            raise InputError("the job reads this file, and its output would replace it", path, "choose another output")
+    if not folder.exists():
+        check_claim(config, job)  # a refusal leaves no folder behind
     with ExitStack() as stack:
         stack.enter_context(_exit_on_sigterm())
         try:
@@ -83,12 +89,14 @@ class Output:
 
         earlier = read_record(self._folder)
         parts, digests = fingerprint(job, earlier["digests"] if earlier else {})
-        resumed = earlier if earlier and not self._obstacle(earlier, parts, config) else None
-        if not ((resumed or locks.nobody_works()) and locks.take_share(worker)):
+        obstacle = _obstacle(config, job, parts, earlier)
+        resumed = None if obstacle else earlier
+        may_have_company = resumed and resumed["workers"] == worker.count
+        if not ((may_have_company or locks.nobody_works()) and locks.take_share(worker)):
             fix = "wait for that run, stop it, or choose another output"
             raise InputError("another run is writing this output", job.outputs[0], fix)
-        if not resumed:
-            self._clear(earlier, parts, config)
+        for path in _in_the_way(config, job, earlier, obstacle) if obstacle else []:
+            _remove(path)
 
         self.summary = resumed["summary"] if resumed and all(path.exists() for path in job.outputs) else None
         day = resumed["date"] if resumed else config.chat_template_date or date.today().isoformat()
@@ -100,7 +108,7 @@ class Output:
             "date": day,
             "workers": worker.count,
             "outputs": [path.name for path in job.outputs],
-            "sizes": self._sizes() if self.summary is not None else None,
+            "sizes": _sizes(self.job) if self.summary is not None else None,
             "summary": self.summary,
         }
         if self._record != earlier:
@@ -129,45 +137,20 @@ class Output:
         """
         with self._locks.turn():
             self._marker(self.worker.rank).touch()
-            if not all(self._marker(rank).exists() for rank in reversed(range(self.worker.count))):
+            # Listing the folder, unlike asking for a name, gets past an NFS client's cache.
+            markers = list(self.work.glob(self._marker("*").name))
+            if len(markers) < self.worker.count:
                 log.info("worker %d has done its share; the last to finish writes the output", self.worker.rank)
                 return None
-            if changed := differences(fingerprint(self.job, self._record["digests"])[0], self._record["parts"]):
-                _remove(self.work)
-                raise JobError(f"{', '.join(changed)} changed while the job ran, so its work is void: run it again")
+            for marker in markers:
+                marker.unlink()  # should the gathering fail, every worker looks at its share again
             for output in self.job.outputs:
                 for draft in output.parent.glob(f".{glob.escape(output.name)}.*.part"):
                     _remove(draft)
             self.summary = gather()
-            write_json(self._folder / "job.json", self._record | {"summary": self.summary, "sizes": self._sizes()})
+            write_json(self._folder / "job.json", self._record | {"summary": self.summary, "sizes": _sizes(self.job)})
             _remove(self.work)
         return self.summary
-
-    def _obstacle(self, earlier: dict[str, Any], parts: dict[str, str], config: Config) -> str | None:
-        """Why the job on record cannot be taken up as this one."""
-        changed = differences(parts, earlier["parts"])
-        if config.chat_template_date not in (None, earlier["date"]):
-            changed.append("chat_template_date")
-        if changed:
-            more = f" and {len(changed) - 5} more" if len(changed) > 5 else ""
-            return f"belongs to a different job, which differs in {', '.join(changed[:5])}{more}"
-        if earlier["sizes"] and any(size != earlier["sizes"].get(name) for name, size in self._sizes().items()):
-            return "has been changed since its job finished"
-        return None
-
-    def _clear(self, earlier: dict[str, Any] | None, parts: dict[str, str], config: Config) -> None:
-        """Make way for a new job. One that failed before it had done any work is in nobody's way."""
-        names = earlier["outputs"] if earlier else []
-        outputs = [*self.job.outputs, *(self._folder.with_name(Path(name).name) for name in names)]
-        work = [path for path in self.work.glob("*") if not path.name.startswith(("progress-", "done-"))]
-        if not config.overwrite and (held := [path for path in (*outputs, *work) if _holds_something(path)]):
-            obstacle = earlier and self._obstacle(earlier, parts, config)
-            where = held[0] if held[0] in outputs else self.job.outputs[0]
-            raise InputError(obstacle or "already exists, and no job on record wrote it", where, OVERWRITE)
-        # A kill from here on must not leave the old record beside half of its work.
-        (self._folder / "job.json").unlink(missing_ok=True)
-        for path in (self.work, *outputs):
-            _remove(path)
 
     def _save_config(self, replace: bool) -> None:
         output_dir = Path(self.config.output_dir).expanduser().resolve()
@@ -178,11 +161,42 @@ class Output:
             with atomic(path) as draft:
                 draft.write_text(self.config.to_yaml(), encoding="utf-8")
 
-    def _marker(self, rank: int) -> Path:
+    def _marker(self, rank: int | str) -> Path:
         return self.work / f"done-{rank}-of-{self.worker.count}"
 
-    def _sizes(self) -> dict[str, int]:
-        return {path.name: path.stat().st_size for path in self.job.outputs if path.is_file()}
+
+def _obstacle(config: Config, job: Job, parts: dict[str, str], earlier: Record | None) -> str | None:
+    """Why the job on record cannot be taken up as this one."""
+    if earlier is None:
+        return "already exists, and no job on record wrote it"
+    changed = differences(parts, earlier["parts"])
+    if config.chat_template_date not in (None, earlier["date"]):
+        changed.append("chat_template_date")
+    if changed:
+        more = f" and {len(changed) - 5} more" if len(changed) > 5 else ""
+        return f"belongs to a different job, which differs in {', '.join(changed[:5])}{more}"
+    if earlier["sizes"] and any(size != earlier["sizes"].get(name) for name, size in _sizes(job).items()):
+        return "has been changed since its job finished"
+    return None
+
+
+def _in_the_way(config: Config, job: Job, earlier: Record | None, obstacle: str) -> list[Path]:
+    """What a new job must remove, if it may. One that failed before it did any work is in nobody's way."""
+    folder = job_folder(config)
+    outputs = [*job.outputs, *(folder.with_name(Path(name).name) for name in (earlier["outputs"] if earlier else []))]
+    work = [path for path in folder.glob("work/*") if not path.name.startswith(("progress-", "done-", "."))]
+    if not config.overwrite and (held := [path for path in (*outputs, *work) if _holds_something(path)]):
+        where = held[0] if held[0] in outputs else f"the unfinished {job.outputs[0]}"
+        raise InputError(obstacle, where, "choose another output, or replace this one with --overwrite True")
+    for path in job.files.values():
+        if any(path.resolve().is_relative_to(output.resolve()) for output in outputs):
+            raise InputError("the job reads this file, and its output would replace it", path, "choose another output")
+    # The record goes first: a kill must not leave it beside half of its work.
+    return [folder / "job.json", folder / "work", *outputs]
+
+
+def _sizes(job: Job) -> dict[str, int]:
+    return {path.name: path.stat().st_size for path in job.outputs if path.is_file()}
 
 
 @contextmanager

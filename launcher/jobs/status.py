@@ -10,6 +10,7 @@ from launcher.errors import InputError
 from launcher.files import read_json
 
 VERSION = 1
+Record = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def job_folder(config: Config) -> Path:
     return Path(config.output_dir).expanduser().resolve() / f".{mode}.job"
 
 
-def read_record(folder: Path) -> dict[str, Any] | None:
+def read_record(folder: Path) -> Record | None:
     path = folder / "job.json"
     if not path.exists():
         return None

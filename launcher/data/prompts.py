@@ -1,0 +1,224 @@
+"""`predict_data` as a stream of prompts: one, a list, or the rows of a file."""
+
+import math
+import os
+import sqlite3
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing, suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import orjson
+
+from launcher.config import Config, GenerationConfig
+from launcher.data.formats.chunks import COLUMNS
+from launcher.data.records import ReadOptions, Record, count_records, is_data_file, read_chunks
+from launcher.errors import InputError, JobError, suggest
+from launcher.tokenizer import conversation
+from launcher.tokenizer.conversation import Conversation
+
+SETTINGS = frozenset({*GenerationConfig.model_fields, "seed"})
+CONVERSATION_COLUMNS = (*conversation.TURN_COLUMNS, "instruction")
+CONTEXT_COLUMNS = ("system", "history", "tools")
+OPTIONS = ReadOptions(columns=COLUMNS | SETTINGS | {"generation_config"})
+USABLE_WITHIN = 1000
+AS_A_PROMPT = "if this is a prompt, write it as a list of one: predict_data: ['...']"
+
+
+class Prompt(NamedTuple):
+    number: int
+    """Its place in the input, from 0."""
+    where: str
+    columns: dict[str, Any]
+    """The row as it was written, but for its id."""
+    id: str | int | None = None
+    """The row's own id, if it has one."""
+    content: str | Conversation | list[int] = ""
+    settings: Mapping[str, Any] = {}
+    error: str | None = None
+    """Why the row cannot be answered."""
+
+
+def prompt_file(config: Config) -> Path | None:
+    """The file that `predict_data` names, or None if it holds the prompts themselves."""
+    given, where = config.predict_data, config.where("predict_data")
+    if not given or (isinstance(given, str) and given.isspace()):
+        raise InputError("there is no prompt", where, "give --predict_data a prompt or a file of prompts")
+    if not isinstance(given, str):
+        for item in given:
+            if isinstance(item, str) and is_data_file(item) and os.path.isfile(item):  # noqa: PTH113
+                raise InputError(f"the list names the file {item}", where, "give one file, not inside a list")
+        return None
+    if "\n" in given:
+        return None
+    # os.path, unlike pathlib, says no to a text that is too long for a name or starts with an unknown ~user.
+    path, words = Path(os.path.expanduser(given)), given.split()  # noqa: PTH111
+    if os.path.exists(path) and (path.suffix or "/" in given):  # noqa: PTH110
+        return path
+    is_rooted = given.startswith(("/", "./", "../", "~/")) and len(words) == 1 and (path.suffix or "/" in given[1:])
+    is_misspelt = len(words) == 1 and "/" in given and path.suffix and os.path.isdir(path.parent)  # noqa: PTH112
+    if is_rooted or is_misspelt or (is_data_file(given) and (len(words) <= 2 or "/" in words[0])):
+        nearest = None
+        with suppress(OSError, ValueError):
+            nearest = suggest(path.name, [other.name for other in path.parent.iterdir()])
+        raise InputError(f"there is no file {given}", where, f"{nearest or 'check the path;'} {AS_A_PROMPT}")
+    return None
+
+
+class Prompts:
+    """A job's prompts. Making one refuses an input that is missing or holds no usable row near its top."""
+
+    def __init__(self, config: Config) -> None:
+        self.file = prompt_file(config)
+        self._listed = [] if self.file else _listed(config.predict_data)
+        self._stamp = self._take_stamp()
+        with closing(self.read()) as prompts:
+            first = next(prompts, None)
+            if first is None:
+                raise InputError("there are no prompts in it", self.file, "write one prompt in each row")
+            if first.error and all(prompt.error for prompt in islice(prompts, USABLE_WITHIN - 1)):
+                place = self.file.with_name(first.where) if self.file else first.where
+                raise InputError(first.error, place)
+
+    def count(self) -> int:
+        """It reads the whole file, and so finds one that is broken further down."""
+        return count_records(self.file, OPTIONS) if self.file else len(self._listed)
+
+    def read(self, wanted: Callable[[int], bool] = lambda number: True) -> Generator[Prompt, None, None]:
+        """The prompts whose numbers are wanted. The others are read only for their ids."""
+        # A result names its row without the folder, so that it is the same wherever the job ran.
+        folder = str(self.file).removesuffix(self.file.name) if self.file else ""
+        with closing(_Ids()) as ids:
+            for number, record in enumerate(self._records()):
+                columns, own_id, problem = record.fields, None, record.error
+                try:
+                    own_id = _id(columns.get("id"))
+                    ids.add(own_id, number)
+                except InputError as error:
+                    problem = error
+                if wanted(number):
+                    kept = {name: value for name, value in columns.items() if name != "id"}
+                    if kept.keys() == {"text"}:
+                        kept = {"prompt": kept["text"]}
+                    yield _prompt(Prompt(number, record.where.removeprefix(folder), kept, own_id), problem)
+
+    def _records(self) -> Iterator[Record]:
+        if not self.file:
+            yield from self._listed
+            return
+        for chunk in read_chunks(self.file, OPTIONS):
+            if self._take_stamp() != self._stamp:
+                raise JobError(f"{self.file} changed while the job was reading it; the answers so far are kept")
+            yield from chunk
+
+    def _take_stamp(self) -> tuple[int, int] | None:
+        status = self.file.stat() if self.file else None
+        return status and (status.st_size, status.st_mtime_ns)
+
+
+class _Ids:
+    """The ids so far, in a temporary database on disk, so that memory does not grow with the file."""
+
+    def __init__(self) -> None:
+        self.database: sqlite3.Connection | None = None
+
+    def add(self, own_id: str | int | None, number: int) -> None:
+        if own_id is None and self.database is None:
+            return  # row numbers alone cannot repeat
+        key = str(number if own_id is None else own_id)
+        try:
+            if self.database is None:
+                self.database = sqlite3.connect("")
+                self.database.execute("create table ids (id text primary key) without rowid")
+                self.database.executemany("insert into ids values (?)", zip(map(str, range(number))))
+            self.database.execute("insert into ids values (?)", (key,))
+        except sqlite3.IntegrityError:
+            cause = f"the id {key!r:.60} is that of an earlier row"
+            raise InputError(cause, fix="give every row an id of its own") from None
+        except sqlite3.OperationalError as error:
+            raise JobError(f"cannot keep the ids in a temporary file ({error}): make room, or set TMPDIR") from None
+
+    def close(self) -> None:
+        if self.database:
+            self.database.close()
+
+
+def _listed(given: Any) -> list[Record]:
+    if isinstance(given, str) or all(isinstance(item, Mapping) and "role" in item for item in given):
+        given = [given if isinstance(given, str) else list(given)]
+    return [
+        Record(
+            dict(item) if isinstance(item, Mapping) else {"prompt": item},
+            f"predict_data.{number}" if len(given) > 1 else "predict_data",
+        )
+        for number, item in enumerate(given)
+    ]
+
+
+def _prompt(row: Prompt, problem: InputError | None) -> Prompt:
+    if problem is None:
+        try:
+            return Prompt(*row[:4], _content(row.columns), _settings(row.columns))
+        except InputError as error:
+            problem = error
+    return row._replace(error=problem.cause + (f"; {problem.fix}" if problem.fix else ""))
+
+
+def _content(columns: dict[str, Any]) -> str | Conversation | list[int]:
+    filled = {name: value for name, value in columns.items() if not _is_blank(value)}
+    if not filled.keys().isdisjoint(CONVERSATION_COLUMNS):
+        return conversation.from_row(filled).without_answer()
+    name = "prompt" if "prompt" in columns else "text"
+    if name not in filled:
+        if name in columns or not columns.keys().isdisjoint(CONVERSATION_COLUMNS):
+            raise InputError("the prompt is empty")
+        raise InputError(
+            f"no column holds a prompt (found: {', '.join(map(str, columns)):.200})",
+            fix="name the column prompt, messages, conversations or instruction, in a header row if this is a table",
+        )
+    value = filled[name]
+    context = {column: filled[column] for column in CONTEXT_COLUMNS if column in filled}
+    if isinstance(value, list | tuple) and value and all(type(item) is int for item in value):
+        return list(value)
+    if isinstance(value, list | tuple):
+        return conversation.from_row(context | {"messages": value}).without_answer()
+    text = conversation.as_text(value, name)
+    return conversation.from_alpaca(context | {"instruction": text}) if context else text
+
+
+def _settings(columns: dict[str, Any]) -> dict[str, Any]:
+    """The row's own generation settings: columns, or an object under `generation_config`."""
+    nested = _parsed(columns.get("generation_config"))
+    if _is_blank(nested):
+        nested = {}
+    if not isinstance(nested, dict):
+        raise InputError(f"generation_config must be an object, not {nested!r:.60}")
+    given = nested | {name: columns[name] for name in SETTINGS.intersection(columns) if not _is_blank(columns[name])}
+    return {name: _parsed(given[name]) for name in sorted(given) if not _is_blank(given[name])}
+
+
+def _parsed(cell: Any) -> Any:
+    """Tables hold lists and objects as JSON text."""
+    if isinstance(cell, str) and cell.startswith(("[", "{")):
+        with suppress(orjson.JSONDecodeError):
+            return orjson.loads(cell)
+    return cell
+
+
+def _id(value: Any) -> str | int | None:
+    if type(value) is int:
+        return value
+    if _is_blank(value):
+        return None
+    if isinstance(value, str):
+        return value
+    # pandas makes floats of a column of integers with a gap. Past 2**53, digits may already have been lost.
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return int(value)
+    raise InputError(f"an id must be text or a whole number of up to 64 bits, not {value!r:.60}")
+
+
+def _is_blank(value: Any) -> bool:
+    """As an absent value comes out of JSON, a spreadsheet and pandas."""
+    return value is None or value == "" or (isinstance(value, float) and math.isnan(value))

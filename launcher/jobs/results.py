@@ -1,0 +1,85 @@
+"""A prompt and its answers as rows of the result file."""
+
+import base64
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import orjson
+
+from launcher.config import Config
+from launcher.data.prompts import Prompt
+
+if TYPE_CHECKING:
+    from launcher.llm import Completion
+
+OUR_COLUMNS = frozenset(
+    {"sample", "text", "reasoning", "finish_reason", "prompt_tokens", "completion_tokens"}
+    | {"token_ids", "logprobs", "error"}
+)
+JSON = orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY
+
+
+class Result(NamedTuple):
+    """All that one prompt leaves."""
+
+    number: int
+    failed: int
+    """1 if the prompt could not be answered."""
+    cut: int
+    """How many of its answers ended at a length limit."""
+    tokens: int
+    rows: bytes
+    """One line of JSON for each sample, with no newline after the last."""
+
+
+def result_of(prompt: Prompt, completions: Sequence["Completion"], config: Config) -> Result:
+    """A prompt with an error of its own has no completions."""
+    error = prompt.error or next((completion.error for completion in completions if completion.error), None)
+    answers = [_no_answer(f"{prompt.where}: {error}", config)] if error else [_answer(c, config) for c in completions]
+    if len(answers) > 1 or (config.generation_config.num_return_sequences or 1) > 1:
+        answers = [{"sample": sample, **answer} for sample, answer in enumerate(answers)]
+    head = {"id": prompt.number if prompt.id is None else prompt.id, **_passed_through(prompt.columns)}
+    try:
+        rows = b"\n".join([orjson.dumps(head | answer, _as_text, JSON) for answer in answers])
+    except orjson.JSONEncodeError as problem:
+        unwritable = prompt._replace(columns={}, id=None, error=f"the row cannot be written as JSON ({problem})")
+        return result_of(unwritable, [], config)
+    cut = sum(answer["finish_reason"] == "length" for answer in answers)
+    return Result(prompt.number, bool(error), cut, sum(answer["completion_tokens"] for answer in answers), rows)
+
+
+def _answer(completion: "Completion", config: Config) -> dict[str, Any]:
+    row: dict[str, Any] = {"text": completion.text}
+    if completion.reasoning:
+        row["reasoning"] = completion.reasoning
+    row["finish_reason"] = completion.finish_reason
+    row["prompt_tokens"] = completion.prompt_tokens
+    row["completion_tokens"] = len(completion.token_ids)
+    if config.save_token_ids:
+        row["token_ids"] = completion.token_ids
+    if completion.logprobs:
+        row["logprobs"] = completion.logprobs
+    row["error"] = None
+    return row
+
+
+def _no_answer(error: str, config: Config) -> dict[str, Any]:
+    row = {"text": "", "finish_reason": "error", "prompt_tokens": 0, "completion_tokens": 0}
+    return row | ({"token_ids": []} if config.save_token_ids else {}) | {"error": error}
+
+
+def _passed_through(columns: dict[str, Any]) -> dict[str, Any]:
+    if OUR_COLUMNS.isdisjoint(columns):
+        return columns
+    renamed = {}
+    for name, value in columns.items():
+        if name in OUR_COLUMNS:
+            while name in columns:
+                name = f"input_{name}"
+        renamed[name] = value
+    return renamed
+
+
+def _as_text(value: object) -> str:
+    """Parquet has types that JSON lacks: bytes, decimals, durations."""
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
