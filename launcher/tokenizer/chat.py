@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Sequence
 from datetime import datetime
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -105,7 +106,7 @@ class ChatFormat:
         ids, offsets = self.encoder.encode_pairs(texts)
         is_answer = np.repeat(np.arange(len(texts)) % 2 == 1, np.diff(offsets))
         bounds = offsets[::2].tolist()
-        turns = (Sample(ids[start:end], is_answer[start:end]) for start, end in zip(bounds, bounds[1:], strict=False))
+        turns = (Sample(ids[start:end], is_answer[start:end]) for start, end in pairwise(bounds))
         results: list[list[Sample] | InputError] = []
         for pairs in rendered:
             if isinstance(pairs, InputError):
@@ -164,10 +165,7 @@ def _joined(turns: list[Sample]) -> list[Sample]:
 
 
 def _template(source: Any, encoder: Encoder, config: Config) -> Template:
-    try:
-        now = datetime.fromisoformat(config.chat_template_date) if config.chat_template_date else datetime.now()
-    except ValueError:
-        raise InputError("not a date", "chat_template_date", "write it as 2025-01-31") from None
+    now = datetime.fromisoformat(config.chat_template_date) if config.chat_template_date else datetime.now()
     variables = dict(encoder.tokenizer.special_tokens_map)
     if source is PLAIN:
         start = "".join(encoder.tokenizer.convert_ids_to_tokens(encoder.prefix))

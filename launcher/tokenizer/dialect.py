@@ -24,14 +24,14 @@ class Dialect:
     def prompt(self, conversation: Conversation, thinking: bool | None = None) -> str:
         """The conversation and the opening of the next answer. With `thinking` left out, the config decides."""
         switches = {} if thinking is None else dict.fromkeys(THINKING_SWITCHES, thinking)
-        return self._render(conversation, add_generation_prompt=True, **switches)
+        return self.render(conversation, add_generation_prompt=True, **switches)
 
     def transcript(self, conversation: Conversation) -> str:
         """The conversation, with the reasoning of its last message kept whatever the template does to history."""
         switches = dict.fromkeys(THINKING_SWITCHES, bool(conversation.messages[-1].reasoning))
-        return self._render(conversation, add_generation_prompt=False, **switches)
+        return self.render(conversation, add_generation_prompt=False, **switches)
 
-    def _render(self, conversation: Conversation, **variables: Any) -> str:
+    def render(self, conversation: Conversation, add_generation_prompt: bool, **variables: Any) -> str:
         turns: list[dict[str, Any]] = []
         tools = list(conversation.tools) or None
         if tools and self.speaks_glm:
@@ -41,7 +41,7 @@ class Dialect:
         for number, message in enumerate(conversation.messages, 1):
             turn: dict[str, Any] = {"role": message.role, "content": message.content}
             if message.role == "assistant":
-                is_last = number == len(conversation.messages) and not variables["add_generation_prompt"]
+                is_last = number == len(conversation.messages) and not add_generation_prompt
                 turn |= self._words(message, is_last)
             if message.role == "tool":
                 turn |= self._result_fields(message, unanswered)
@@ -53,7 +53,8 @@ class Dialect:
             unanswered = deque(zip(ids, (call.name for call in message.tool_calls), strict=True))
             calls_made += len(ids)
             turns += self._with_calls(turn, message.tool_calls, ids)
-        return self.template.render(turns, tools, **variables).replace(VEILED_END_THINK, END_THINK)
+        text = self.template.render(turns, tools, add_generation_prompt=add_generation_prompt, **variables)
+        return text.replace(VEILED_END_THINK, END_THINK)
 
     def _words(self, message: Message, is_last: bool) -> dict[str, str]:
         content = message.content.replace(END_THINK, VEILED_END_THINK)

@@ -1,0 +1,137 @@
+"""run_mode: chat. A conversation in the terminal, or with the lines of standard input."""
+
+import io
+import logging
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import TextIO
+
+from launcher.cluster.workers import Worker
+from launcher.config import Config
+from launcher.errors import InputError
+from launcher.llm import LLM, Completion, Prompt
+from launcher.tokenizer.conversation import Conversation, Message, as_text
+
+log = logging.getLogger(__name__)
+
+FENCE = '"""'
+HELP = (
+    f"/clear starts afresh, /exit or Ctrl-D leaves, Ctrl-C stops an answer, and {FENCE} opens and closes a long message"
+)
+PREDICT_KEYS = ("predict_data", "save_file", "save_token_ids")
+
+
+class _Stopped(Exception):
+    """Someone pressed Ctrl-C during an answer."""
+
+
+def run(config: Config) -> int:
+    if Worker.from_environment().count > 1:
+        raise InputError("chat runs in one process", config.where("run_mode"), "start it alone, or use predict")
+    if (config.generation_config.num_return_sequences or 1) > 1:
+        raise InputError("chat gives one answer", config.where("generation_config.num_return_sequences"), "remove it")
+    if unused := [key for key in PREDICT_KEYS if getattr(config, key)]:
+        log.info("not used in a chat: %s", ", ".join(unused))
+    return converse(LLM(config))
+
+
+def converse(llm: LLM) -> int:
+    """Answer messages until the input ends. At a terminal a bad message costs nothing; from a pipe it ends the run."""
+    is_typed = sys.stdin.isatty()
+    if is_typed:
+        log.info(HELP)
+    history: tuple[Message, ...] = ()
+    for text in _messages(is_typed):
+        command = text.strip().lower()
+        if command in ("/exit", "/quit", "/bye"):
+            break
+        if command == "/clear":
+            history = ()
+        elif command == "/help":
+            log.info(HELP)
+        elif command:
+            try:
+                asked = (*history, Message("user", as_text(text, "the message")))
+                with _gentle_interrupt(is_typed) as check:
+                    answer = print_answer(llm, Conversation(asked), check)
+                history = (*asked, Message("assistant", answer.text, answer.reasoning or ""))
+            except _Stopped:
+                log.info("stopped; that exchange is forgotten")
+            except InputError as error:
+                if not is_typed:
+                    raise
+                log.error("%s%s", error, "\n  or: /clear forgets the conversation so far" * bool(history))
+    return 0
+
+
+def print_answer(llm: LLM, prompt: Prompt, check: Callable[[], None] = lambda: None) -> Completion:
+    """Stream an answer to standard output, and its reasoning to standard error. `check` runs before each piece."""
+    is_thinking = False
+
+    def show(piece: str, file: TextIO) -> None:
+        nonlocal is_thinking
+        check()
+        if is_thinking and file is sys.stdout:
+            print("\n", file=sys.stderr, flush=True)
+        is_thinking = file is sys.stderr
+        print(f"\x1b[2m{piece}\x1b[0m" if is_thinking and file.isatty() else piece, end="", file=file, flush=True)
+
+    with closing(llm.stream(prompt, on_reasoning=lambda piece: show(piece, sys.stderr))) as stream:
+        for piece in stream:
+            show(piece, sys.stdout)
+    show("\n", sys.stdout)
+    if stream.completion.finish_reason == "length":
+        count = len(stream.completion.token_ids)
+        log.info("the answer was cut at %d tokens, by generation_config.max_new_tokens or the model's context", count)
+    return stream.completion
+
+
+def _messages(is_typed: bool) -> Iterator[str]:
+    if is_typed:
+        with suppress(ImportError):  # gives input() line editing and history, on the systems that have it
+            import readline  # noqa: F401
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8" if is_typed else "utf-8-sig", errors="surrogateescape")
+    while (text := _line("> " * is_typed)) is not None:
+        if text.startswith(FENCE):
+            lines = [text.removeprefix(FENCE)]
+            while not lines[-1].endswith(FENCE) and (line := _line("… " * is_typed)) is not None:
+                lines.append(line)
+            text = "\n".join(lines).removesuffix(FENCE).strip("\n")
+        yield text
+
+
+def _line(cue: str) -> str | None:
+    """A line without its ending, or None at the end of the input."""
+    if not sys.stdout.isatty():  # input() would write the cue among the answers
+        print(cue, end="", file=sys.stderr, flush=True)
+        cue = ""
+    try:
+        return input(cue).removesuffix("\r")
+    except EOFError:
+        return None
+
+
+@contextmanager
+def _gentle_interrupt(is_typed: bool) -> Iterator[Callable[[], None]]:
+    """Ctrl-C takes effect between pieces, since a model interrupted mid-step is unusable. A second one quits."""
+    pressed = False
+
+    def press(number: int, frame: object) -> None:
+        nonlocal pressed
+        if pressed or not is_typed:
+            raise KeyboardInterrupt
+        pressed = True
+
+    def check() -> None:
+        if pressed:
+            print(flush=True)
+            raise _Stopped
+
+    previous = signal.signal(signal.SIGINT, press)
+    try:
+        yield check
+    finally:
+        signal.signal(signal.SIGINT, previous)

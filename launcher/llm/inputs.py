@@ -1,0 +1,68 @@
+"""Checking that what goes into a model fits it: the tokenizer, and each prompt."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from launcher.checkpoint.folder import optional_json
+from launcher.errors import InputError
+from launcher.tokenizer.conversation import Conversation, from_messages, from_row
+from launcher.tokenizer.encoder import Encoder
+
+SPARE_ROWS, SPARE_SHARE = 1024, 0.1
+"""Embeddings are rounded up past the vocabulary, but not by more than both of these."""
+MAX_TOKEN_CHARACTERS = 256
+
+
+def vocabulary_size(encoder: Encoder, folder: Path) -> int:
+    """One past the tokenizer's last id, provided that the tokenizer can be this model's."""
+    size = max(len(encoder.tokenizer), max(encoder.added, default=0) + 1)
+    rows = optional_json(folder, "config.json").get("vocab_size")
+    if isinstance(rows, int) and not 0 <= rows - size <= max(SPARE_ROWS, SPARE_SHARE * rows):
+        raise InputError(
+            f"the tokenizer does not fit the model: it has {size:,} tokens, and the embedding has {rows:,} rows",
+            folder,
+            "use the tokenizer that the model was trained with; `mindlaunch tokenizer add` grows the two together",
+        )
+    return size
+
+
+def as_batch(prompts: Any) -> list[Any]:
+    """A list of prompts, given one prompt or several."""
+    if isinstance(prompts, str | bytes | Mapping | Conversation):
+        return [prompts]
+    items = list(prompts)
+    is_turn = items and isinstance(items[0], Mapping) and ("role" in items[0] or "from" in items[0])
+    return [items] if is_turn or (items and isinstance(items[0], int | np.integer)) else items
+
+
+def read_prompt(prompt: Any, context_length: int) -> str | Conversation | list[Any]:
+    """Text, a conversation or ids. Text that cannot possibly fit is refused before time is spent on it."""
+    if isinstance(prompt, np.ndarray):
+        prompt = prompt.tolist()
+    if isinstance(prompt, Mapping):
+        prompt = from_row(prompt).without_answer()
+    elif isinstance(prompt, list | tuple) and not isinstance(prompt, Conversation):
+        if not (prompt and isinstance(prompt[0], Mapping)):
+            return list(prompt)
+        prompt = from_messages(prompt)
+    if not isinstance(prompt, str | Conversation):
+        raise InputError(f"a prompt is text, messages or token ids, not {prompt!r:.60}")
+    characters = len(prompt) if isinstance(prompt, str) else sum(len(message.content) for message in prompt.messages)
+    if characters > MAX_TOKEN_CHARACTERS * context_length:
+        raise too_long(f"{characters:,} characters", context_length)
+    return prompt
+
+
+def checked_ids(ids: Sequence[Any], vocabulary: int) -> list[int]:
+    for number in ids:
+        if isinstance(number, bool) or not isinstance(number, int | np.integer) or not 0 <= number < vocabulary:
+            raise InputError(f"{number!r:.60} is not a token id: this tokenizer's go from 0 to {vocabulary - 1:,}")
+    return list(map(int, ids))
+
+
+def too_long(size: str, context_length: int) -> InputError:
+    cause = f"the prompt is too long: it has {size}, and the model's context holds {context_length:,} tokens in all"
+    return InputError(cause, fix="shorten it, or use a model with a longer context")
