@@ -1,6 +1,7 @@
 """Reading small files with errors that name them, and writing files whole or not at all."""
 
 import os
+import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -55,7 +56,7 @@ def write_json(path: Path, value: object) -> None:
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a name to write a file or a folder under. It becomes `path` only if the block ends well."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}.part")
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.part")
     try:
         yield draft
         for written in (draft, *draft.rglob("*")):
