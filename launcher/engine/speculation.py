@@ -1,0 +1,64 @@
+"""Guessing the next tokens from what followed the same tokens earlier in the text.
+
+A guess only lets one pass yield several tokens. Each is still chosen from its own logits, so no answer changes.
+"""
+
+from collections.abc import Sequence
+
+LONGEST_MATCH = 8
+MOST_GUESSES = 23
+MEMORY = 64
+"""About how many of the latest outcomes a hit rate reflects."""
+
+
+class HitRates:
+    """How often the token after a match of each length has been the right one. All requests learn together."""
+
+    def __init__(self) -> None:
+        self._rates = [length / (length + 2) for length in range(LONGEST_MATCH + 1)]
+
+    def __getitem__(self, length: int) -> float:
+        return self._rates[min(length, LONGEST_MATCH)]
+
+    def record(self, length: int, hit: bool) -> None:
+        self._rates[length] += (hit - self._rates[length]) / MEMORY
+
+
+class Guesser:
+    """Follows one sequence. It learns from every token, also while its guesses are not worth checking."""
+
+    def __init__(self, tokens: Sequence[int], rates: HitRates) -> None:
+        self._text = "".join(map(chr, tokens))  # a character for each token, since str.rfind is a fast search
+        self._rates = rates
+        self._length = 0
+        self._source = 0  # where the text goes on after the earlier copy of its last `_length` tokens
+        self._search()
+
+    def extend(self, token: int) -> None:
+        hit = self._length > 0 and self._text[self._source] == chr(token)
+        if self._length:
+            self._rates.record(self._length, hit)
+        self._text += chr(token)
+        if hit:
+            self._length, self._source = min(self._length + 1, LONGEST_MATCH), self._source + 1
+        else:
+            self._search()
+
+    def guess(self, limit: int, worthwhile: float) -> list[int]:
+        """At most `limit` tokens, for as long as the chance that all are right stays above `worthwhile`."""
+        guesses: list[int] = []
+        chance, period = 1.0, len(self._text) - self._source
+        while self._length and len(guesses) < min(limit, MOST_GUESSES):
+            chance *= self._rates[self._length + len(guesses)]
+            if chance <= worthwhile:
+                break
+            guesses.append(ord(self._text[self._source + len(guesses) % period]))
+        return guesses
+
+    def _search(self) -> None:
+        self._length = 0
+        for length in range(1, LONGEST_MATCH + 1):
+            found = self._text.rfind(self._text[-length:], 0, -1)
+            if found < 0:
+                break
+            self._length, self._source = length, found + length
