@@ -1,0 +1,149 @@
+"""The operator set of Numba kernels. Activations pass between its Cells as NumPy arrays, in memory that is reused."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numba
+import numpy as np
+from mindspore import nn
+
+from launcher.backends.cpu.decoder import Projection
+from launcher.backends.cpu.kernels.attention import Room, attention
+from launcher.backends.cpu.kernels.instructions import CPU
+from launcher.backends.cpu.kernels.tile import ROWS
+from launcher.backends.cpu.kernels.vector import WIDTH
+from launcher.backends.cpu.matrix import Matrix, Workspace, padded, stand_in
+from launcher.checkpoint.spec import ModelSpec
+from launcher.engine.batch import Batch
+from launcher.engine.blocks import BLOCK
+
+assert BLOCK == WIDTH, "a block of the cache is one panel wide"
+
+
+class Askers(NamedTuple):
+    """The tokens that attend, and their split into tiles."""
+
+    tokens: np.ndarray
+    tiles: np.ndarray
+
+
+class Step(NamedTuple):
+    places: np.ndarray
+    tables: np.ndarray
+    rotations: np.ndarray
+    room: tuple[np.ndarray, ...]
+    everyone: Askers
+    wanted: Askers
+
+
+class Embedding(nn.Cell):
+    """Rows come straight from the mapped checkpoint, so the table takes no memory of its own."""
+
+    def __init__(self, table: np.ndarray, workspace: Workspace) -> None:
+        super().__init__()
+        self.table, self.workspace = table, workspace
+
+    def construct(self, tokens: np.ndarray) -> np.ndarray:
+        size = self.table.shape[1]
+        x = self.workspace.scratch.rows("embedding", len(tokens), (padded(size),))
+        x[:, :size], x[:, size:] = self.table[tokens], 0
+        return x
+
+
+class Linear(nn.Cell):
+    def __init__(self, matrix: Matrix, role: str) -> None:
+        super().__init__()
+        self.matrix, self.role = matrix, role
+
+    def construct(self, x: np.ndarray, residual: np.ndarray | None = None) -> np.ndarray:
+        matrix = self.matrix
+        if residual is not None:
+            return matrix.apply(x, residual, add=True)
+        return matrix.apply(x, matrix.workspace.scratch.rows(self.role, len(x), (matrix.outputs,)))
+
+
+class Attention(nn.Cell):
+    def __init__(self, operators: "FusedOperators", layer: int, gains: np.ndarray) -> None:
+        super().__init__()
+        spec, self.scratch = operators.spec, operators.workspace.scratch
+        window = spec.windows[layer] or spec.context_length
+        self.fixed = (gains, operators.cache, spec.norm_eps, spec.heads, spec.kv_heads, layer * spec.kv_heads, window)
+        self.row_shape = (padded(spec.heads * spec.head_dim),)
+
+    def construct(self, qkv: np.ndarray, step: Step, wanted_only: bool) -> np.ndarray:
+        askers = step.wanted if wanted_only else step.everyone
+        out = self.scratch.rows("attention", len(askers.tokens), self.row_shape)
+        attention((qkv, step.places, step.tables, step.rotations, *self.fixed), step.room, *askers, out)
+        return out
+
+
+class FusedOperators:
+    def __init__(self, spec: ModelSpec, blocks: int, weights: str, cache: np.dtype, threads: int) -> None:
+        """`weights` is the type that matrices are kept in, and `cache` that of keys and values and of the arithmetic."""
+        self.spec, self._weights = spec, weights
+        self._narrow = cache.name == "bfloat16" and CPU.bfloat16 is not None
+        self.free_rows = 2 * ROWS if self._narrow or weights == "int8" else ROWS
+        self.workspace = Workspace(threads)
+        self._frequencies = spec.rope.frequencies(spec.head_dim)
+        self._groups = -(-spec.head_dim // WIDTH)
+        # With an odd number of slots, one head's blocks spread over the sets of the CPU's caches.
+        shape = (blocks, spec.layers * spec.kv_heads | 1, 2, self._groups, WIDTH * WIDTH)
+        self.cache = self.workspace.arena.zeros(shape, stand_in(cache))
+
+    def embedding(self, table: np.ndarray) -> Embedding:
+        return Embedding(table, self.workspace)
+
+    def linear(self, parts: Sequence[Projection], norm: np.ndarray | None = None, gated: bool = False) -> Linear:
+        biases = [part.bias for part in parts if part.bias is not None]
+        matrix = Matrix(
+            [part.weight for part in parts],
+            self._weights,
+            self.workspace,
+            narrow=self._narrow,
+            biases=biases,
+            norm=None if norm is None else (norm, self.spec.norm_eps),
+            gated=gated,
+        )
+        return Linear(matrix, role=parts[0].name.rpartition(".")[2])
+
+    def attention(self, layer: int, q_norm: np.ndarray | None, k_norm: np.ndarray | None) -> Attention:
+        return Attention(self, layer, np.array([[], []] if q_norm is None else [q_norm, k_norm], np.float32))
+
+    def prepare(self, batch: Batch) -> Step:
+        numba.set_num_threads(min(self.workspace.threads, numba.config.NUMBA_NUM_THREADS))
+        spans, counts = batch.spans, [len(span.tokens) for span in batch.spans]
+        tables = np.zeros((len(spans), max(len(span.blocks) for span in spans)), np.int64)
+        for table, span in zip(tables, spans, strict=True):
+            table[: len(span.blocks)] = span.blocks
+        return Step(
+            np.stack([batch.positions, np.repeat(np.arange(len(spans)), counts)], 1),
+            tables,
+            np.stack(self.spec.rope.rotations(batch.positions, self._frequencies), 1),
+            tuple(self._room(tables.shape[1])),
+            self._askers(np.arange(len(batch.tokens)), counts),
+            self._askers(batch.wanted, [span.wanted for span in spans]),
+        )
+
+    def _askers(self, tokens: np.ndarray, counts: list[int]) -> Askers:
+        tiles, end = [], 0
+        for count in counts:
+            start, end = end, end + count * self.spec.heads // self.spec.kv_heads
+            tiles += [(first, min(ROWS, end - first)) for first in range(start, end, ROWS)]
+        return Askers(tokens, np.array(tiles, np.int64).reshape(-1, 2))
+
+    def _room(self, blocks: int) -> Room:
+        threads, activations = self.workspace.threads, np.uint16 if self._narrow else np.float32
+
+        def tiles(role: str, count: int, dtype: type = np.float32) -> np.ndarray:
+            flat = self.workspace.scratch.rows(role, threads * count, (ROWS, WIDTH), dtype)
+            return flat.reshape(threads, count, ROWS, WIDTH)
+
+        return Room(
+            head=self.workspace.scratch.rows("head", threads, (self._groups * WIDTH,)),
+            staged=self.workspace.scratch.rows("staged", threads, (WIDTH,), self.cache.dtype),
+            queries=tiles("queries", self._groups, activations),
+            scores=tiles("scores", blocks),
+            weights=tiles("weights", blocks, activations),
+            mixed=tiles("mixed", self._groups),
+            totals=self.workspace.scratch.rows("totals", threads, (WIDTH,)),
+        )

@@ -1,0 +1,132 @@
+"""The table of CPUs, and the instruction with which each multiplies weights by activations and adds them up.
+
+Weights come as vectors of 32-bit words, one word for each output. A word holds one, two or four consecutive inputs.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
+
+I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+
+Step = Callable[[ir.IRBuilder, ir.Value, ir.Value, ir.Value], ir.Value]
+"""(builder, sums, weights, a word of activations in every lane) -> new sums"""
+
+
+class BFloat(ir.Type):
+    """LLVM's bfloat, which llvmlite does not name."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, BFloat)
+
+    def __hash__(self) -> int:
+        return hash(BFloat)
+
+
+def call(b: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return b.call(cgutils.get_or_insert_function(b.module, signature, name), arguments)
+
+
+def like(vector: ir.Value, value: float) -> ir.Value:
+    return ir.Constant(vector.type, [value] * vector.type.count)
+
+
+def broadcast(b: ir.IRBuilder, scalar: ir.Value, lanes: int) -> ir.Value:
+    first = b.insert_element(ir.Constant(ir.VectorType(scalar.type, lanes), None), scalar, I32(0))
+    return b.shuffle_vector(first, first, ir.Constant(ir.VectorType(I32, lanes), None))
+
+
+def recast(b: ir.IRBuilder, words: ir.Value, element: ir.Type, per_word: int = 1) -> ir.Value:
+    return b.bitcast(words, ir.VectorType(element, words.type.count * per_word))
+
+
+def multiply_add(b: ir.IRBuilder, sums: ir.Value, weights: ir.Value, inputs: ir.Value) -> ir.Value:
+    factors = recast(b, weights, F32), recast(b, inputs, F32)
+    return call(b, f"llvm.fmuladd.v{sums.type.count}f32", sums.type, *factors, sums)
+
+
+def _bfloat16_pairs(b: ir.IRBuilder, sums: ir.Value, weights: ir.Value, inputs: ir.Value) -> ir.Value:
+    pairs = recast(b, weights, BFloat(), 2), recast(b, inputs, BFloat(), 2)
+    return call(b, "llvm.x86.avx512bf16.dpbf16ps.512", sums.type, sums, *pairs)
+
+
+def _vnni(b: ir.IRBuilder, sums: ir.Value, weights: ir.Value, inputs: ir.Value) -> ir.Value:
+    name = f"llvm.x86.avx512.vpdpbusd.{32 * sums.type.count}"
+    return call(b, name, sums.type, sums, recast(b, weights, I8, 4), recast(b, inputs, I8, 4))
+
+
+def _byte_pairs(b: ir.IRBuilder, sums: ir.Value, weights: ir.Value, inputs: ir.Value) -> ir.Value:
+    """x86 without VNNI wants one factor unsigned. Moving the weight's sign to the input keeps pairs within 16 bits."""
+    lanes = sums.type.count
+    weights, inputs = recast(b, weights, I8, 4), recast(b, inputs, I8, 4)
+    negative = b.icmp_signed("<", weights, like(weights, 0))
+    sizes = b.select(negative, b.sub(like(weights, 0), weights), weights)
+    if lanes == 8:
+        signed = call(b, "llvm.x86.avx2.psign.b", inputs.type, inputs, weights)
+        pairs = call(b, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), sizes, signed)
+        return b.add(sums, call(b, "llvm.x86.avx2.pmadd.wd", sums.type, pairs, like(pairs, 1)))
+    signed = b.select(negative, b.sub(like(inputs, 0), inputs), inputs)
+    pairs = call(b, "llvm.x86.avx512.pmaddubs.w.512", ir.VectorType(I16, 32), sizes, signed)
+    return b.add(sums, call(b, "llvm.x86.avx512.pmaddw.d.512", sums.type, pairs, like(pairs, 1)))
+
+
+def _sdot(b: ir.IRBuilder, sums: ir.Value, weights: ir.Value, inputs: ir.Value) -> ir.Value:
+    name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+    return call(b, name, sums.type, sums, recast(b, weights, I8, 4), recast(b, inputs, I8, 4))
+
+
+def _any_cpu(b: ir.IRBuilder, sums: ir.Value, weights: ir.Value, inputs: ir.Value) -> ir.Value:
+    for shift in (0, 8, 16, 24):
+        weight, value = (b.ashr(b.shl(words, like(sums, shift)), like(sums, 24)) for words in (weights, inputs))
+        sums = b.add(sums, b.mul(weight, value))
+    return sums
+
+
+@dataclass(frozen=True)
+class Cpu:
+    name: str
+    needs: set[str]
+    lanes: int
+    """Words in a vector register."""
+    rows: int
+    """Rows of 32 sums that stay in registers."""
+    int8: Step
+    bfloat16: Step | None = None
+    """Without it, bfloat16 weights are widened and the activations stay in float32."""
+
+    @property
+    def int8_offset(self) -> int:
+        """VNNI takes its weights unsigned."""
+        return 128 if self.int8 is _vnni else 0
+
+
+CPUS = [
+    Cpu("AVX-512 BF16", {"avx512bf16", "avx512vnni", "avx512bw"}, 16, 12, _vnni, _bfloat16_pairs),
+    Cpu("AVX-512 VNNI", {"avx512vnni", "avx512bw"}, 16, 12, _vnni),
+    Cpu("AVX-512", {"avx512bw"}, 16, 12, _byte_pairs),
+    Cpu("AVX-VNNI", {"avxvnni", "avx2"}, 8, 3, _vnni),
+    Cpu("AVX2", {"avx2"}, 8, 3, _byte_pairs),
+    Cpu("NEON sdot", {"dotprod"}, 4, 3, _sdot),
+    Cpu("portable", set(), 4, 3, _any_cpu),
+]
+
+
+def best_cpu(features: Collection[str]) -> Cpu:
+    return next(cpu for cpu in CPUS if cpu.needs.issubset(features))
+
+
+def _target_features() -> set[str]:
+    """Those that Numba compiles for, which NUMBA_CPU_FEATURES can narrow."""
+    features = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+    return {feature[1:] for feature in features.split(",") if feature.startswith("+")}
+
+
+CPU = best_cpu(_target_features())

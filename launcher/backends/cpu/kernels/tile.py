@@ -1,0 +1,140 @@
+"""The one tile generator: a few rows of activations times a panel of 32 columns, with the sums in registers.
+
+Matrices, keys and values are all stored as panels: [step][column] words, so that a step is 128 consecutive bytes.
+Activations are stored as [group][row] records, so that all of a tile's rows are at fixed offsets. A record holds 32
+floats, or 64 int8 values followed by their float32 scale and the int32 at which their sums start.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from launcher.backends.cpu.kernels.instructions import (
+    CPU,
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    Cpu,
+    broadcast,
+    call,
+    like,
+    multiply_add,
+    recast,
+)
+from launcher.backends.cpu.kernels.vector import WIDTH, data_of
+
+ROWS = CPU.rows
+STEP_BYTES = 4 * WIDTH
+INT8_GROUP = 64
+INT8_RECORD = INT8_GROUP + 8
+
+
+@intrinsic
+def tile(_: Any, inputs: Any, panel: Any, sums: Any, rows: Any, resume: Any, ahead: Any, pace: Any) -> Any:
+    """Set sums[:rows] to inputs times panel, or with `resume` go on adding to them.
+
+    Each step also prefetches `pace` bytes from the address `ahead` on, so that memory works while we compute.
+    """
+
+    def emit(context: Any, b: ir.IRBuilder, signature: Any, arguments: Any) -> None:
+        arrays = [data_of(context, b, *pair) for pair in zip(signature.args[:3], arguments[:3], strict=True)]
+        groups = b.extract_value(context.make_array(inputs)(context, b, arguments[0]).shape, 0)
+        function = define_tile(b.module, CPU, panel.dtype.name, inputs.dtype.name)
+        b.call(function, [*(b.bitcast(array, I32.as_pointer()) for array in arrays), groups, *arguments[3:]])
+
+    return types.void(inputs, panel, sums, types.intp, types.boolean, types.intp, types.intp), emit
+
+
+def define_tile(module: ir.Module, cpu: Cpu, weights: str, inputs: str) -> ir.Function:
+    """An LLVM function with a loop for each number of rows. Its arguments are `tile`'s, with the count of groups."""
+    name = f"mindlaunch.tile.{weights}.{inputs}"
+    if name in module.globals:
+        return module.globals[name]
+    signature = ir.FunctionType(ir.VoidType(), [*[I32.as_pointer()] * 3, I64, I64, ir.IntType(1), I64, I64])
+    function = ir.Function(module, signature, name)
+    function.linkage = "linkonce_odr"
+    function.attributes.add("noinline")
+    entry, done = ir.IRBuilder(function.append_basic_block()), function.append_basic_block()
+    ir.IRBuilder(done).ret_void()
+    switch = entry.switch(function.args[4], done)
+    for rows in range(1, cpu.rows + 1):
+        b = ir.IRBuilder(function.append_basic_block())
+        switch.add_case(I64(rows), b.block)
+        _Tile(b, cpu, weights, inputs, rows).emit()
+        b.branch(done)
+    return function
+
+
+class _Tile:
+    def __init__(self, b: ir.IRBuilder, cpu: Cpu, weights: str, inputs: str, rows: int) -> None:
+        self.b, self.cpu, self.weights, self.rows = b, cpu, weights, rows
+        self.inputs, self.panel, self.out, self.groups, _, self.resume, self.ahead, self.pace = b.function.args
+        self.quantized = weights == "int8"
+        self.multiply = {"float32": multiply_add, "uint16": cpu.bfloat16, "int8": cpu.int8}[inputs]
+        self.widened = inputs == "float32" and weights != "float32"
+        self.steps = 32 if weights == "float32" else 16
+        self.record = {"float32": 32, "uint16": 16, "int8": INT8_RECORD // 4}[inputs]  # in words
+        self.columns = range(0, WIDTH, cpu.lanes)
+        self.floats = ir.VectorType(F32, cpu.lanes)
+        register = ir.VectorType(I32, cpu.lanes) if self.quantized else self.floats
+        self.sums = {(row, column): cgutils.alloca_once(b, register) for row in range(rows) for column in self.columns}
+
+    def emit(self) -> None:
+        b = self.b
+        for (row, column), register in self.sums.items():
+            out = self._out(row, column)
+            start = b.select(self.resume, b.load(out, align=4), ir.Constant(self.floats, None))
+            b.store(start, out if self.quantized else register, align=4)
+        with cgutils.for_range(b, self.groups) as group:
+            records = b.gep(self.inputs, [b.mul(group.index, I64(self.cpu.rows * self.record))])
+            if self.quantized:
+                for (row, _), register in self.sums.items():
+                    b.store(self._word(records, row, INT8_GROUP // 4 + 1), register)
+            with cgutils.for_range(b, I64(self.steps)) as step:
+                inputs = b.gep(records, [b.mul(step.index, I64(1 + self.widened))])
+                self._step(inputs, b.add(b.mul(group.index, I64(self.steps)), step.index))
+            if self.quantized:  # a group's integer sums are exact, and join the float sums under the group's scale
+                for (row, column), register in self.sums.items():
+                    out, scale = self._out(row, column), self._word(records, row, INT8_GROUP // 4)
+                    exact = b.sitofp(b.load(register), self.floats)
+                    b.store(multiply_add(b, b.load(out, align=4), exact, scale), out, align=4)
+        if not self.quantized:
+            for (row, column), register in self.sums.items():
+                b.store(b.load(register), self._out(row, column), align=4)
+
+    def _step(self, inputs: ir.Value, number: ir.Value) -> None:
+        b = self.b
+        for offset in (I64(0), b.lshr(self.pace, I64(1))):
+            line = b.inttoptr(b.add(b.add(self.ahead, offset), b.mul(number, self.pace)), I8.as_pointer())
+            call(b, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
+        weights = b.gep(self.panel, [b.mul(number, I64(WIDTH))])
+        for half in range(1 + self.widened):
+            for column in self.columns:
+                words = b.load(self._vector_at(weights, column, I32), align=4)
+                operand = self._widen(words, half) if self.widened else words
+                for row in range(self.rows):
+                    register = self.sums[row, column]
+                    b.store(self.multiply(b, b.load(register), operand, self._word(inputs, row, half)), register)
+
+    def _widen(self, words: ir.Value, half: int) -> ir.Value:
+        """The first or the second 16-bit float of each word."""
+        b = self.b
+        if self.weights == "uint16":
+            return b.and_(words, like(words, -65536)) if half else b.shl(words, like(words, 16))
+        bits = b.trunc(b.lshr(words, like(words, 16 * half)), ir.VectorType(I16, self.cpu.lanes))
+        return b.fpext(recast(b, bits, ir.HalfType()), self.floats)
+
+    def _word(self, records: ir.Value, row: int, offset: int) -> ir.Value:
+        word = self.b.load(self.b.gep(records, [I64(row * self.record + offset)]))
+        return broadcast(self.b, word, self.cpu.lanes)
+
+    def _out(self, row: int, column: int) -> ir.Value:
+        return self._vector_at(self.out, row * WIDTH + column, F32)
+
+    def _vector_at(self, words: ir.Value, offset: int, element: ir.Type) -> ir.Value:
+        return self.b.bitcast(self.b.gep(words, [I64(offset)]), ir.VectorType(element, self.cpu.lanes).as_pointer())

@@ -1,0 +1,168 @@
+"""A Numba type for 32 floats, so that kernels read as plain Python. LLVM spreads it over the CPU's own registers."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, models, overload, register_model
+
+from launcher.backends.cpu.kernels.instructions import CPU, F32, I8, I16, I32, I64, BFloat, broadcast, call, like
+
+WIDTH = 32
+FLOATS, WORDS, HALVES = (ir.VectorType(element, WIDTH) for element in (F32, I32, I16))
+FLOAT16_MAX = 65504.0
+
+
+class VectorType(types.Type):
+    def __init__(self) -> None:
+        super().__init__("Vector")
+
+
+@register_model(VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: VectorType) -> None:
+        super().__init__(manager, numba_type, FLOATS)
+
+
+vector = VectorType()
+
+
+def data_of(context: Any, b: ir.IRBuilder, array_type: Any, array: ir.Value) -> ir.Value:
+    return context.make_array(array_type)(context, b, array).data
+
+
+@intrinsic
+def load(_: Any, array: Any, start: Any) -> Any:
+    """Consecutive elements of a contiguous array, widened."""
+
+    def emit(context: Any, b: ir.IRBuilder, _: Any, arguments: Any) -> ir.Value:
+        first = b.gep(data_of(context, b, array, arguments[0]), [arguments[1]])
+        stored = b.load(b.bitcast(first, ir.VectorType(first.type.pointee, WIDTH).as_pointer()), align=1)
+        if array.dtype == types.uint16:
+            return b.bitcast(b.shl(b.zext(stored, WORDS), ir.Constant(WORDS, [16] * WIDTH)), FLOATS)
+        if array.dtype == types.int16:
+            return b.fpext(b.bitcast(stored, ir.VectorType(ir.HalfType(), WIDTH)), FLOATS)
+        return stored
+
+    return vector(array, types.intp), emit
+
+
+@intrinsic
+def store(_: Any, array: Any, start: Any, values: Any) -> Any:
+    """Write consecutive elements of a contiguous array, each rounded to the nearest that it can hold."""
+
+    def emit(context: Any, b: ir.IRBuilder, _: Any, arguments: Any) -> None:
+        first = b.gep(data_of(context, b, array, arguments[0]), [arguments[1]])
+        narrowed = _narrow(b, arguments[2], array.dtype)
+        b.store(narrowed, b.bitcast(first, narrowed.type.as_pointer()), align=1)
+
+    return types.void(array, types.intp, vector), emit
+
+
+def _narrow(b: ir.IRBuilder, x: ir.Value, dtype: Any) -> ir.Value:
+    if dtype == types.int8:
+        return b.trunc(b.fptosi(_rounded(b, x), WORDS), ir.VectorType(I8, WIDTH))
+    if dtype == types.int16:  # an infinity left in the KV cache would spoil the block for its next user
+        return b.fptrunc(_clamp(b, x, -FLOAT16_MAX, FLOAT16_MAX), ir.VectorType(ir.HalfType(), WIDTH))
+    if dtype == types.uint16 and CPU.bfloat16:
+        halves = _part(b, x, 16, 16), _part(b, x, 0, 16)
+        return call(b, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", ir.VectorType(BFloat(), WIDTH), *halves)
+    if dtype == types.uint16:
+        bits = b.bitcast(x, WORDS)
+        odd = b.and_(b.lshr(bits, like(bits, 16)), like(bits, 1))
+        return b.trunc(b.lshr(b.add(bits, b.add(odd, like(bits, 0x7FFF))), like(bits, 16)), HALVES)
+    return x
+
+
+def _part(b: ir.IRBuilder, x: ir.Value, start: int, count: int) -> ir.Value:
+    return b.shuffle_vector(x, x, ir.Constant(ir.VectorType(I32, count), list(range(start, start + count))))
+
+
+def _larger(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
+    return b.select(b.fcmp_ordered(">", y, x), y, x)
+
+
+def _clamp(b: ir.IRBuilder, x: ir.Value, low: float, high: float) -> ir.Value:
+    x = _larger(b, x, like(x, low))
+    return b.select(b.fcmp_ordered("<", like(x, high), x), like(x, high), x)
+
+
+def _rounded(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    return call(b, f"llvm.rint.v{WIDTH}f32", FLOATS, x)
+
+
+def _exp2(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """Within two units in the last place, and exactly 0 from -127 down."""
+    x = _clamp(b, x, -127.0, 127.0)
+    magic = like(x, 1.5 * 2**23 + 127)  # adding it rounds x, and leaves the biased exponent in the lowest bits
+    shifted = b.fadd(x, magic)
+    fraction = b.fsub(x, b.fsub(shifted, magic))
+    series, *lower = (like(x, math.log(2) ** power / math.factorial(power)) for power in range(6, -1, -1))
+    for coefficient in lower:
+        series = call(b, f"llvm.fmuladd.v{WIDTH}f32", FLOATS, series, fraction, coefficient)
+    exponent = b.bitcast(shifted, WORDS)
+    return b.fmul(series, b.bitcast(b.shl(exponent, like(exponent, 23)), FLOATS))
+
+
+def _fold(b: ir.IRBuilder, x: ir.Value, combine: Callable[..., ir.Value]) -> ir.Value:
+    while (half := x.type.count // 2) > 0:
+        x = combine(b, _part(b, x, 0, half), _part(b, x, half, half))
+    return b.extract_element(x, I32(0))
+
+
+def _operation(result: Any, build: Callable[..., ir.Value]) -> Any:
+    """A function of one or two vectors. A number in a vector's place is given to every lane."""
+
+    def emit(context: Any, b: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        return build(b, *(value if value.type == FLOATS else broadcast(b, value, WIDTH) for value in arguments))
+
+    def unary(_: Any, x: Any) -> Any:
+        return result(x if x == vector else types.float32), emit
+
+    def binary(_: Any, x: Any, y: Any) -> Any:
+        return result(*(operand if operand == vector else types.float32 for operand in (x, y))), emit
+
+    return intrinsic(unary if build.__code__.co_argcount == 2 else binary)
+
+
+splat = _operation(vector, lambda b, x: x)
+rounded = _operation(vector, _rounded)
+exp2 = _operation(vector, _exp2)
+absolute = _operation(vector, lambda b, x: call(b, f"llvm.fabs.v{WIDTH}f32", FLOATS, x))
+maximum = _operation(vector, _larger)
+total = _operation(types.float32, lambda b, x: _fold(b, x, ir.IRBuilder.fadd))
+largest = _operation(types.float32, lambda b, x: _fold(b, x, _larger))
+
+
+def _define_operator(symbol: Any, build: Callable[..., ir.Value]) -> None:
+    operation = _operation(vector, lambda b, x, y: build(b, x, y))
+    overload(symbol, strict=False, jit_options={"_nrt": False})(
+        lambda x, y: (lambda x, y: operation(x, y)) if vector in (x, y) else None
+    )
+
+
+_define_operator(operator.add, ir.IRBuilder.fadd)
+_define_operator(operator.sub, ir.IRBuilder.fsub)
+_define_operator(operator.mul, ir.IRBuilder.fmul)
+_define_operator(operator.truediv, ir.IRBuilder.fdiv)
+
+
+@intrinsic
+def address(_: Any, array: Any) -> Any:
+    def emit(context: Any, b: ir.IRBuilder, _: Any, arguments: Any) -> ir.Value:
+        return b.ptrtoint(data_of(context, b, array, arguments[0]), I64)
+
+    return types.intp(array), emit
+
+
+@intrinsic
+def take_ticket(_: Any, counter: Any) -> Any:
+    """The counter's value, which goes up by one. No two threads get the same."""
+
+    def emit(context: Any, b: ir.IRBuilder, _: Any, arguments: Any) -> ir.Value:
+        return b.atomic_rmw("add", data_of(context, b, counter, arguments[0]), I64(1), "monotonic")
+
+    return types.int64(counter), emit

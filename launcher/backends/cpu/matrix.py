@@ -1,0 +1,105 @@
+"""A weight matrix, packed for the kernels."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from launcher.backends.cpu.kernels.linear import linear, pack, quantize
+from launcher.backends.cpu.kernels.tile import INT8_GROUP, INT8_RECORD, ROWS
+from launcher.backends.cpu.kernels.vector import WIDTH
+from launcher.backends.cpu.memory import Arena, Scratch
+
+
+def padded(size: int) -> int:
+    """The width of a row of activations in memory. The columns past `size` hold zeros."""
+    return size + -size % INT8_GROUP
+
+
+def stand_in(dtype: np.dtype) -> np.dtype:
+    """The type under which kernels see an array of this one."""
+    return np.dtype({"bfloat16": "uint16", "float16": "int16"}.get(dtype.name, dtype.name))
+
+
+class Workspace:
+    """The memory and the threads that a model's matrices share."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self.arena, self.scratch = Arena(), Scratch()
+        self.sums = self.scratch.rows("sums", threads, (ROWS, WIDTH))
+
+
+class Matrix:
+    def __init__(
+        self,
+        parts: Sequence[np.ndarray],
+        storage: str,
+        workspace: Workspace,
+        *,
+        narrow: bool = False,
+        biases: Sequence[np.ndarray] = (),
+        norm: tuple[np.ndarray, float] | None = None,
+        gated: bool = False,
+    ) -> None:
+        """Join `parts`, each outputs by inputs, and keep them as `storage`: int8 or a float type.
+
+        With `narrow`, activations are rounded to bfloat16 for the CPU's dot instruction. `norm` is a gain and an epsilon.
+        """
+        self.workspace, self._gated = workspace, gated
+        weights = _join(parts, gated)
+        weights = _pad(weights, len(weights), padded(weights.shape[1]))
+        self.outputs, inputs = len(weights) // (1 + gated), weights.shape[1]
+
+        self._affine = workspace.arena.zeros((2, len(weights)), np.float32)
+        self._affine[0] = 1
+        if biases:
+            self._affine[1] = _join([bias[:, None] for bias in biases], gated)[:, 0]
+        gain, self._eps = norm or (np.zeros(0), 0.0)
+        self._gain = workspace.arena.zeros((inputs,), np.float32)[: len(gain)]
+        self._gain[:] = gain
+
+        if storage == "int8":
+            integers = np.empty(weights.shape, np.int8)
+            quantize(_read_only(weights.view(stand_in(weights.dtype))), integers, self._affine[0])
+            weights, self._records, self._record_type = integers, (inputs // INT8_GROUP, ROWS, INT8_RECORD), "int8"
+        else:
+            weights = weights.astype(storage, copy=False)
+            self._records, self._record_type = (inputs // WIDTH, ROWS, WIDTH), "uint16" if narrow else "float32"
+        words = _read_only(weights.view(np.int32))
+        panels = workspace.arena.zeros((len(words) // WIDTH, words.shape[1], WIDTH), np.int32)
+        pack(words, panels)
+        self._panels = panels.view(stand_in(weights.dtype))
+        self._role = (self._records, self._record_type)
+
+    def apply(self, x: np.ndarray, out: np.ndarray, add: bool = False) -> np.ndarray:
+        """Write or add the product to `out`. Both arrays are contiguous float32, with padded rows."""
+        workspace = self.workspace
+        inputs = workspace.scratch.rows(self._role, -(-len(x) // ROWS), self._records, self._record_type)
+        linear(x, self._gain, self._eps, inputs, self._panels, self._affine, self._gated, add, workspace.sums, out)
+        return out
+
+
+def _join(parts: Sequence[np.ndarray], gated: bool) -> np.ndarray:
+    """One part after another or, gated, a panel of each in turn. Padded with rows of zeros."""
+    inputs = parts[0].shape[1]
+    if len({part.dtype for part in parts}) > 1:
+        parts = [part.astype(np.float32) for part in parts]
+    if gated:
+        panels = [_pad(part, padded(len(part)), inputs).reshape(-1, WIDTH, inputs) for part in parts]
+        return np.stack(panels, 1).reshape(-1, inputs)
+    joined = np.concatenate(parts) if len(parts) > 1 else parts[0]
+    return _pad(joined, padded(len(joined)), inputs)
+
+
+def _pad(matrix: np.ndarray, rows: int, columns: int) -> np.ndarray:
+    if matrix.shape == (rows, columns):
+        return np.require(matrix, requirements="CA")
+    larger = np.zeros((rows, columns), matrix.dtype)
+    larger[: len(matrix), : matrix.shape[1]] = matrix
+    return larger
+
+
+def _read_only(array: np.ndarray) -> np.ndarray:
+    """Numba would compile once for mapped files and again for arrays in memory."""
+    array.flags.writeable = False
+    return array

@@ -1,0 +1,43 @@
+"""Memory for the kernels: zeroed, aligned, on huge pages where the system has them, and untouched until it is used."""
+
+import math
+import mmap
+from contextlib import suppress
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+CACHE_LINE = 64
+CHUNK = 64 << 20
+
+
+class Arena:
+    """Small matrices side by side still get huge pages, which spare a stream of weights most of its TLB misses."""
+
+    def __init__(self) -> None:
+        self._free = np.empty(0, np.uint8)
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size > len(self._free):
+            pages = mmap.mmap(-1, max(size, CHUNK), mmap.MAP_PRIVATE)
+            with suppress(AttributeError, OSError):  # only Linux has them, and only if it was built with them
+                pages.madvise(mmap.MADV_HUGEPAGE)
+            self._free = np.frombuffer(pages, np.uint8)
+        taken, self._free = self._free[:size], self._free[size + -size % CACHE_LINE :]
+        return taken.view(dtype).reshape(shape)
+
+
+class Scratch:
+    """Arrays that every pass reuses, since fresh pages would cost more than the arithmetic that fills them."""
+
+    def __init__(self) -> None:
+        self._arena = Arena()
+        self._arrays: dict[object, np.ndarray] = {}
+
+    def rows(self, role: object, count: int, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> np.ndarray:
+        """`count` rows of this shape. They hold what was last written under the role, or zeros."""
+        array = self._arrays.get(role)
+        if array is None or len(array) < count:
+            array = self._arrays[role] = self._arena.zeros((1 << max(count - 1, 0).bit_length(), *shape), dtype)
+        return array[:count]

@@ -1,0 +1,131 @@
+"""The operator set of stock MindSpore operators, in float32. It is the reference for the kernels, and differentiable."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import mindspore
+import numpy as np
+from mindspore import Tensor, nn, ops
+
+from launcher.backends.cpu.decoder import Projection
+from launcher.checkpoint.spec import ModelSpec
+from launcher.engine.batch import Batch
+from launcher.engine.blocks import BLOCK
+
+
+def use_cpu(threads: int) -> None:
+    """MindSpore takes its device and its threads once in a process, before the first operator runs."""
+    with suppress(RuntimeError):
+        mindspore.set_device("CPU")
+        mindspore.device_context.cpu.op_tuning.threads_num(threads)
+
+
+def tensor(values: np.ndarray) -> Tensor:
+    return Tensor.from_numpy(np.array(values, np.float32, order="C"))
+
+
+def rms_norm(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:
+    return x if gain is None else x * ops.rsqrt(ops.mean(x * x, -1, keep_dims=True) + eps) * gain
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = ops.chunk(x, 2, -1)
+    return ops.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
+    """Causal attention within one sequence, whose last tokens the queries are. All are tokens by heads by size."""
+    (count, heads, size), (length, kv_heads, _) = queries.shape, keys.shape
+    distance = np.arange(length - count, length)[:, None] - np.arange(length)
+    hidden = np.tile((distance < 0) | (distance >= (window or length)), (heads // kv_heads, 1))
+    grouped = queries.transpose(1, 0, 2).reshape(kv_heads, -1, size)
+    scores = ops.BatchMatMul()(grouped, keys.transpose(1, 2, 0)) * size**-0.5 + tensor(np.where(hidden, -1e30, 0))
+    mixed = ops.BatchMatMul()(ops.softmax(scores, -1), values.transpose(1, 0, 2))
+    return mixed.reshape(heads, count, size).transpose(1, 0, 2).reshape(count, -1)
+
+
+@dataclass(frozen=True)
+class Step:
+    batch: Batch
+    cos: Tensor
+    sin: Tensor
+
+
+class Embedding(nn.Cell):
+    def __init__(self, table: np.ndarray) -> None:
+        super().__init__()
+        self.table = table
+
+    def construct(self, tokens: np.ndarray) -> Tensor:
+        return tensor(self.table[tokens])
+
+
+class Linear(nn.Cell):
+    def __init__(self, parts: Sequence[Projection], norm: np.ndarray | None, gated: bool, eps: float) -> None:
+        super().__init__()
+        self.weight = tensor(np.concatenate([part.weight for part in parts]))
+        biases = [part.bias for part in parts if part.bias is not None]
+        self.bias = tensor(np.concatenate(biases)) if biases else None
+        self.norm = None if norm is None else tensor(norm)
+        self.gated, self.eps = gated, eps
+        self.product = ops.MatMul(transpose_b=True)
+
+    def construct(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        y = self.product(rms_norm(x, self.norm, self.eps), self.weight)
+        if self.bias is not None:
+            y = y + self.bias
+        if self.gated:
+            gate, up = ops.chunk(y, 2, -1)
+            y = gate * ops.sigmoid(gate) * up
+        return y if residual is None else residual + y
+
+
+class Attention(nn.Cell):
+    def __init__(
+        self, spec: ModelSpec, layer: int, q_norm: np.ndarray | None, k_norm: np.ndarray | None, cache: np.ndarray
+    ) -> None:
+        super().__init__()
+        self.spec, self.window, self.cache = spec, spec.windows[layer], cache
+        self.q_norm, self.k_norm = (None if norm is None else tensor(norm) for norm in (q_norm, k_norm))
+
+    def construct(self, qkv: Tensor, step: Step, wanted_only: bool) -> Tensor | None:
+        spec = self.spec
+        heads = qkv.reshape(len(qkv), -1, spec.head_dim)
+        queries, keys, values = ops.split(heads, [spec.heads, spec.kv_heads, spec.kv_heads], 1)
+        queries = rotate(rms_norm(queries, self.q_norm, spec.norm_eps), step.cos, step.sin)
+        keys = rotate(rms_norm(keys, self.k_norm, spec.norm_eps), step.cos, step.sin)
+
+        mixed, end = [], 0
+        for span in step.batch.spans:  # in order, so a span finds the blocks that an earlier one filled
+            start, end = end, end + len(span.tokens)
+            positions = np.arange(span.start + len(span.tokens))
+            slots = np.array(span.blocks)[positions // BLOCK] * BLOCK + positions % BLOCK
+            self.cache[:, slots[span.start :]] = keys[start:end].asnumpy(), values[start:end].asnumpy()
+            if count := span.wanted if wanted_only else len(span.tokens):
+                seen_keys, seen_values = map(tensor, self.cache[:, slots])
+                mixed.append(attend(queries[end - count : end], seen_keys, seen_values, self.window))
+        return ops.cat(mixed) if mixed else None
+
+
+class StockOperators:
+    free_rows = 8
+
+    def __init__(self, spec: ModelSpec, blocks: int) -> None:
+        self.spec = spec
+        self._blocks = blocks
+        self._frequencies = spec.rope.frequencies(spec.head_dim)
+
+    def embedding(self, table: np.ndarray) -> Embedding:
+        return Embedding(table)
+
+    def linear(self, parts: Sequence[Projection], norm: np.ndarray | None = None, gated: bool = False) -> Linear:
+        return Linear(parts, norm, gated, self.spec.norm_eps)
+
+    def attention(self, layer: int, q_norm: np.ndarray | None, k_norm: np.ndarray | None) -> Attention:
+        cache = np.zeros((2, self._blocks * BLOCK, self.spec.kv_heads, self.spec.head_dim), np.float32)
+        return Attention(self.spec, layer, q_norm, k_norm, cache)
+
+    def prepare(self, batch: Batch) -> Step:
+        cos, sin = self.spec.rope.rotations(batch.positions, self._frequencies)
+        return Step(batch, tensor(cos[:, None]), tensor(sin[:, None]))
