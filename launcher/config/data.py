@@ -23,18 +23,25 @@ Patterns = str | tuple[str, ...]
 class HandlerTokenizer(Section):
     """A handler's tokenizer, where it is not the job's."""
 
+    model_config = ConfigDict(extra="allow")
+
     pretrained_model_dir: str | None = None
+    """Left out, the job's."""
     trust_remote_code: bool | None = None
+    """Left out, the job's."""
     padding_side: Literal["left", "right"] | None = None
     """Training rows are padded on the right whatever this says."""
     use_fast: bool | None = None
+    """Left out, the job's."""
     type: str | None = None
-    """With `use_legacy: True`, one of MindFormers' tokenizers. It takes the keys below, as `processor.tokenizer` does."""
-    vocab_file: str | None = None
-    bos_token: str | None = None
-    eos_token: str | None = None
-    pad_token: str | None = None
-    unk_token: str | None = None
+    """With `use_legacy: True`, one of MindFormers' tokenizers. Its own keys follow, as in `processor.tokenizer`."""
+
+    @model_validator(mode="after")
+    def _refuse_unknown_keys(self) -> "HandlerTokenizer":
+        if self.type is None and (name := next(iter(self.model_extra or ()), None)):
+            hint = suggest(name, HandlerTokenizer.model_fields) or "only a legacy tokenizer, with a type, has others"
+            raise ValueError(f"unknown key {name}: {hint}")
+        return self
 
 
 class TokenizingHandler(Section):
@@ -46,13 +53,16 @@ class TokenizingHandler(Section):
     """False leaves each row as long as its sample. Packed rows are always padded."""
     is_dynamic: bool = False
     """MindFormers' older way to say `padding: False`."""
-    columns: dict[str, str] = {}
+    columns: dict[str, str] = Field(default_factory=dict)
     """The handler's name for a column, then the data's: `{instruction: question, output: answer}`."""
     on_error: Literal["raise", "skip"] | None = None
     """Left out, the data loader's."""
     pretrained_model_dir: str | None = None
+    """Left out, the job's."""
     trust_remote_code: bool | None = None
+    """Left out, the job's."""
     tokenizer: HandlerTokenizer = Field(default_factory=HandlerTokenizer)
+    """Settings of this handler's tokenizer."""
     output_columns: tuple[str, ...] | None = None
     """The columns to keep. Left out, all."""
 
@@ -61,6 +71,7 @@ class ConversationHandler(TokenizingHandler):
     """Alpaca rows, or ShareGPT and OpenAI messages, through the model's chat template."""
 
     type: Literal["AlpacaInstructDataHandler", "AlpacaInsturctDataHandler", "ChatDataHandler"]
+    """The handler's name."""
     too_long: Literal["cut", "drop", "error"] = "cut"
     """`cut` keeps the first `seq_length` tokens, and drops a sample whose answer starts after them."""
 
@@ -69,6 +80,7 @@ class TextHandler(TokenizingHandler):
     """Documents for pre-training."""
 
     type: Literal["TextDataHandler"]
+    """The handler's name."""
     too_long: Literal["split", "cut", "drop", "error"] = "split"
     """`split` carries a long document on in further samples."""
     eod_token: str | None = None
@@ -79,21 +91,29 @@ class PackingHandler(Section):
     """Several samples in each row."""
 
     type: Literal["PackingHandler"]
+    """The handler's name."""
     seq_length: Length | None = None
+    """Left out, that of the handler before it."""
     pack_strategy: Literal["pack", "truncate"] | None = None
     """`pack`, the default, keeps samples whole. `truncate` fills every row by carrying text on in the next."""
     output_columns: tuple[str, ...] | None = None
+    """The columns to keep. Left out, all."""
 
 
 class SliceHandler(Section):
     """`take` keeps the first `n` rows, and `skip` the rest."""
 
     type: Literal["take", "skip"]
+    """The handler's name."""
     n: NonNegativeInt
+    """How many rows."""
 
 
 class ShuffleHandler(Section):
+    """The rows in a random order, which is the same on every run."""
+
     type: Literal["shuffle"]
+    """The handler's name."""
     seed: NonNegativeInt | None = None
     """Left out, the job's."""
 
@@ -141,7 +161,9 @@ class AdaptorConfig(Section):
     """MindFormers' older names for `create_compressed_eod_mask` and `compressed_eod_mask_length`."""
 
     compress_mask: bool = False
+    """As `create_compressed_eod_mask`."""
     eod_pad_length: Length = 128
+    """As `compressed_eod_mask_length`."""
 
 
 class DataLoader(Section):
@@ -156,10 +178,13 @@ class DataLoader(Section):
     data_dir: str | None = None
     """The folder that `data_files` are in."""
     split: str = "train"
+    """Which split of a hub data set, a saved one or `data_files` to read."""
     name: str | None = None
     """The subset of a hub data set."""
     revision: str | None = None
+    """The branch, tag or commit of a hub data set."""
     cache_dir: str | None = None
+    """Where a hub data set is downloaded to."""
     token: str | bool | None = None
     """For a gated hub data set. Write `${oc.env:HF_TOKEN}`, which saved configs leave unresolved."""
     field: str | None = None
@@ -169,10 +194,14 @@ class DataLoader(Section):
     sample_by: Literal["line", "paragraph", "document"] = "line"
     """What makes a row in a text file."""
     load_func: Literal["load_dataset", "load_from_disk"] = "load_dataset"
+    """`load_from_disk` reads a folder that `save_to_disk` wrote."""
     dataset_path: str | None = None
     """The folder of a saved data set, for `load_from_disk`."""
+    dataset_dir: str | None = None
+    """What `--train_dataset_dir` sets. It stands in for `path`."""
 
     handler: tuple[Handler, ...] = ()
+    """The handlers, in order. With none, the rows must be prepared already."""
     on_error: Literal["raise", "skip"] = "raise"
     """`skip` sends a malformed row to the rejects file, and goes on."""
     shuffle: bool = False
@@ -186,15 +215,20 @@ class DataLoader(Section):
     packing: Literal["pack", "truncate"] | None = None
     """MindFormers' older place for `pack_strategy`."""
     adaptor_config: AdaptorConfig | None = None
+    """MindFormers' older place for the compressed mask's keys."""
 
-    # MindFormers' own, for its trainer and its other loaders.
     auto_register: str | None = None
+    """For run_mindformer.py: `plugin.HFDataLoader` makes it use these handlers."""
     use_broadcast_data: bool | None = None
-    dataset_dir: str | None = None
+    """MindFormers' own: only some ranks read the data."""
     dataset_files: Any = None
+    """For MindFormers' MindDataset."""
     datasets_type: str | None = None
+    """For MindFormers' Megatron loader."""
     sizes: Any = None
+    """For MindFormers' Megatron loader."""
     config: dict[str, Any] | None = None
+    """For MindFormers' Megatron loader."""
 
     @field_validator("handler", mode="before")
     @classmethod
@@ -221,6 +255,8 @@ class DataLoader(Section):
                 "handlers go in this order: your own, then one of AlpacaInstructDataHandler, ChatDataHandler and "
                 "TextDataHandler, then PackingHandler"
             )
+        if self.is_ours and (foreign := self.model_fields_set & {"dataset_files", "datasets_type", "sizes", "config"}):
+            raise ValueError(f"{min(foreign)} is a key of MindFormers' other loaders, not of {self.type}")
         if self.packing and not self.packer:
             raise ValueError("`packing` needs a PackingHandler as the last handler")
         return self
@@ -229,6 +265,10 @@ class DataLoader(Section):
     def is_ours(self) -> bool:
         """Whether our handlers serve this loader."""
         return self.type in ("HFDataLoader", "CommonDataLoader")
+
+    @property
+    def location(self) -> str:
+        return self.dataset_dir or self.dataset_path or self.path or ""
 
     @property
     def tokenizing(self) -> ConversationHandler | TextHandler | None:
@@ -251,6 +291,7 @@ class TrainDataset(Section):
     """Training data, as MindFormers describes it."""
 
     data_loader: DataLoader = Field(default_factory=DataLoader)
+    """The source of the rows, and their handlers."""
     batch_size: PositiveInt | None = None
     """Left out, `runner_config.batch_size`."""
     drop_remainder: bool = True
@@ -260,27 +301,46 @@ class TrainDataset(Section):
     input_columns: tuple[str, ...] | None = None
     """The columns of a batch, in order. Left out, all."""
     repeat: PositiveInt = 1
+    """How many times an epoch goes through the rows."""
 
-    # MindFormers' own, for its trainer.
     construct_args_key: tuple[str, ...] | None = None
+    """For MindFormers' trainer."""
     output_columns: tuple[str, ...] | None = None
+    """For MindFormers' trainer."""
     num_parallel_workers: PositiveInt | None = None
+    """For MindFormers' trainer."""
     python_multiprocessing: bool | None = None
+    """For MindFormers' trainer."""
     numa_enable: bool | None = None
+    """For MindFormers' trainer."""
     prefetch_size: PositiveInt | None = None
+    """For MindFormers' trainer."""
     dynamic_batch: bool | None = None
+    """For MindFormers' trainer."""
     divisor: int | None = None
+    """For MindFormers' trainer."""
     remainder: int | None = None
+    """For MindFormers' trainer."""
     pad_token_id: Any = None
+    """For MindFormers' trainer."""
     micro_batch_num: PositiveInt | None = None
+    """For MindFormers' trainer."""
     eod_reset: bool | None = None
+    """For MindFormers' trainer."""
     eod_token_id: int | None = None
+    """For MindFormers' trainer."""
     auto_tune: bool | None = None
+    """For MindFormers' trainer."""
     autotune_per_step: int | None = None
+    """For MindFormers' trainer."""
     filepath_prefix: str | None = None
+    """For MindFormers' trainer."""
     profile: bool | None = None
+    """For MindFormers' trainer."""
     token_monitor: bool | None = None
+    """For MindFormers' trainer."""
     token_monitor_config: dict[str, Any] | None = None
+    """For MindFormers' trainer."""
 
     def ascend_only(self) -> list[str]:
         """The given keys that only MindFormers' trainer reads."""

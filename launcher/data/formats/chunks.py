@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import os
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -46,8 +47,8 @@ class Record(NamedTuple):
 class Chunk:
     """Consecutive rows of one source, cheap to send to another process."""
 
-    size: int
-    """Roughly how many bytes of the source they stand for."""
+    reached: int | None
+    """Roughly how many bytes of the source had been read at their end, where that says how far a job is."""
 
     def __iter__(self) -> Iterator[Record]:
         raise NotImplementedError
@@ -59,13 +60,13 @@ class Chunk:
 @dataclass
 class ParsedChunk(Chunk):
     records: list[Record]
-    size: int
+    reached: int | None
 
     def __iter__(self) -> Iterator[Record]:
         return iter(self.records)
 
 
-def runs(items: Iterable[tuple[T, int]]) -> Iterator[tuple[list[T], int]]:
+def runs(items: Iterable[tuple[T, int]]) -> Iterator[list[T]]:
     """Items with their sizes, gathered into lists of a chunk's size."""
     run: list[T] = []
     total = 0
@@ -73,10 +74,10 @@ def runs(items: Iterable[tuple[T, int]]) -> Iterator[tuple[list[T], int]]:
         run.append(item)
         total += size
         if total >= CHUNK_BYTES or len(run) >= CHUNK_ROWS:
-            yield run, total
+            yield run
             run, total = [], 0
     if run:
-        yield run, total
+        yield run
 
 
 def bad_row(cause: str, where: str, fix: str, text: str) -> Record:
@@ -113,6 +114,11 @@ def open_bytes(path: Path) -> IO[bytes]:
 def open_text(path: Path) -> io.TextIOWrapper:
     refuse_binary(path)
     return io.TextIOWrapper(open_bytes(path), encoding="utf-8-sig")
+
+
+def position(file: IO[Any]) -> int:
+    """How far the file on disk has been read, below any decoding and decompression."""
+    return os.lseek(file.fileno(), 0, os.SEEK_CUR)
 
 
 def refuse_binary(path: Path) -> None:

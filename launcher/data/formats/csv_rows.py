@@ -16,6 +16,7 @@ from launcher.data.formats.chunks import (
     lines_of,
     open_text,
     parse_nested,
+    position,
     respelt,
     runs,
 )
@@ -38,8 +39,8 @@ def read(path: Path, options: ReadOptions) -> Iterator[Chunk]:
         if any(map(str.strip, top[:start])):
             log.debug("%s: the header is on line %d, and the lines above it are taken for a title", path, start + 1)
         rows = _rows(chain(top[start:], lines), delimiter, path, start)
-        for run, size in runs(_records(rows, options.columns)):
-            yield ParsedChunk(run, size)
+        for run in runs(_records(rows, options.columns)):
+            yield ParsedChunk(run, position(file))
 
 
 def _find_header(top: list[str], path: Path, options: ReadOptions) -> tuple[int, str]:

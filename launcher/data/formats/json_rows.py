@@ -19,6 +19,7 @@ from launcher.data.formats.chunks import (
     bad_row,
     open_bytes,
     open_text,
+    position,
     refuse_binary,
     respelt,
     runs,
@@ -27,6 +28,7 @@ from launcher.data.formats.chunks import (
 from launcher.errors import InputError
 
 BETWEEN_VALUES = re.compile(r"[\s,]*")
+CONTAINERS = frozenset({list, dict})
 
 
 @dataclass
@@ -35,7 +37,7 @@ class LinesChunk(Chunk):
     first_line: int
     data: bytes
     columns: frozenset[str]
-    size: int
+    reached: int | None
 
     def __iter__(self) -> Iterator[Record]:
         return (_record(text, f"{self.path}:{line}", self.columns) for line, text in self._lines())
@@ -55,7 +57,7 @@ class ValuesChunk(Chunk):
     path: str
     values: list[tuple[int, str]]
     columns: frozenset[str]
-    size: int
+    reached: int | None
 
     def __iter__(self) -> Iterator[Record]:
         return (_record(text, f"{self.path}:{line}", self.columns) for line, text in self.values)
@@ -69,8 +71,8 @@ def read(path: Path, options: ReadOptions) -> Iterator[Chunk]:
         yield from _read_lines(path, options.columns)
         return
     with open_text(path) as file:
-        for run, size in runs((value, len(value[1])) for value in _Scanner(file, path).rows(options.field)):
-            yield ValuesChunk(str(path), run, options.columns, size)
+        for run in runs((value, len(value[1])) for value in _Scanner(file, path).rows(options.field)):
+            yield ValuesChunk(str(path), run, options.columns, position(file))
 
 
 def _has_a_row_on_each_line(path: Path) -> bool:
@@ -92,7 +94,7 @@ def _read_lines(path: Path, columns: frozenset[str]) -> Iterator[Chunk]:
             if len(rest) == MAX_ROW_BYTES:
                 raise too_large("{}:{}".format(path, line + data.count(b"\n")))
             data += rest
-            yield LinesChunk(str(path), line, data, columns, len(data))
+            yield LinesChunk(str(path), line, data, columns, position(file))
             line += data.count(b"\n")
 
 
@@ -105,13 +107,18 @@ def _record(text: bytes | str, where: str, columns: frozenset[str]) -> Record:
         except UnicodeDecodeError:
             return Record({}, where, InputError("not UTF-8 text", where, "save the file as UTF-8"))
         return bad_row(f"not valid JSON ({error.msg}, at character {error.pos + 1})", where, "mend this row", text)
-    if isinstance(value, dict):
-        names = tuple(value)
-        spelt = respelt(names, columns)
-        return Record(value if spelt == names else dict(zip(spelt, value.values(), strict=True)), where)
     if isinstance(value, str | list):
-        return Record({"text" if isinstance(value, str) else "messages": value}, where)
-    return bad_row("a row must be a JSON object", where, 'write it as {"column": ...}', orjson.dumps(value).decode())
+        value = {"text" if isinstance(value, str) else "messages": value}
+    elif not isinstance(value, dict):
+        return bad_row("a row must be a JSON object", where, 'write it as {"column": ...}', json.dumps(value))
+    if not CONTAINERS.isdisjoint(map(type, value.values())):
+        try:
+            orjson.dumps([value])  # it writes fewer levels than it reads, and rows are written back out
+        except TypeError:
+            return Record({}, where, InputError("a row is nested too deeply", where, "flatten it"))
+    names = tuple(value)
+    spelt = respelt(names, columns)
+    return Record(value if spelt == names else dict(zip(spelt, value.values(), strict=True)), where)
 
 
 class _Scanner:

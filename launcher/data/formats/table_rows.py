@@ -20,13 +20,16 @@ class TableChunk(Chunk):
     """An Arrow stream. Pickling a slice of a table would copy the whole table."""
     rows: int
     columns: frozenset[str]
-    size: int
+    reached: int | None
 
-    def __iter__(self) -> Iterator[Record]:
+    def table(self) -> Any:
         import pyarrow as pa
 
         table = pa.ipc.open_stream(self.data).read_all()
-        table = table.rename_columns(respelt(tuple(table.column_names), self.columns))
+        return table.rename_columns(respelt(tuple(table.column_names), self.columns))
+
+    def __iter__(self) -> Iterator[Record]:
+        table = self.table()
         with_structs = [field.name for field in table.schema if "struct<" in str(field.type)]
         for number, fields in enumerate(table.to_pylist(), self.first_row):
             for name in with_structs:
@@ -41,7 +44,8 @@ def read_parquet(path: Path, options: ReadOptions) -> Iterator[Chunk]:
     import pyarrow.parquet as pq
 
     with _refusing_damage(path, "Parquet"), pq.ParquetFile(path, buffer_size=1 << 20) as file:
-        yield from chunks_of(file.iter_batches(BATCH_ROWS, use_threads=False), str(path), options)
+        row_bytes = path.stat().st_size / max(file.metadata.num_rows, 1)
+        yield from chunks_of(file.iter_batches(BATCH_ROWS, use_threads=False), str(path), options, row_bytes)
 
 
 def read_arrow(path: Path, options: ReadOptions) -> Iterator[Chunk]:
@@ -51,10 +55,10 @@ def read_arrow(path: Path, options: ReadOptions) -> Iterator[Chunk]:
         is_stream = file.read_at(6, 0) != b"ARROW1"
         file.seek(0)
         table = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(file).read_all()
-        yield from chunks_of(table.to_batches(BATCH_ROWS), str(path), options)
+        yield from chunks_of(table.to_batches(BATCH_ROWS), str(path), options, file.size() / max(len(table), 1))
 
 
-def chunks_of(batches: Iterable[Any], source: str, options: ReadOptions) -> Iterator[Chunk]:
+def chunks_of(batches: Iterable[Any], source: str, options: ReadOptions, row_bytes: float) -> Iterator[Chunk]:
     """Record batches or tables as chunks. A row's place is its number, from 1."""
     import pyarrow as pa
 
@@ -67,7 +71,7 @@ def chunks_of(batches: Iterable[Any], source: str, options: ReadOptions) -> Iter
                 writer.write(batch)
                 rows += len(batch)
         data = sink.getvalue().to_pybytes()
-        yield TableChunk(source, row, data, rows, options.columns, len(data))
+        yield TableChunk(source, row, data, rows, options.columns, int((row + rows - 1) * row_bytes))
         row += rows
 
 

@@ -11,6 +11,7 @@ from launcher.data.formats.chunks import (
     Record,
     lines_of,
     open_text,
+    position,
     runs,
     too_large,
 )
@@ -20,7 +21,7 @@ from launcher.data.formats.chunks import (
 class TextChunk(Chunk):
     path: str
     texts: list[tuple[int, str]]
-    size: int
+    reached: int | None
 
     def __iter__(self) -> Iterator[Record]:
         return (Record({"text": text}, f"{self.path}:{line}") for line, text in self.texts)
@@ -35,8 +36,8 @@ def read(path: Path, options: ReadOptions) -> Iterator[Chunk]:
         if options.sample_by != "line":
             texts = _joined(texts, path, at_blank_lines=options.sample_by == "paragraph")
         rows = (((line, text.removesuffix("\n")), len(text)) for line, text in texts if text.strip())
-        for run, size in runs(rows):
-            yield TextChunk(str(path), run, size)
+        for run in runs(rows):
+            yield TextChunk(str(path), run, position(file))
 
 
 def _joined(lines: Iterable[tuple[int, str]], path: Path, at_blank_lines: bool) -> Iterator[tuple[int, str]]:

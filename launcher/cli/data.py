@@ -1,0 +1,32 @@
+"""`mindlaunch data preview`."""
+
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+
+from launcher.cli.options import add_config, config_from
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    explanation = "print training rows with their supervised tokens marked, and a histogram of lengths"
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    preview = commands.add_parser("preview", help=explanation, description=explanation)
+    add_config(preview)
+    preview.add_argument("--rows", type=count, default=3, metavar="N", help="how many rows to print (default: 3)")
+    scan = "how many rows of the data to read, or 0 for all (default: 10000)"
+    preview.add_argument("--scan", type=count, default=10_000, metavar="N", help=scan)
+    preview.set_defaults(handler=show)
+
+
+def count(text: str) -> int:
+    if not text.isdecimal():
+        raise ArgumentTypeError(f"expected a whole number, not {text}")
+    return int(text)
+
+
+def show(args: Namespace) -> None:
+    from rich.console import Console
+
+    from launcher.data.preview import preview
+
+    console = Console(soft_wrap=True)
+    for text in preview(config_from(args), args.rows, args.scan):
+        console.print(text)

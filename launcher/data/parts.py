@@ -1,0 +1,127 @@
+"""Each chunk's samples in a file of their own, made on all cores. A run that finds the file does not make it again."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import orjson
+
+from launcher.data.handlers import Part
+from launcher.data.records import Chunk
+from launcher.data.samples import Samples
+from launcher.data.tally import Tally
+from launcher.errors import JobError
+from launcher.files import atomic
+
+VERSION = 1
+"""In each part's name. Raise it when chunks or parts change, and an unfinished job makes its parts anew."""
+CHUNKS_AHEAD_PER_PROCESS = 2
+
+Make = Callable[[Chunk], Part]
+_make: Make  # set in each forked process
+
+
+def part_path(folder: Path, number: int) -> Path:
+    return folder / f"part-v{VERSION}-{number:09}"
+
+
+def saved_parts(folder: Path) -> list[Path]:
+    return sorted(folder.glob(f"part-v{VERSION}-*"))
+
+
+def save_part(path: Path, part: Part) -> None:
+    with atomic(path) as draft, draft.open("wb") as file:
+        about = {"tally": asdict(part.tally), "rejects": part.rejects, "columns": part.columns}
+        file.write(orjson.dumps(about, option=orjson.OPT_APPEND_NEWLINE))
+        # Not numpy.save, whose errors for a full disk lack the error number.
+        for values in (part.samples.lengths.astype("<i8"), part.samples.ids, np.packbits(part.samples.supervised)):
+            file.write(len(values).to_bytes(8, "little"))
+            file.write(values.data)
+
+
+def load_part(path: Path) -> Part:
+    with path.open("rb") as file:
+
+        def array(kind: str) -> np.ndarray:
+            return np.frombuffer(file.read(int.from_bytes(file.read(8), "little") * np.dtype(kind).itemsize), kind)
+
+        about, lengths, ids = orjson.loads(file.readline()), array("<i8"), array("<i4")
+        supervised = np.unpackbits(array("u1"), count=len(ids)).view(np.bool_)
+    return Part(Samples.of(ids, supervised, lengths), Tally(**about["tally"]), about["rejects"], about["columns"])
+
+
+class PartMaker:
+    def __init__(self, make: Make, folder: Path, pool: ProcessPoolExecutor | None, ahead: int) -> None:
+        self._make, self._folder, self._pool, self._ahead = make, folder, pool, ahead
+
+    def __call__(self, chunks: Iterable[tuple[int, Chunk]]) -> Iterator[tuple[Path, int | None]]:
+        """Each numbered chunk's file, in order, as soon as it is there, and how far the source was read for it."""
+        waiting: deque[tuple[Path, int | None, Future[None] | None]] = deque()
+        for number, chunk in chunks:
+            path = part_path(self._folder, number)
+            waiting.append((path, chunk.reached, None if path.exists() else self._start(path, chunk)))
+            if len(waiting) > self._ahead:
+                yield _finished(*waiting.popleft())
+        while waiting:
+            yield _finished(*waiting.popleft())
+
+    def _start(self, path: Path, chunk: Chunk) -> Future[None] | None:
+        if self._pool:
+            return self._pool.submit(_work, path, chunk)
+        save_part(path, self._make(chunk))
+        return None
+
+
+@contextmanager
+def part_maker(make: Make, folder: Path, processes: int) -> Iterator[PartMaker]:
+    """Forked processes share the loaded tokenizer. Encode nothing before this: threads do not survive a fork."""
+    if processes == 1:
+        yield PartMaker(make, folder, None, 0)
+        return
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _begin, (make,))
+    try:
+        pool.submit(int)  # forks them all now, before a progress bar or a reader starts a thread
+        yield PartMaker(make, folder, pool, processes * CHUNKS_AHEAD_PER_PROCESS)
+    except BrokenProcessPool:
+        raise JobError(
+            "a process was killed, perhaps for want of memory. Finished work is kept: "
+            "run the same command again, with fewer preprocess.processes if need be"
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _finished(path: Path, reached: int | None, future: Future[None] | None) -> tuple[Path, int | None]:
+    if future:
+        future.result()
+    return path, reached
+
+
+def _begin(make: Make) -> None:
+    global _make
+    _make = make
+    os.environ.update(RAYON_NUM_THREADS="1", FASTOKENS_BPE_THREADS="1")  # the processes fill the cores
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    """A killed parent cannot stop its pool, whose processes would wait for work for ever."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+    os._exit(1)
+
+
+def _work(path: Path, chunk: Chunk) -> None:
+    save_part(path, _make(chunk))

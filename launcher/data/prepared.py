@@ -1,0 +1,74 @@
+"""Rows that are finished already, as `preprocess` writes them, and so go through no handler."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from launcher.data.formats.table_rows import TableChunk
+from launcher.data.pipeline import chosen_chunks
+from launcher.data.plan import ADD_A_HANDLER, Plan
+from launcher.data.records import Chunk
+from launcher.data.rows import COLUMNS, IGNORED
+from launcher.data.samples import Ids
+from launcher.data.source import KEY, Files, Loaded
+from launcher.data.steps import OwnFunction
+from launcher.errors import InputError
+
+NEEDS_A_HANDLER = f"{ADD_A_HANDLER}, or give rows that are prepared"
+
+
+def prepared_batches(plan: Plan, source: Files | Loaded) -> Iterator[Any]:
+    """The rows as they are, as Arrow record batches."""
+    own = [OwnFunction(step) for step in plan.in_workers]
+    schema = None
+    for chunk in chosen_chunks(plan, source):
+        try:
+            table = chunk.table() if isinstance(chunk, TableChunk) and not own else _table(chunk, own)
+            if not len(table):
+                continue
+            if missing := [name for name in COLUMNS[:2] if name not in table.column_names]:
+                raise InputError(f"the rows have no {missing[0]}, and no handler makes it", KEY, NEEDS_A_HANDLER)
+            found = pa.schema([(name, pa.list_(pa.int32())) for name in COLUMNS if name in table.column_names])
+            if found != (schema := schema or found):
+                raise InputError("the prepared files differ in their columns", KEY, "prepare them in one way")
+            table = table.select(schema.names).cast(schema)
+        except pa.ArrowException as error:
+            raise InputError(f"prepared rows must hold lists of integers: {error}", KEY, NEEDS_A_HANDLER) from None
+        if any(column.null_count for column in table.columns):
+            raise InputError("a prepared row lacks one of its columns", KEY, "prepare the data again")
+        yield from table.to_batches()
+    if schema is None:
+        raise InputError("the data has no rows", KEY, "check the files and `take`")
+
+
+def samples_in(batch: Any, *, shifted: bool) -> Iterator[list[tuple[Ids, Ids]]]:
+    """Each row's samples, as input ids and shifted labels, without the padding."""
+    for number in range(len(batch)):
+        row = {name: batch[name][number].values.to_numpy() for name in batch.schema.names}
+        ids, labels = row["input_ids"], row["labels"] if shifted else np.append(row["labels"][1:], np.int32(IGNORED))
+        ends = np.unique(np.append(row.get("actual_seq_len", []), len(ids))).astype(int).tolist()
+        samples = []
+        for start, end in zip([0, *ends], ends, strict=False):
+            if len(taught := np.flatnonzero(labels[start:end] != IGNORED)):
+                span = slice(start, min(start + taught[-1] + 2, end))
+                samples.append((ids[span], labels[span]))
+        yield samples
+
+
+def is_shifted(plan: Plan, batch: Any) -> bool:
+    """Legacy rows have neither of these columns, and only a legacy job makes or reads them."""
+    return not plan.model_shifts or any(name in batch.schema.names for name in ("loss_mask", "position_ids"))
+
+
+def _table(chunk: Chunk, own: list[OwnFunction]) -> Any:
+    records = iter(chunk)
+    for function in own:
+        records = function(records)
+    rows = []
+    for record in records:
+        if record.error:
+            raise InputError(record.error.cause, record.where, record.error.fix)
+        rows.append({name: record.fields[name] for name in COLUMNS if name in record.fields} or {"other": None})
+    return pa.Table.from_pylist(rows)

@@ -1,0 +1,111 @@
+"""Rows as the trainer will get them, for people to look at. What is supervised is read off the finished labels."""
+
+import io
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import groupby, islice
+from typing import Any
+
+import numpy as np
+import orjson
+from rich.text import Text
+
+from launcher.config import Config
+from launcher.data.handlers import Part
+from launcher.data.pipeline import Pipeline
+from launcher.data.plan import Plan
+from launcher.data.prepared import is_shifted, prepared_batches, samples_in
+from launcher.data.rows import IGNORED
+from launcher.data.samples import Ids
+from launcher.data.source import open_source
+from launcher.tokenizer.encoder import Encoder
+
+OPEN, CLOSE = "⟦", "⟧"
+BINS, BAR_WIDTH, REJECTS_SHOWN = 8, 40, 5
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def preview(config: Config, rows: int, scan: int | None) -> Iterator[Text]:
+    """The first `rows` rows, then the lengths and the account of the source's first `scan` rows, or of all."""
+    plan = Plan.of(config)
+    plan = plan.first_rows(scan) if scan else plan
+    source = open_source(plan.loader)
+    lengths: Counter[int] = Counter()
+    rejects = io.BytesIO()
+    pipeline = Pipeline(plan, source) if plan.loader.tokenizing else None
+    if pipeline:
+        parts = _measured(map(pipeline.make, pipeline.chunks()), lengths)
+        batches = pipeline.batches(pipeline.samples(parts, rejects))
+    else:
+        batches = prepared_batches(plan, source)
+
+    encoder, shown, width = Encoder(plan.tokenizer), 0, 0
+    for batch in batches:
+        shifted = is_shifted(plan, batch)
+        for place, samples in enumerate(islice(samples_in(batch, shifted=shifted), rows - shown)):
+            shown += 1
+            yield _row(shown, samples, len(batch["input_ids"][place]), encoder)
+        if not pipeline:
+            lengths.update(len(ids) for samples in samples_in(batch, shifted=shifted) for ids, _ in samples)
+            width = max(width, len(batch["input_ids"][0]))
+
+    yield Text(f"Supervised tokens are between {OPEN} and {CLOSE}.\n")
+    yield _histogram(lengths, (plan.sample_limit or plan.seq_length) if pipeline else width)
+    if pipeline:
+        yield Text(str(pipeline.tally))
+        for reject in map(orjson.loads, rejects.getvalue().splitlines()[:REJECTS_SHOWN]):
+            yield Text(_printable(f"left out: {reject['where']}: {reject['reason']}"))
+        if pipeline.tally.read == scan:
+            yield Text(f"Only the first {scan:,} rows were read: --scan 0 reads them all.")
+
+
+def _measured(parts: Iterable[Part], lengths: Counter[int]) -> Iterator[Part]:
+    for part in parts:
+        lengths.update(part.lengths)
+        yield part
+
+
+def _row(number: int, samples: list[tuple[Ids, Ids]], width: int, encoder: Encoder) -> Text:
+    tokens = sum(len(ids) for ids, _ in samples)
+    taught = sum(int((labels != IGNORED).sum()) for _, labels in samples)
+    packed = f"{len(samples)} samples, " if len(samples) > 1 else ""
+    text = Text()
+    text.append(f"Row {number}: {packed}{tokens:,} tokens, {taught:,} supervised, {width - tokens:,} padding\n", "bold")
+    for place, (ids, labels) in enumerate(samples, 1):
+        if packed:
+            text.append(f"-- sample {place}\n", "bold")
+        for is_taught, piece in _pieces(ids, np.append(False, labels[:-1] != IGNORED), encoder):
+            text.append(f"{OPEN}{piece}{CLOSE}" if is_taught else piece, "green" if is_taught else "dim")
+        text.append("\n")
+    return text
+
+
+def _pieces(ids: Ids, supervised: Any, encoder: Encoder) -> Iterator[tuple[bool, str]]:
+    """Each stretch is decoded after the text before it, since alone it could lose its first space."""
+    end, before = 0, ""
+    for is_taught, run in groupby(supervised.tolist()):
+        end += len(list(run))
+        so_far = encoder.decode(ids[:end].tolist())
+        yield is_taught, _printable(so_far[len(before) :])
+        before = so_far
+
+
+def _printable(text: str) -> str:
+    """Data must not steer the terminal."""
+    return CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def _histogram(lengths: Counter[int], limit: int) -> Text:
+    """The bins double in width up to the limit, since most samples are far shorter than a row."""
+    tops = sorted({max(limit >> halvings, 1) for halvings in range(BINS)})
+    values = np.array(sorted(lengths.elements()) or [0])
+    counts = np.bincount(np.searchsorted(tops, values), minlength=len(tops) + 1).tolist()
+    names = [*(f"{low + 1:,} to {top:,}" for low, top in zip([0, *tops], tops, strict=False)), f"over {limit:,}"]
+    text = Text()
+    middle, longest = values[len(values) // 2], values[-1]
+    text.append(f"Tokens in a sample, against seq_length {limit:,}: median {middle:,}, longest {longest:,}\n", "bold")
+    for name, count in zip(names, counts, strict=True):
+        bar = "#" * -(-count * BAR_WIDTH // max(counts))
+        text.append(f"{name:>20} {count:>9,} {bar}".rstrip() + "\n", "red" if count and name == names[-1] else None)
+    return text

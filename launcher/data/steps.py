@@ -1,0 +1,95 @@
+"""The handlers that choose, reorder or rewrite rows without looking at tokens."""
+
+import importlib.util
+import inspect
+import pickle
+import sys
+import tempfile
+import traceback
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from launcher.config.data import OwnHandler, ShuffleHandler, SliceHandler
+from launcher.data.records import Record
+from launcher.errors import InputError, suggest
+
+T = TypeVar("T")
+
+
+class Dropped(InputError):
+    """Why a row that is not malformed gives no sample. It is counted and kept among the rejects, and stops nothing."""
+
+
+def choose(
+    items: Iterable[T], step: SliceHandler | ShuffleHandler, seed: int, counts: Callable[[T], bool] = lambda _: True
+) -> Iterator[T]:
+    """`take`, `skip` or `shuffle`. Towards `n`, only the items that `counts` accepts do."""
+    if isinstance(step, ShuffleHandler):
+        yield from _shuffled(items, seed if step.seed is None else step.seed)
+        return
+    items, left = iter(items), step.n
+    while left and (item := next(items, None)) is not None:
+        left -= counts(item)
+        if step.type == "take":
+            yield item
+    if step.type == "skip":
+        yield from items
+
+
+def _shuffled(items: Iterable[T], seed: int) -> Iterator[T]:
+    """The order that `datasets` gives for this seed, through a temporary file and 16 bytes of memory an item."""
+    with tempfile.TemporaryFile() as file:
+        starts = array("q")
+        for item in items:
+            starts.append(file.tell())
+            pickle.dump(item, file)
+        for number in np.random.default_rng(seed % 2**64).permutation(len(starts)):
+            file.seek(starts[number])
+            yield pickle.load(file)
+
+
+class OwnFunction:
+    """A handler that the user wrote."""
+
+    def __init__(self, step: OwnHandler) -> None:
+        self.name, self.path, self.settings = step.type, Path(step.file).expanduser(), step.model_extra or {}
+        spec = importlib.util.spec_from_file_location(f"own_handlers_{self.path.stem}", self.path)
+        if not (self.path.is_file() and spec and spec.loader):
+            raise InputError(f"there is no Python file for the handler {self.name}", self.path, "check its `file`")
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except Exception as error:  # the user's code may raise anything
+            raise InputError(f"cannot be imported: {self._describe(error)}", self.path) from None
+        self.function: Any = getattr(module, self.name, None)
+        if not callable(self.function):
+            raise InputError(f"defines no function {self.name}", self.path, suggest(self.name, vars(module)))
+        try:
+            inspect.signature(self.function).bind({}, **self.settings)
+        except TypeError as error:
+            fix = "it is called with a row, and with the handler's other keys by name"
+            raise InputError(f"{self.name} does not fit its keys: {error}", self.path, fix) from None
+
+    def __call__(self, records: Iterable[Record]) -> Iterator[Record]:
+        for record in records:
+            yield from [record] if record.error else self._apply(record)
+
+    def _apply(self, record: Record) -> list[Record]:
+        try:
+            result = self.function(dict(record.fields), **self.settings)
+            rows = [result] if isinstance(result, dict) else [] if result is None else list(result)
+        except Exception as error:
+            return [record._replace(error=InputError(f"{self.name} raised {self._describe(error)}", record.where))]
+        if not all(isinstance(row, dict) for row in rows):
+            cause = f"{self.name} returned {result!r:.60}"
+            return [record._replace(error=InputError(cause, record.where, "return a dict, a list of them or None"))]
+        dropped = record._replace(error=Dropped(f"{self.name} left it out"))
+        return [Record(row, record.where) for row in rows] or [dropped]
+
+    def _describe(self, error: Exception) -> str:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if self.path.name in frame.filename]
+        return f"{type(error).__name__}: {error}" + (f" ({self.path.name}:{frames[-1].lineno})" if frames else "")
