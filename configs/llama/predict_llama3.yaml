@@ -1,4 +1,5 @@
 # Answer a prompt with Llama 3.2. The hub's copy is gated: accept its licence and set HF_TOKEN, or name a local folder.
+# yaml-language-server: $schema=../config.schema.json
 run_mode: predict
 use_legacy: False
 pretrained_model_dir: meta-llama/Llama-3.2-1B-Instruct  # a hub id or a local folder

@@ -1,4 +1,5 @@
 # Chat with Qwen3 in the terminal.
+# yaml-language-server: $schema=../config.schema.json
 base_config: predict_qwen3.yaml
 run_mode: chat
 predict_data: null

@@ -1,4 +1,5 @@
 # Answer a prompt with Qwen3, on an Ascend card if there is one and otherwise on the CPU.
+# yaml-language-server: $schema=../config.schema.json
 run_mode: predict
 use_legacy: False
 pretrained_model_dir: Qwen/Qwen3-0.6B  # a hub id or a local folder

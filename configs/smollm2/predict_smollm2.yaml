@@ -1,4 +1,5 @@
 # Answer a prompt with SmolLM2-135M-Instruct, a 270 MB model that any laptop runs.
+# yaml-language-server: $schema=../config.schema.json
 run_mode: predict
 use_legacy: False
 pretrained_model_dir: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub id or a local folder

@@ -58,9 +58,9 @@ def _write(config: Path, folder: Path) -> None:
 
 
 def _with_needs(path: Path) -> list[Path]:
-    """The shipped files that a config names, as its base or its sample data, and then the config."""
+    """The shipped files that a config names, as its base, its schema or its sample data, and then the config."""
     text = path.read_text(encoding="utf-8") if path.suffix == ".yaml" else ""
-    words = re.findall(r"[\w./-]+\.\w+", re.sub(r"#.*", "", text))
+    words = re.findall(r"[\w./-]+\.\w+", re.sub(r"#(?! yaml-language-server).*", "", text))
     named = [
         SHIPPED / word.removeprefix("configs/") if word.startswith("configs/") else path.parent / word for word in words
     ]

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
+from pathlib import Path
 
 import launcher
 from launcher.cli.options import Parser
@@ -47,10 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         except BrokenPipeError:
             return PIPE_CLOSED
         except OSError as error:
-            if error.errno in BAD_PATH:
-                path = error.filename2 or error.filename
-                return _fail(InputError(str(error.strerror), path, "check the path and its permissions"), WRONG_INPUT)
-            return _fail(InputError(error.strerror or str(error), error.filename), FAILED)
+            return _fail(_explain(error), WRONG_INPUT if error.errno in BAD_PATH else FAILED)
         except MemoryError:
             return _fail("out of memory\n  fix: use a smaller model, batch or seq_length, or free some memory", FAILED)
         except KeyboardInterrupt:
@@ -80,6 +78,14 @@ def _dispatch(argv: list[str]) -> int:
         commands.choices.get(argv[0] if argv else "", parser).print_help(sys.stderr)
         return WRONG_INPUT
     return args.handler(args) or 0
+
+
+def _explain(error: OSError) -> InputError:
+    path = error.filename2 or error.filename
+    if error.errno == errno.EEXIST and isinstance(path, str) and Path(path).is_file():
+        return InputError("a file is in the way of this folder", path, "choose another path, or move the file")
+    fix = "check the path and its permissions" if error.errno in BAD_PATH else None
+    return InputError(error.strerror or str(error), path, "free some space" if error.errno == errno.ENOSPC else fix)
 
 
 def _fail(message: object, status: int) -> int:

@@ -4,6 +4,7 @@ import argparse
 import re
 from collections import deque
 from collections.abc import Sequence
+from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from launcher.errors import InputError, suggest
@@ -21,7 +22,8 @@ class Parser(argparse.ArgumentParser):
     """Reports mistakes as InputError, and after `add_config` takes every option it does not know as an override."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"allow_abbrev": False})
+        super().__init__(*args, **kwargs)
+        self.allow_abbrev = False
 
     def error(self, message: str) -> NoReturn:
         choice = re.search(r"invalid choice: '(.*)' \(choose from (.*)\)", message)
@@ -33,6 +35,8 @@ class Parser(argparse.ArgumentParser):
             return super().parse_known_args(args, namespace)
         own, overrides = self._split(args)
         namespace, unknown = super().parse_known_args(own, namespace)
+        if unknown and unknown[0].endswith((".yaml", ".yml")):
+            raise InputError("a config comes after --config", fix=f"write --config {unknown[0]}")
         namespace.overrides = overrides
         return namespace, unknown
 
@@ -47,6 +51,8 @@ class Parser(argparse.ArgumentParser):
             if option in self._option_string_actions or not OPTION.fullmatch(word):
                 own.append(word)
                 continue
+            if nearest := get_close_matches(option, self._option_string_actions, n=1, cutoff=0.85):
+                raise InputError("unknown option", option, f"did you mean {nearest[0]}?")
             values = [value] if equals else []
             while words and not OPTION.fullmatch(words[0]):
                 values.append(words.popleft())

@@ -1,9 +1,24 @@
 """`mindlaunch run`, which is also run_infer.py."""
 
+import logging
 from argparse import ArgumentParser, Namespace
 from importlib import import_module
+from typing import TYPE_CHECKING
 
 from launcher.cli.options import add_config, config_from
+
+if TYPE_CHECKING:
+    from launcher.config import Config
+
+log = logging.getLogger(__name__)
+
+# The keys that only some jobs read.
+JOB_KEYS = {
+    "predict": {"generation_config", "predict_data", "save_file", "save_token_ids"},
+    "chat": {"generation_config"},
+    "preprocess": {"train_dataset", "preprocess"},
+    "finetune": {"train_dataset", "preprocess", "lora", "finetune", "runner_config", "optimizer", "lr_schedule"},
+}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -14,4 +29,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int | None:
     config = config_from(args)
     job = "finetune" if config.run_mode == "train" else config.run_mode
+    _name_unread_keys(config, job)
     return import_module(f"launcher.jobs.{job}").run(config)
+
+
+def _name_unread_keys(config: "Config", job: str) -> None:
+    from launcher.cluster.workers import Worker
+
+    others = set().union(*JOB_KEYS.values()) - JOB_KEYS[job]
+    if unread := [name for name, value in config.to_dict().items() if name in others and value is not None]:
+        log.info("not used by run_mode %s: %s", config.run_mode, ", ".join(unread))
+    if config.cluster.nodes * config.cluster.workers_per_node > 1 and Worker.from_environment().count == 1:
+        log.info("running one worker here; `mindlaunch submit` starts the workers that `cluster` describes")

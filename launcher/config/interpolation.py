@@ -4,7 +4,7 @@ import re
 from copy import deepcopy
 from typing import Any
 
-from launcher.config.document import Document, Key, dotted, lookup, walk
+from launcher.config.document import Document, Key, lookup, walk
 from launcher.config.keys import PROMPT_KEYS
 from launcher.errors import InputError
 
@@ -89,6 +89,4 @@ def _explain(error: Exception, document: Document, key: Key) -> InputError:
         fix = f"export it, or give a default: ${{oc.env:{unset[1]},VALUE}}"
         return InputError(f"the environment variable {unset[1]} is not set", document.where(key), fix)
     fix = f"a reference reads ${{other.key}} or ${{oc.env:NAME}}; {LITERALLY}"
-    return InputError(
-        f"cannot resolve {dotted(key[-1:])}: {str(error).splitlines()[0][:200]}", document.where(key), fix
-    )
+    return InputError(f"cannot be resolved: {str(error).splitlines()[0][:200]}", document.where(key), fix)

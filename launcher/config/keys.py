@@ -75,6 +75,8 @@ def typed(value: Any, key: Key = ()) -> Any:
         return [typed(child, (*key, index)) for index, child in enumerate(value)]
     if isinstance(value, Unquoted):
         return _typed_text(str(value), key)
+    if hasattr(value, "tolist"):  # NumPy's numbers and arrays
+        return value.tolist()
     return fspath(value) if isinstance(value, PathLike) else value
 
 
@@ -86,6 +88,6 @@ def _typed_text(text: str, key: Key) -> Any:
     for choice in choices(kinds):
         if str(choice).lower() == text.lower():
             return choice
-    is_text = str in kinds and not {int, float, bool} & set(kinds)
+    is_text = str in kinds and bool not in kinds
     is_null = value is None and (NoneType in kinds or text.lower() != "none")
     return text if is_text and not is_null else value

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.config import mindformers
-from launcher.config.document import Document, lookup, walk
+from launcher.config.document import Document, walk
 from launcher.config.keys import typed
 from launcher.config.schema import Config
 from launcher.config.validation import build_config
@@ -23,7 +23,7 @@ def load_config(path: File | Sequence[File] | None = None, overrides: Mapping[st
     paths = [path] if isinstance(path, str | PathLike) else path or []
     document = Document()
     for file in paths:
-        for count, layer in enumerate(_layers(Path(file).expanduser(), None, ())):
+        for count, layer in enumerate(_layers(Path(file), None, ())):
             if count == MAX_FILES:
                 raise InputError(f"base_config brings in more than {MAX_FILES} files", file)
             document.merge(layer)
@@ -43,8 +43,9 @@ def with_overrides(document: Document, overrides: Mapping[str, Any]) -> Config:
             problems.append(problem)
     raise_together(problems)
     if "trust_remote_code" in overrides and document.tree["trust_remote_code"] in (False, None):
-        for key in [key for key, _ in walk(document.tree) if key[-1:] == ("trust_remote_code",)]:
-            lookup(document.tree, key[:-1])[key[-1]] = False
+        for _, section in walk(document.tree):
+            if isinstance(section, dict) and "trust_remote_code" in section:
+                section["trust_remote_code"] = False
     return build_config(document)
 
 
@@ -63,7 +64,7 @@ def _layers(path: Path, named_at: str | None, above: tuple[Path, ...]) -> Iterat
         if not isinstance(base, str):
             raise InputError("expected a path or a list of paths", where)
         if base not in ("", "null", "~"):
-            yield from _layers(path.parent / Path(base).expanduser(), where, (*above, path.resolve()))
+            yield from _layers(path.parent / base, where, (*above, path.resolve()))
     for old, new in mindformers.RENAMED.items():
         if old in document.tree and document.tree[old] not in ("", "null", "~"):
             if new in document.tree:

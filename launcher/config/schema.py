@@ -19,11 +19,10 @@ from pydantic import (
 from launcher.config.cluster import Cluster
 from launcher.config.data import Preprocess, TrainDataset
 from launcher.config.document import Document, lookup
-from launcher.config.section import OneOrMore, Section
+from launcher.config.section import OneOrMore, PathText, Section
 from launcher.config.yaml_text import write_tree
 
 Text = Annotated[str, Field(min_length=1)]
-TRAINING_SECTIONS = ("runner_config", "optimizer", "lr_schedule")
 
 
 class GenerationConfig(Section):
@@ -117,9 +116,9 @@ class Config(Section):
     """What `mindlaunch run` does."""
     use_legacy: bool = False
     """Use MindFormers' own tokenizer, row layout and model. Left out, True only for a config with a legacy section."""
-    pretrained_model_dir: str = ""
+    pretrained_model_dir: PathText = ""
     """A Hugging Face model folder or a hub id."""
-    load_checkpoint: str = ""
+    load_checkpoint: PathText = ""
     """The weights, when they are elsewhere. A whole model folder here also stands in for a hub id above."""
     trust_remote_code: bool = False
     """Let a tokenizer run Python from the model's folder. False on the command line wins everywhere."""
@@ -129,19 +128,19 @@ class Config(Section):
     """False asks for the model's pure Python tokenizer."""
     seed: int = Field(0, ge=0, lt=2**63)
     """Of sampling, shuffling and new adapters."""
-    output_dir: Text = "./output"
+    output_dir: PathText = Field("./output", min_length=1)
     """Where a job keeps its results and its resolved config."""
     overwrite: bool = False
     """Replace the output of a different job. The same job resumes either way."""
     context: ContextConfig = Field(default_factory=ContextConfig)
     model: ModelConfig = Field(default_factory=ModelConfig)
     cpu: CpuConfig = Field(default_factory=CpuConfig)
-    adapter_dir: str | None = None
+    adapter_dir: PathText | None = None
     """A LoRA adapter in PEFT's format."""
 
     predict_data: str | tuple[Any, ...] | None = None
     """A prompt, a list of prompts, or a file of them."""
-    save_file: str | None = None
+    save_file: PathText | None = None
     """Where to save the answers as JSON Lines. For a file of prompts, the default is under output_dir."""
     save_token_ids: bool = False
     """Save each answer's token ids too."""
@@ -169,9 +168,11 @@ class Config(Section):
     @classmethod
     def _is_a_date(cls, text: str | None) -> str | None:
         try:
-            return text and datetime.fromisoformat(text) and text
+            if text is not None:
+                datetime.fromisoformat(text)
         except ValueError:
             raise ValueError("expected a date, such as 2025-07-26") from None
+        return text
 
     def __eq__(self, other: object) -> bool:
         """Configs with the same settings are equal, wherever they were written."""
@@ -209,9 +210,7 @@ class Config(Section):
         names = [name for name in self._unused if not (name == "processor" and self.use_legacy)]
         if self.context.device_id is not None:
             names.append("context.device_id")
-        if self.run_mode in ("predict", "chat"):
-            names += [name for name in TRAINING_SECTIONS if name in self.model_fields_set]
-        elif self.train_dataset:
+        if self.train_dataset and self.run_mode not in ("predict", "chat"):
             names += self.train_dataset.ascend_only()
         return names
 

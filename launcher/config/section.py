@@ -1,8 +1,9 @@
 """What every part of the config has in common."""
 
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
 
 T = TypeVar("T")
 
@@ -15,9 +16,20 @@ class Section(BaseModel):
     )
 
 
-def _as_list(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-OneOrMore = Annotated[tuple[T, ...], BeforeValidator(_as_list)]
+def with_home(path: str) -> str:
+    if "\0" in path:
+        raise ValueError("a path cannot hold a NUL character")
+    try:
+        return str(Path(path).expanduser()) if path.startswith("~") else path
+    except RuntimeError:
+        raise ValueError(f"there is no home folder {path.split('/')[0]}") from None
+
+
+PathText = Annotated[str, AfterValidator(with_home)]
+"""A path, in which ~ stands for the home folder."""
+OneOrMore = Annotated[tuple[T, ...], BeforeValidator(as_list)]
 """A list, which may be written as its only item."""

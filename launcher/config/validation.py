@@ -3,6 +3,7 @@
 import reprlib
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
+from difflib import get_close_matches
 from types import NoneType
 from typing import Any, TypeVar
 
@@ -73,13 +74,15 @@ def _set_aside_mindformers_keys(
     values: dict[str, Any], document: Document, problems: dict[Key, InputError]
 ) -> list[str]:
     """Check and remove the keys that only MindFormers reads. Returns their names."""
-    names = []
+    names: list[str] = []
     for section in sorted(mindformers.KEYS, key=len, reverse=True):
         key: Key = tuple(section.split(".")) if section else ()
         entries, known = lookup(values, key), mindformers.KEYS[section]
+        is_ours = any(map(is_section, types_at(key)))
         if not isinstance(entries, dict):
-            continue
-        if any(map(is_section, types_at(key))):
+            if not is_ours and entries not in (ABSENT, None):
+                problems[key] = InputError(f"expected {EXPECTED['dict_type']}", document.where(key))
+        elif is_ours:
             theirs = [name for name in entries if name in known and not types_at((*key, name))]
             names = [dotted((*key, name)) for name in theirs if entries.pop(name) is not None] + names
         else:
@@ -121,6 +124,8 @@ def _explain(error: Mapping[str, Any], root: type[Section], key: Key, written: K
         return _unknown(root, key, document)
     if kind in ("missing", "union_tag_not_found"):
         return InputError("this key is required", where, "add it")
+    if kind in ("too_short", "string_too_short") and error["ctx"]["min_length"] == 1:
+        return InputError("must not be empty", where)
     if kind == "value_error":
         raised = error["ctx"]["error"]
         return InputError(getattr(raised, "cause", str(raised)), where, getattr(raised, "fix", None))
@@ -138,20 +143,23 @@ def _explain(error: Mapping[str, Any], root: type[Section], key: Key, written: K
 
 
 def _unknown(root: type[Section], key: Key, document: Document) -> InputError:
-    name = str(key[-1])
+    name, where = str(key[-1])[:100], document.where(key)
+    if dotted(key) in mindformers.REFUSED:
+        return InputError("not supported", where, mindformers.REFUSED[dotted(key)])
     beside = {known for kind in filter(is_section, types_at(key[:-1], root)) for known in fields(kind)}
+    if name in beside:
+        return InputError("unknown key for an item of this type", where, "move it to the item that it is meant for")
     if root is Config:
-        beside |= mindformers.KEYS.get(dotted(key[:-1]), set()) | ({"base_config"} if len(key) == 1 else set())
-    elsewhere = [other for other in _own_keys(root) if other != dotted(key) and f".{other}".endswith(f".{name}")]
-    fix = (
-        mindformers.REFUSED.get(dotted(key))
-        or (elsewhere and f"it belongs at {' or '.join(sorted(set(elsewhere), key=len)[:3])}, each dot a level")
-        or suggest(name[:100], sorted(beside - {name}))
-        or "remove it; docs/config-reference.md lists the keys"
-    )
-    return InputError(
-        "not supported" if dotted(key) in mindformers.REFUSED else "unknown key", document.where(key), fix
-    )
+        beside |= mindformers.KEYS.get(dotted(key[:-1]), set())
+    if name == "base_config":
+        return InputError("only the top of a file can name a base", where, "give --config again to add a file")
+    if homes := sorted({own for own in _own_keys(root) if f".{own}".endswith(f".{name}")}, key=len):
+        return InputError("unknown key here", where, f"it belongs at {' or '.join(homes[:2])}, each dot a level")
+    near = {own.rpartition(".")[2]: own for own in _own_keys(root) if own.count(".") == 1 and len(key) == 1}
+    near |= {known: known for known in sorted(beside | ({"base_config"} if len(key) == 1 else set()))}
+    if nearest := get_close_matches(name.lower(), near, n=1, cutoff=0.7):
+        return InputError("unknown key", where, f"did you mean {near[nearest[0]]}?")
+    return InputError("unknown key", where, "remove it; docs/config-reference.md lists the keys")
 
 
 def _own_keys(root: type[Section]) -> Iterator[str]:

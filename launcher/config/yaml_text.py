@@ -124,7 +124,7 @@ class _Reader:
                 )
                 self.problems.setdefault(place, InputError(cause, place, "keep one of the two"))
             own[label.value] = (label, value)
-        if "<<" in own:
+        if "<<" in own and own["<<"][0].tag == UNQUOTED:
             _, merged = own.pop("<<")
             for source in merged.value if isinstance(merged, yaml.SequenceNode) else [merged]:
                 self._count(source, depth + 1)
@@ -135,6 +135,8 @@ class _Reader:
 def _syntax_error(error: yaml.MarkedYAMLError, source: str, text: str) -> InputError:
     """Name the line to mend, which for an unclosed quote or bracket is where it opens."""
     problem, context = error.problem or "", error.context or ""
+    if "nesting" in problem:  # newer libyaml stops before we do
+        return InputError(TOO_DEEP, source, "check the brackets and the indentation")
     at_start = any(word in context for word in ("quoted", "flow", "simple key")) and "escape" not in problem
     mark = (error.context_mark if at_start else None) or error.problem_mark
     number = mark.line if mark else 0

@@ -1,0 +1,46 @@
+from pathlib import Path
+
+import pytest
+
+from launcher import load_config
+from launcher.cli.main import main
+from tests.models import ROOT
+
+NAMES = [str(path.relative_to(ROOT / "configs").with_suffix("")) for path in sorted(ROOT.glob("configs/**/*.yaml"))]
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_it_lists_every_shipped_config_with_a_summary(capsys):
+    assert main(["init"]) == 0
+    listed = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
+    assert list(listed) == NAMES
+    assert listed["qwen3/chat_qwen3"] == "Chat with Qwen3 in the terminal"
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_config_comes_with_what_it_needs(capsys, name):
+    assert main(["init", name]) == 0
+    assert capsys.readouterr().out == f"configs/{name}.yaml\n"
+    assert load_config(f"configs/{name}.yaml") == load_config(ROOT / f"configs/{name}.yaml")
+
+
+def test_edited_files_are_never_replaced(capsys):
+    assert main(["init", "predict_qwen3", "--output", "mine"]) == 0
+    assert Path("mine/config.schema.json").exists()
+    Path("mine/qwen3/predict_qwen3.yaml").write_text("seed: 5")
+    assert main(["init", "predict_qwen3", "--output", "mine"]) == 2
+    assert "already exists" in capsys.readouterr().err
+    assert main(["init", "chat_qwen3", "--output", "mine"]) == 0
+    assert load_config("mine/qwen3/chat_qwen3.yaml").seed == 5
+
+
+def test_an_unknown_name_and_an_unwritable_folder(capsys):
+    assert main(["init", "qwen3/predict"]) == 2
+    assert "did you mean qwen3/predict_qwen3?" in capsys.readouterr().err
+    Path("file").touch()
+    assert main(["init", "predict_qwen3", "--output", "file"]) == 2
+    assert "error: file: a file is in the way of this folder" in capsys.readouterr().err

@@ -1,0 +1,143 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from pydantic import ValidationError
+
+from launcher import Config, InputError, load_config
+
+DOCUMENTED = """
+    use_legacy: False
+    pretrained_model_dir: &pretrained_model_dir "path/to/qwen3_dir"
+    train_dataset: &train_dataset
+        data_loader:
+            type: CommonDataLoader
+            handler:
+                - type: AlpacaInsturctDataHandler
+                  pretrained_model_dir: *pretrained_model_dir
+                  trust_remote_code: True
+                  tokenizer:
+                      trust_remote_code: True
+                      padding_side: "right"
+    train_dataset_task:
+        dataset_config: *train_dataset
+"""
+HANDLER = "train_dataset.data_loader.handler.0"
+
+
+def handler(config):
+    return config.train_dataset.data_loader.handler[0]
+
+
+def test_defaults_are_safe_and_frozen():
+    config = load_config()
+    assert (config.run_mode, config.trust_remote_code, config.use_legacy) == ("predict", False, False)
+    assert config.to_dict() == {}
+    with pytest.raises(ValidationError):
+        config.seed = 1
+
+
+def test_bases_merge_deeply_in_order_from_the_folder_of_the_file(write):
+    write("seed: 1\ncpu: {threads: 1, max_batch_size: 1}\ngeneration_config: {stop_strings: [a, b]}", "base/one.yaml")
+    write("base_config: one.yaml\ncpu: {threads: 2}", "base/two.yaml")
+    write("seed: 3", "three.yaml")
+    write("base_config: [../base/two.yaml, ../three.yaml]\ngeneration_config: {stop_strings: [c]}", "jobs/job.yaml")
+    assert load_config("jobs/job.yaml").to_dict() == {
+        "seed": 3,
+        "cpu": {"threads": 2, "max_batch_size": 1},
+        "generation_config": {"stop_strings": ["c"]},
+    }
+
+
+def test_several_files_are_laid_over_each_other(write):
+    config = load_config([write("seed: 1\nuse_fast: False", "a.yaml"), Path(write("seed: 2", "b.yaml"))])
+    assert (config.seed, config.use_fast) == (2, False)
+
+
+def test_a_key_left_empty_goes_back_to_its_default(write, load):
+    write("seed: 5\nload_checkpoint: weights\ncpu: {threads: 2}", "base.yaml")
+    config = load("base_config: base.yaml\nseed:\nload_checkpoint: null\ncpu:")
+    assert (config.seed, config.load_checkpoint, config.cpu.threads) == (0, "", None)
+
+
+def test_missing_and_circular_bases_are_named(write, refusal):
+    write("seed: 1\nbase_config: job.yaml", "base.yaml")
+    assert "base.yaml:2: base_config: job.yaml is its own base" in refusal("base_config: base.yaml")
+    assert "there is no config file bsae.yaml\n  fix: did you mean base.yaml?" in refusal("base_config: bsae.yaml")
+    assert "expected a path" in refusal("base_config: {a: b}")
+
+
+def test_bases_cannot_multiply(write, refusal):
+    write("seed: 1", "0.yaml")
+    for level in range(1, 25):
+        write(f"base_config: [{level - 1}.yaml, {level - 1}.yaml]", f"{level}.yaml")
+    assert "more than 32 files" in refusal("base_config: 24.yaml")
+
+
+def test_overriding_an_anchor_moves_its_copies(load):
+    config = load(DOCUMENTED, {"pretrained_model_dir": "other", f"{HANDLER}.seq_length": 64})
+    assert (handler(config).pretrained_model_dir, handler(config).seq_length) == ("other", 64)
+    assert config.to_dict()["train_dataset_task"]["dataset_config"] == config.to_dict()["train_dataset"]
+    assert handler(config.override({"pretrained_model_dir": "third"})).pretrained_model_dir == "third"
+
+
+def test_a_file_moves_the_copies_in_its_base(write, load):
+    write(DOCUMENTED, "base.yaml")
+    assert handler(load("base_config: base.yaml\npretrained_model_dir: other")).pretrained_model_dir == "other"
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+def test_a_copy_that_is_overridden_stays_its_own(load, order):
+    config = load(
+        DOCUMENTED, dict(order([(f"{HANDLER}.pretrained_model_dir", "own"), ("pretrained_model_dir", "top")]))
+    )
+    assert (config.pretrained_model_dir, handler(config).pretrained_model_dir) == ("top", "own")
+
+
+def test_distrust_in_an_override_wins_everywhere(load):
+    assert handler(load(DOCUMENTED)).tokenizer.trust_remote_code
+    config = load(DOCUMENTED, {"trust_remote_code": False, f"{HANDLER}.trust_remote_code": True})
+    assert (handler(config).trust_remote_code, handler(config).tokenizer.trust_remote_code) == (False, False)
+    assert "true" not in config.to_yaml()
+
+
+def test_an_index_may_add_an_item_but_not_skip_one(load, refusal):
+    config = load(DOCUMENTED, {"train_dataset.data_loader.handler.1.type": "PackingHandler"})
+    assert config.train_dataset.data_loader.packer
+    assert "give an index from 0 to 1" in refusal(DOCUMENTED, {"train_dataset.data_loader.handler.2.type": "take"})
+    assert "seed is a single value" in refusal("seed: 1", {"seed.x": 1})
+
+
+def test_overrides_take_python_values_and_leave_the_original_alone():
+    first = load_config(None, {"output_dir": Path("out"), "seed": np.int64(3), "predict_data": ("a", [1, 2])})
+    second = first.override({"cpu": {"threads": 2}, "seed": 4})
+    assert first.to_dict() == {"output_dir": "out", "seed": 3, "predict_data": ["a", [1, 2]]}
+    assert (second.seed, second.cpu.threads, second.output_dir) == (4, 2, "out")
+    assert Config(seed=3).override({"use_fast": False}).to_dict() == {"seed": 3, "use_fast": False}
+
+
+def test_paths_may_start_at_home(load, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    assert load("output_dir: ~/out").output_dir == "/home/me/out"
+    with pytest.raises(InputError, match="no home folder ~no-such-user"):
+        load("output_dir: ~no-such-user/out")
+
+
+TRICKY = st.sampled_from(["yes", "1e-5", "None", "010", "1:30", "${x}", "\\${x}", "???", "a: b", "2024-01-01", "<<"])
+TEXT = st.text() | TRICKY
+VALUES = (
+    TEXT | st.booleans() | st.none() | st.integers(-(2**63), 2**63) | st.floats(allow_nan=False, allow_infinity=False)
+)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=150)
+@given(prompts=TEXT | st.lists(TEXT), variables=st.dictionaries(TEXT, VALUES | st.lists(VALUES), max_size=3))
+def test_a_saved_config_loads_back_equal(write, prompts, variables):
+    config = load_config(
+        None, {"predict_data": prompts, "chat_template_kwargs": variables, "save_file": "${seed}.jsonl", "seed": 1}
+    )
+    assert config.to_dict()["predict_data"] == prompts
+    assert load_config(write(config.to_yaml().encode())) == config
+    assert config.override({"trainer.type": "other"}) != config

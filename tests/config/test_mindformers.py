@@ -1,0 +1,102 @@
+from importlib.metadata import files
+from importlib.util import find_spec
+
+import pytest
+import yaml
+
+from launcher import InputError, load_config
+from launcher.config.model_keys import refuse_model_changes
+from tests.models import TINY
+
+
+@pytest.mark.skipif(not find_spec("mindformers"), reason="needs mindformers")
+def test_every_job_that_mindformers_ships_loads_and_saves(write):
+    jobs = [
+        file.locate() for file in files("mindformers") if file.match("configs/*/*.yaml") and "convert" not in str(file)
+    ]
+    assert len(jobs) > 15
+    for path in jobs:
+        config = load_config(path)
+        assert load_config(write(config.to_yaml())) == config
+
+
+@pytest.mark.parametrize("name", ["predict_qwen3.yaml", "finetune_qwen3.yaml"])
+def test_its_keys_are_handed_on_as_it_would_read_them(fixtures, name):
+    path = fixtures / "mindformers" / name
+    config = load_config(path)
+    assert config.to_dict() == yaml.safe_load(path.read_text())
+    refuse_model_changes(config, TINY)
+
+
+def test_what_a_cpu_does_not_use_is_named(load):
+    config = load("""
+        trainer: {type: Any}
+        context: {device_target: CPU, mode: 0, device_id: 1}
+        generation_config: {top_k: 1, pad_token_id: 0}
+        model: {model_config: {compute_dtype: float32, params_dtype: float32}}
+    """)
+    assert set(config.ascend_only()) == {
+        "trainer",
+        "context.mode",
+        "context.device_id",
+        "generation_config.pad_token_id",
+        "model.model_config.params_dtype",
+    }
+
+
+@pytest.mark.parametrize(
+    "text", ["processor: {tokenizer: {type: T}}", "model: {arch: {type: T}}", "model: {model_config: {type: T}}"]
+)
+def test_a_legacy_section_turns_use_legacy_on_unless_it_is_given(load, text):
+    assert load(text).use_legacy
+    assert not load(text, {"use_legacy": False}).use_legacy
+
+
+def test_the_legacy_tokenizer_is_at_hand(load):
+    assert load("processor: {tokenizer: {type: T}}").tokenizer_settings == {"type": "T"}
+    assert load("seed: 1").tokenizer_settings is None
+
+
+def test_decoding_settings_are_honoured_wherever_mindformers_keeps_them(load):
+    config = load(
+        """
+        input_data: 42
+        generation: {top_k: 5, num_beams: 1}
+        model: {model_config: {top_k: 1, do_sample: True, max_decode_length: 64, eos_token_id: 2}}
+        """,
+        {"generation.top_p": 0.5},
+    )
+    given = config.generation_config.model_dump(exclude_none=True)
+    assert given == {"top_k": 5, "top_p": 0.5, "do_sample": True, "max_length": 64, "eos_token_id": (2,)}
+    assert config.predict_data == "42"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("generation: {num_beams: 4}", "job.yaml:1: generation_config.num_beams: only 1 is supported"),
+        ("generation: {top_k: 1}\ngeneration_config: {top_p: 1}", "another name for generation_config"),
+        ("model: {model_config: {top_p: 2}}", "job.yaml:1: model.model_config.top_p: must be less"),
+        ("run_mode: eval", "expected one of predict, chat, preprocess, finetune, train"),
+        ("adapter_id: a", "adapter_id: not supported\n  fix: name one adapter's folder in adapter_dir"),
+    ],
+)
+def test_what_we_do_not_do_is_refused_by_name(refusal, text, expected):
+    assert expected in refusal(text)
+
+
+def test_model_keys_may_repeat_config_json(load):
+    config = load("model: {model_config: {num_layers: 2, rotary_base: 1e4, add_qkv_bias: False, rope_scaling: null}}")
+    refuse_model_changes(config, TINY)
+    refuse_model_changes(config, TINY | {"rope_theta": None, "rope_parameters": {"rope_theta": 10000}})
+    with pytest.raises(InputError, match="rotary_base"):
+        refuse_model_changes(config, TINY | {"rope_theta": None, "rope_parameters": {"rope_theta": 1e6}})
+
+
+@pytest.mark.parametrize(
+    "setting",
+    ["num_layers: 1", "rope_theta: 5", "rope_scaling: {factor: 4}", "add_qkv_bias: True", "pet_config: {a: 1}"],
+)
+def test_model_keys_may_not_change_the_model_on_a_cpu(load, setting):
+    with pytest.raises(InputError, match=rf"job.yaml:1: model.model_config.{setting.split(':')[0]}: .*config.json"):
+        refuse_model_changes(load(f"model: {{model_config: {{{setting}}}}}"), TINY)

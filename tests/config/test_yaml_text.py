@@ -1,0 +1,116 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from launcher import InputError, load_config
+from tests.commands import COMMAND, environment
+
+CLEAN = "seed: 3\nsystem_prompt: |\n  你好\n  there\ncpu:\n  threads: 2\n"
+
+
+@pytest.mark.parametrize("text", ["\ufeff" + CLEAN, CLEAN.replace("\n", "\r\n"), f"# title\n\n---\n{CLEAN}\n\n"])
+def test_a_file_reads_the_same_however_it_was_saved(load, text):
+    assert load(text.encode()).to_dict() == {"seed": 3, "system_prompt": "你好\nthere\n", "cpu": {"threads": 2}}
+
+
+@pytest.mark.parametrize("word", ["007", "1.10", "yes", "1e5", "12:30", "2025-07-26"])
+def test_text_keys_keep_unquoted_text_as_written(load, word):
+    config = load(f"output_dir: {word}\nsystem_prompt: {word}\npredict_data: [{word}]\ncluster:\n  env:\n    A: {word}")
+    assert [config.output_dir, config.system_prompt, *config.predict_data, config.cluster.env["A"]] == [word] * 4
+
+
+def test_other_keys_get_numbers_and_booleans(load):
+    config = load("chat_template_kwargs: {a: 1e-5, b: 010, c: off, d: '1', e: !!float 2e3, f: !!str 1, g: None}")
+    assert config.chat_template_kwargs == {"a": 1e-5, "b": 10, "c": False, "d": "1", "e": 2000, "f": "1", "g": None}
+
+
+def test_choices_take_any_letter_case(load):
+    assert load("context: {device_target: cpu}\ncpu: {quantization: None}").context.device_target == "CPU"
+
+
+def test_merge_keys_fill_in_what_a_mapping_leaves_out(load):
+    config = load("trainer: {a: &a {x: 1, y: 1}, b: &b {y: 2, z: 2}}\nchat_template_kwargs: {<<: [*a, *b], x: 3}")
+    assert config.chat_template_kwargs == {"x": 3, "y": 1, "z": 2}
+
+
+def test_every_duplicate_key_is_refused(refusal):
+    message = refusal("seed: 1\ncpu:\n  threads: 1\n  threads: 2\nseed: 2")
+    assert "job.yaml:4: cpu.threads is already set on line 3" in message
+    assert "job.yaml:5: seed is already set on line 1" in message
+
+
+def test_the_indentation_in_mindformers_documentation_gets_its_line_and_fix(refusal):
+    message = refusal("""
+        train_dataset:
+            data_loader:
+                handler:
+                    - type: AlpacaInsturctDataHandler
+                    trust_remote_code: False
+    """)
+    assert message.startswith("job.yaml:5: not valid YAML")
+    assert "line up with `type` above, with 2 more spaces" in message
+
+
+@pytest.mark.parametrize(
+    ("text", "start", "advice"),
+    [
+        (b"", "job.yaml: the config is empty", "mindlaunch init"),
+        (b"# only a comment\n", "job.yaml: the config is empty", "mindlaunch init"),
+        (b"- a\n- b\n", "job.yaml: expected lines of", "mindlaunch init"),
+        ("seed: 1".encode("utf-16"), "job.yaml: not UTF-8", "save the file as UTF-8"),
+        ("system_prompt: 你好".encode("gbk"), "job.yaml: not UTF-8", "save the file as UTF-8"),
+        ("system_prompt: 你好\nseed: \0".encode(), "job.yaml:2: holds the control character U+0000", "remove it"),
+        (b"seed: 1\nsystem_prompt: 'cut\n\n off", "job.yaml:2:", "close the quote"),
+        (b"seed: 1\npredict_data: [a,\n  b", "job.yaml:2:", "close the bracket"),
+        (b"cpu:\n\tthreads: 1\n", "job.yaml:2:", "not tabs"),
+        ("seed: 1\nrun_mode：chat\nuse_fast: True\n".encode(), "job.yaml:2:", "ASCII colon"),
+        (b"seed: 1\nrun_mode:chat\nuse_fast: True\n", "job.yaml:2:", "and a space"),
+        (b'seed: 1\noutput_dir: "C:\\data"\n', "job.yaml:2:", "single quotes"),
+        (b"seed: 1\npredict_data: Question: why?\n", "job.yaml:2:", "put quotes around"),
+        (b"seed: *other\n", "job.yaml:1:", "define the &anchor"),
+        (b"seed: 1\n---\nseed: 2\n", "job.yaml:2:", "one document"),
+        (b"seed: !!python/name:int ''\n", "job.yaml:1: the tag !!python/name:int", "remove it"),
+        (b"predict_data: {{ question }}\n", "job.yaml:1: a key must be a name", "put quotes around"),
+    ],
+)
+def test_a_broken_file_gets_its_line_and_a_fix(refusal, text, start, advice):
+    message = refusal(text)
+    assert message.startswith(start)
+    assert advice in message
+
+
+@pytest.mark.parametrize("path", [".", os.devnull])
+def test_what_is_not_a_file_is_refused(path):
+    with pytest.raises(InputError, match="not a file"):
+        load_config(path)
+
+
+def doubling(line):
+    return "trainer:\n  k0: &k0 {a: b}\n" + "".join(f"  k{n + 1}: &k{n + 1} {line.format(n)}\n" for n in range(28))
+
+
+OVERSIZED = {
+    "huge": ("seed: 1\n" + "#" * 1_000_000, "larger than 1,000,000 bytes"),
+    "many values": ("predict_data: [" + "a," * 30_000 + "]", "more than 20,000 values"),
+    "deep": ("predict_data: " + "[" * 400_000, "nested more than 32 levels"),
+    "aliases": (doubling("[*k{0}, *k{0}]"), "counting each alias in full"),
+    "merges": (doubling("{{<<: [*k{0}, *k{0}]}}"), "counting each alias in full"),
+    "long aliases": (f"system_prompt: &a {'x' * 100_000}\npredict_data: [{'*a,' * 9_000}]", "counting each alias"),
+    "own alias": ("trainer: &a {b: *a}", "alias of its own anchor"),
+    "own merge": ("trainer: &a {<<: *a}", "alias of its own anchor"),
+    "references": (doubling("'${{trainer.k{0}}}${{trainer.k{0}}}'"), "more than 20,000 characters"),
+}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a limit on memory")
+@pytest.mark.parametrize("name", OVERSIZED)
+def test_an_oversized_config_is_refused_within_a_cap_on_memory_and_time(write, name):
+    text, cause = OVERSIZED[name]
+    capped = ["sh", "-c", 'ulimit -v 500000 && ulimit -t 10 && exec "$@"', "sh", *COMMAND]
+    result = subprocess.run(
+        [*capped, "run", "--config", write(text)], env=environment(), capture_output=True, text=True
+    )
+    assert result.returncode == 2
+    assert cause in result.stderr
