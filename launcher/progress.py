@@ -61,5 +61,8 @@ class _Lines:
         if now - self.reported >= SECONDS_BETWEEN_LINES:
             self.reported = now
             amount = f"{self.done:,}" + (f" of {self.total:,}" if self.total else "")
-            elapsed = timedelta(seconds=round(now - self.started))
-            log.info("%s: %s in %s%s", self.description, amount, elapsed, self.note and f", {self.note}")
+            seconds = now - self.started
+            parts = [f"{amount} in {timedelta(seconds=round(seconds))}", self.note]
+            if self.total and 0 < self.done < self.total:
+                parts.insert(1, f"{timedelta(seconds=round(seconds * (self.total / self.done - 1)))} left")
+            log.info("%s: %s", self.description, ", ".join(filter(None, parts)))

@@ -20,7 +20,7 @@ def test_a_log_gets_a_plain_line_now_and_then(caplog, monkeypatch):
         bar.advance(500)
     [line] = caplog.messages
     assert line.startswith("rows: 1,500 of 3,000 in 0:")
-    assert line.endswith(", loss 2.5")
+    assert line.endswith(" left, loss 2.5")
 
 
 def test_a_terminal_gets_a_bar_and_answers_stay_on_standard_output(caplog, capsys, monkeypatch):
