@@ -55,15 +55,14 @@ class Settings:
             given.pop("max_new_tokens", None)
         if given.get("num_return_sequences", 1) > MAX_SAMPLES:
             raise InputError(f"must be at most {MAX_SAMPLES}", "num_return_sequences")
-        shaping = [key for key in SAMPLING_KEYS if layer.get(key)]
+        shaping = [key for key in SAMPLING_KEYS if layer.get(key, 0) not in (0, 1)]
         # Whoever asks for a temperature means to sample, unless they say otherwise in the same place.
-        if shaping and "do_sample" not in layer:
+        if (shaping or layer.get("temperature")) and "do_sample" not in layer:
             given["do_sample"] = True
         settings = replace(self, given=given)
         if settings.is_greedy:
-            unused = [key for key in shaping if layer[key] not in (1, SAMPLING_KEYS[key])]
-            if unused:
-                _warn_once(f"greedy decoding does not use {', '.join(unused)}: set do_sample: True to sample")
+            if shaping:
+                _warn_once(f"{', '.join(shaping)}: no effect, since do_sample: False or temperature: 0 means greedy")
             if layer.get("num_return_sequences", 1) > 1:
                 _warn_once("greedy decoding gives the same answer every time: set do_sample: True for different ones")
         return settings

@@ -46,7 +46,7 @@ class ChatFormat:
         self._wraps_text = bool(own_template) or (asks_for_chat and config.apply_chat_template is not False)
 
         template = _template(own_template or PLAIN, self.encoder, config)
-        control = _control_tokens(self.encoder, template)
+        control = control_tokens(self.encoder, template)
         self._guarded = Phrases(control - _allowed(self.encoder, config))
         eos_first = sorted(stop_ids, key=lambda number: (number != tokenizer.eos_token_id, number))
         stop_tokens = [self.encoder.added[number] for number in eos_first if number in self.encoder.added]
@@ -77,7 +77,11 @@ class ChatFormat:
     @cached_property
     def end_ids(self) -> frozenset[int]:
         """The token that ends an answer in this format. A base model's config files often do not list it."""
-        return frozenset(number for number, token in self.encoder.added.items() if token == self._turns.ending[0])
+        try:
+            end, _ = self._turns.ending
+        except InputError:  # a template may refuse the trial exchange and still take the user's prompts
+            return frozenset()
+        return frozenset(number for number, token in self.encoder.added.items() if token == end)
 
     def training_samples(self, conversations: Sequence[Conversation]) -> list[list[Sample] | InputError]:
         """For each conversation its samples, or why it has none. Give this many conversations at a time.
@@ -182,7 +186,7 @@ def _template(source: Any, encoder: Encoder, config: Config) -> Template:
     return template
 
 
-def _control_tokens(encoder: Encoder, template: Template) -> set[str]:
+def control_tokens(encoder: Encoder, template: Template) -> set[str]:
     """Tokens that steer the model. The special flag is not enough: DeepSeek's roles and Qwen's tool tags lack it."""
     return {
         token

@@ -9,6 +9,7 @@ from launcher.errors import InputError, suggest
 THINK, END_THINK = "<think>", "</think>"
 MAX_JSON_DEPTH = 64
 TURN_COLUMNS = ("messages", "conversations", "conversation")
+TEXT_PARTS = ("text", "input_text", "output_text")
 ROLES = {
     "system": "system",
     "developer": "system",
@@ -175,9 +176,9 @@ def _answer(text: str) -> Message:
 
 
 def _is_parts(body: object) -> bool:
-    return (
-        bool(body) and isinstance(body, list) and all(isinstance(p, Mapping) and "type" in p and _part(p) for p in body)
-    )
+    """Whether a tool's result is a list of typed parts, rather than data that happens to be a list."""
+    kinds = (*TEXT_PARTS, "image", "image_url")
+    return isinstance(body, list) and any(isinstance(part, Mapping) and part.get("type") in kinds for part in body)
 
 
 def _part(part: Mapping[str, Any]) -> Any:
@@ -190,7 +191,7 @@ def _parts(parts: Sequence[Any]) -> tuple[str, str, tuple[ToolCall, ...]]:
     for item in parts:
         part = item if isinstance(item, Mapping) else {"type": "text", "text": item}
         kind = part.get("type")
-        if kind not in ("text", "input_text", "output_text", "reasoning", "thinking", "tool_call"):
+        if kind not in (*TEXT_PARTS, "reasoning", "thinking", "tool_call"):
             raise InputError(f"a part of type {kind!r:.60} cannot be given to a text model", fix="remove that part")
         if kind == "tool_call":
             calls += _tool_calls(_part(part) or part)

@@ -39,7 +39,8 @@ class Stencils:
         """The same as the function that this was given."""
         if conversation.tools or len(conversation.messages) > MAX_MESSAGES:
             return self._render(conversation)
-        parts, words = [], []
+        parts = []
+        words: list[str] = []
         for role, content, reasoning, calls, call_id, trained in conversation.messages:
             core = content.strip()
             if calls or call_id or not core or self._is_significant(content):

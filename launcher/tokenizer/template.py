@@ -84,7 +84,9 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, 
 def _sought(node: nodes.Node) -> Iterator[str]:
     """Every string constant but those that are plainly just printed, used as a key, or stripped as white space."""
     method = node.node.attr if isinstance(node, nodes.Call) and isinstance(node.node, nodes.Getattr) else None
-    is_inert = isinstance(node, nodes.Output | nodes.Add | nodes.Concat | nodes.Getitem) or method in ("get", "join")
+    function = node.node.name if isinstance(node, nodes.Call) and isinstance(node.node, nodes.Name) else None
+    is_inert = isinstance(node, nodes.Output | nodes.Add | nodes.Concat | nodes.Getitem)
+    is_inert |= method in ("get", "join") or function in ("raise_exception", "strftime_now")
     for child in node.iter_child_nodes():
         if not isinstance(child, nodes.Const):
             yield from _sought(child)

@@ -40,7 +40,8 @@ class Turns:
     def pairs(self, conversation: Conversation) -> list[str]:
         """Prompt, answer, prompt, answer and so on: a pair for each answer that is trained."""
         self._refuse_omissions(conversation, for_training=True)
-        texts, characters = [], 0
+        texts: list[str] = []
+        characters = 0
         for _, prompt, answer in self._answers(conversation):
             texts += prompt, answer
             characters += len(prompt)

@@ -1,0 +1,72 @@
+import json
+
+import pytest
+
+from launcher.engine.types import Sampling
+from launcher.errors import InputError
+from launcher.llm import Query
+from tests.llm.scripted import saying
+from tests.models import write_model, write_tokenizer
+
+SAMPLED = {"do_sample": True, "temperature": 0.6, "top_k": 20, "max_length": 20, "transformers_version": "4.51.0"}
+
+
+@pytest.fixture
+def shipping(tmp_path):
+    def shipping(generation_config):
+        (tmp_path / "generation_config.json").write_text(json.dumps(generation_config))
+        return write_model(write_tokenizer(tmp_path))
+
+    return shipping
+
+
+@pytest.mark.parametrize(
+    ("model", "job", "call", "expected"),
+    [
+        ({}, {}, {}, {}),
+        (SAMPLED, {}, {}, {"temperature": 0.6, "top_k": 20}),
+        (SAMPLED, {"top_k": 5, "top_p": 0.5}, {"top_p": 0.9}, {"temperature": 0.6, "top_k": 5, "top_p": 0.9}),
+        (SAMPLED, {"do_sample": False}, {}, {}),
+        (SAMPLED, {}, {"temperature": 0}, {}),
+        ({"temperature": 0.6, "top_k": -1}, {}, {}, {}),
+        ({}, {"top_k": 1, "top_p": 1.0}, {}, {}),
+        ({}, {"do_sample": False}, {"temperature": 0.7}, {"temperature": 0.7}),
+        ({}, {"min_p": 0.1}, {}, {"temperature": 1.0, "min_p": 0.1}),
+        (
+            {"repetition_penalty": 1.1},
+            {"presence_penalty": 1.5},
+            {},
+            {"repetition_penalty": 1.1, "presence_penalty": 1.5},
+        ),
+        ({"max_new_tokens": 7}, {}, {}, {"max_new_tokens": 7}),
+        ({"max_new_tokens": 7}, {"max_length": 30}, {}, {"max_new_tokens": 29}),
+        ({}, {"max_length": 30, "max_new_tokens": 50}, {}, {"max_new_tokens": 50}),
+        ({"eos_token_id": [0, 2]}, {"eos_token_id": 9}, {}, {"stop_ids": {0, 2, 9}}),
+    ],
+)
+def test_the_job_lies_over_the_model_and_the_call_over_the_job(shipping, model, job, call, expected):
+    llm = saying(shipping(model), generation_config=job)
+    llm.generate([[5]], **call)
+    assert llm.backend.submitted[0].sampling == Sampling(**{"max_new_tokens": 99, "stop_ids": {2}} | expected)
+
+
+def test_a_setting_that_greedy_decoding_ignores_is_named(tiny_model, caplog):
+    saying(tiny_model, generation_config={"do_sample": False, "top_k": 7, "min_p": 0.3})
+    assert "top_k, min_p: no effect" in caplog.text
+
+
+def test_a_bad_value_in_the_models_file_names_the_file(shipping):
+    with pytest.raises(InputError, match=r"generation_config\.json: top_p"):
+        saying(shipping({"top_p": 7}))
+
+
+def test_a_seed_follows_the_request_and_not_its_position(tiny_model):
+    def seeds(queries, seed=0):
+        llm = saying(tiny_model, seed=seed, generation_config={"do_sample": True, "num_return_sequences": 2})
+        assert all(len(completions) == 2 for _, completions in llm.complete(queries))
+        return [request.seed for request in llm.backend.submitted]
+
+    different = [Query("a"), Query("b"), Query("a", id=1), Query("a", id="1"), Query("a", settings={"seed": 1})]
+    assert len(set(seeds(different))) == 10
+    assert seeds([Query("b"), Query("a", tag="any")])[2:] == seeds([Query("a")])
+    assert seeds([Query("a")], seed=1) == seeds(different)[-2:]
