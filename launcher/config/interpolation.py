@@ -5,7 +5,8 @@ from copy import deepcopy
 from typing import Any
 
 from launcher.config.document import Document, Key, lookup, walk
-from launcher.config.keys import PROMPT_KEYS
+from launcher.config.keys import PROMPT_KEYS, typed
+from launcher.config.scalars import Unquoted
 from launcher.errors import InputError
 
 LITERAL_KEYS = PROMPT_KEYS | {
@@ -47,6 +48,8 @@ def interpolate(document: Document, *, to_save: bool = False) -> tuple[dict[str,
             value = _store(scope, key, written[key])[key[-1]]
             if OmegaConf.is_config(value):
                 value = OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+            elif isinstance(value, str) and re.fullmatch(r"\$\{oc\.env:.*\}", written[key]):
+                value = typed(Unquoted(value), key)
             if len(str(value)) > MAX_CHARACTERS:
                 raise InputError(f"expands to more than {MAX_CHARACTERS:,} characters")
         except (InterpolationToMissingValueError, MissingMandatoryValue):

@@ -73,18 +73,21 @@ def typed(value: Any, key: Key = ()) -> Any:
         return {str(name): typed(child, (*key, name)) for name, child in value.items()}
     if isinstance(value, list | tuple):
         return [typed(child, (*key, index)) for index, child in enumerate(value)]
-    if isinstance(value, Unquoted):
-        return _typed_text(str(value), key)
+    if isinstance(value, str):
+        return _typed_text(value, key)
     if hasattr(value, "tolist"):  # NumPy's numbers and arrays
         return value.tolist()
     return fspath(value) if isinstance(value, PathLike) else value
 
 
-def _typed_text(text: str, key: Key) -> Any:
+def _typed_text(written: str, key: Key) -> Any:
+    kinds = types_at(key) + types_at((*key, 0))  # a list may be written as its only item
+    text, may_be_text = str(written), not kinds or str in kinds or Any in kinds
+    if may_be_text and not isinstance(written, Unquoted):
+        return text
     value = guess(text)
     if key[0] in PROMPT_KEYS and (len(key) <= 2 or key[-1] == "content"):
         return None if text in ("", "~", "null") else text
-    kinds = types_at(key) + types_at((*key, 0))  # a list may be written as its only item
     for choice in choices(kinds):
         if str(choice).lower() == text.lower():
             return choice

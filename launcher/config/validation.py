@@ -32,13 +32,13 @@ EXPECTED = {
 
 def build_config(document: Document) -> Config:
     given, problems = interpolate(document)
-    values = deepcopy(given)
-    for key, value in list(walk(values))[1:]:
+    for key, value in list(walk(given))[1:]:
         kinds = types_at(key)
         if value is None and kinds and not {NoneType, Any} & set(kinds) and isinstance(key[-1], str):
-            del lookup(values, key[:-1])[key[-1]]  # a key with nothing after it keeps its default
+            del lookup(given, key[:-1])[key[-1]]  # a key with nothing after it keeps its default
         elif isinstance(value, bool) and {int, float} & set(kinds) and not {bool, str} & set(kinds):
             problems[key] = InputError(f"expected a number, not {value}", document.where(key))
+    values = deepcopy(given)
     values.setdefault("use_legacy", any(lookup(values, key) is not ABSENT for key in mindformers.LEGACY_SIGNS))
     moved = _adopt_generation_keys(values, document, problems)
     ascend_only = _set_aside_mindformers_keys(values, document, problems)

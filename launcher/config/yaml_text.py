@@ -150,6 +150,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, source: str, text: str) -> InputE
         fix += f", with {item.end() - indent} more spaces" if indent < item.end() else ""
     else:
         signs = {
+            "remove the ``` lines of Markdown": line.startswith("```"),
+            "replace the no-break or full-width spaces with ordinary ones": re.search("[\xa0\u3000]", above + line),
             "indent with spaces, not tabs": line[indent : indent + 1] == "\t",
             "write an ASCII colon and a space after the key": re.match(r" *[\w.]+(：|:\S| *=)", line),
             "put text with backslashes in single quotes": "escape" in problem or "hexdecimal" in problem,

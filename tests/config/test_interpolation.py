@@ -28,6 +28,12 @@ def test_secrets_are_used_but_never_saved(load, monkeypatch):
     assert load(config.to_yaml()) == config
 
 
+def test_a_variable_takes_the_type_of_its_key(load, monkeypatch):
+    monkeypatch.setenv("CARDS", "08")
+    config = load("output_dir: ${oc.env:CARDS}\nparallel_config:\n  model_parallel: ${oc.env:CARDS}")
+    assert config.to_dict() == {"output_dir": "08", "parallel_config": {"model_parallel": 8}}
+
+
 def test_secrets_stay_out_of_messages(refusal, monkeypatch):
     monkeypatch.setenv("SECRET", "hunter2")
     message = refusal("seed: ${oc.env:SECRET}\nrun_mode: ${oc.env:SECRET}")

@@ -30,6 +30,10 @@ def test_choices_take_any_letter_case(load):
     assert load("context: {device_target: cpu}\ncpu: {quantization: None}").context.device_target == "CPU"
 
 
+def test_quoted_numbers_and_booleans_are_handed_on_as_such(load):
+    assert load("seed: '3'\nuse_fast: 'False'").to_dict() == {"seed": 3, "use_fast": False}
+
+
 def test_merge_keys_fill_in_what_a_mapping_leaves_out(load):
     config = load("trainer: {a: &a {x: 1, y: 1}, b: &b {y: 2, z: 2}}\nchat_template_kwargs: {<<: [*a, *b], x: 3}")
     assert config.chat_template_kwargs == {"x": 3, "y": 1, "z": 2}
@@ -69,6 +73,8 @@ def test_the_indentation_in_mindformers_documentation_gets_its_line_and_fix(refu
         (b"seed: 1\nrun_mode:chat\nuse_fast: True\n", "job.yaml:2:", "and a space"),
         (b'seed: 1\noutput_dir: "C:\\data"\n', "job.yaml:2:", "single quotes"),
         (b"seed: 1\npredict_data: Question: why?\n", "job.yaml:2:", "put quotes around"),
+        (b"```yaml\nseed: 1\n```\n", "job.yaml:1:", "Markdown"),
+        ("seed: 1\nrun_mode:\xa0chat\nuse_fast: True\n".encode(), "job.yaml:2:", "no-break"),
         (b"seed: *other\n", "job.yaml:1:", "define the &anchor"),
         (b"seed: 1\n---\nseed: 2\n", "job.yaml:2:", "one document"),
         (b"seed: !!python/name:int ''\n", "job.yaml:1: the tag !!python/name:int", "remove it"),
