@@ -17,7 +17,16 @@ JOB_KEYS = {
     "predict": {"generation_config", "predict_data", "save_file", "save_token_ids"},
     "chat": {"generation_config"},
     "preprocess": {"train_dataset", "preprocess"},
-    "finetune": {"train_dataset", "preprocess", "lora", "finetune", "runner_config", "optimizer", "lr_schedule"},
+    "finetune": {
+        "train_dataset",
+        "preprocess",
+        "lora",
+        "finetune",
+        "runner_config",
+        "optimizer",
+        "lr_schedule",
+        "runner_wrapper",
+    },
 }
 
 

@@ -22,6 +22,8 @@ _KEYS = {
         save_graphs save_graphs_path train_precision_sync variable_memory_max_size
     """,
     "model": "arch",
+    "runner_config": "num_classes sink_mode sink_size",
+    "optimizer": "swap use_fused",
     "generation_config": "bos_token_id pad_token_id use_past",
     "model.model_config": """
         activation_func add_bias_linear add_mlp_fc1_bias_linear add_mlp_fc2_bias_linear add_qkv_bias

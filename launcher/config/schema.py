@@ -20,6 +20,7 @@ from launcher.config.cluster import Cluster
 from launcher.config.data import Preprocess, TrainDataset
 from launcher.config.document import Document, lookup
 from launcher.config.section import OneOrMore, PathText, Section
+from launcher.config.training import Finetune, Lora, LrSchedule, Optimizer, RunnerConfig, RunnerWrapper
 from launcher.config.yaml_text import write_tree
 
 Text = Annotated[str, Field(min_length=1)]
@@ -158,6 +159,12 @@ class Config(Section):
 
     train_dataset: TrainDataset | None = None
     preprocess: Preprocess = Field(default_factory=Preprocess)
+    lora: Lora | None = None
+    runner_config: RunnerConfig = Field(default_factory=RunnerConfig)
+    optimizer: Optimizer = Field(default_factory=Optimizer)
+    lr_schedule: LrSchedule = Field(default_factory=LrSchedule)
+    runner_wrapper: RunnerWrapper = Field(default_factory=RunnerWrapper)
+    finetune: Finetune = Field(default_factory=Finetune)
     cluster: Cluster = Field(default_factory=Cluster)
 
     _document: Document | None = PrivateAttr(None)
@@ -212,7 +219,7 @@ class Config(Section):
             names.append("context.device_id")
         if self.train_dataset and self.run_mode not in ("predict", "chat"):
             names += self.train_dataset.ascend_only()
-        return names
+        return names + [f"runner_wrapper.{name}" for name in self.runner_wrapper.model_extra or ()]
 
     @property
     def tokenizer_settings(self) -> dict[str, Any] | None:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from threading import Lock
 
 import mindspore
@@ -9,12 +10,15 @@ import numpy as np
 
 from launcher.backends.cpu.decoder import Decoder
 from launcher.backends.cpu.plan import Plan
+from launcher.checkpoint.adapter import Adapter, Merged
 from launcher.checkpoint.folder import model_folder, weights_path
 from launcher.checkpoint.spec import ModelSpec
 from launcher.checkpoint.weights import Weights
 from launcher.config import Config
+from launcher.config.model_keys import refuse_model_changes
 from launcher.engine.batch import Batch, Span
 from launcher.engine.engine import Engine
+from launcher.files import read_json
 
 log = logging.getLogger(__name__)
 
@@ -37,13 +41,16 @@ class CpuModel:
 
 def load(config: Config, vocab_limit: int | None = None) -> Engine:
     """An engine for the config's model. Ids from `vocab_limit` on, which have no text, are never chosen."""
-    spec = ModelSpec.read(model_folder(config))
+    folder = model_folder(config)
+    spec = ModelSpec.read(folder)
+    refuse_model_changes(config, read_json(folder / "config.json"))
     weights = Weights(weights_path(config))
     weights.check(spec)
     plan = Plan.make(config, spec, weights)
     mindspore.set_context(mode=mindspore.PYNATIVE_MODE)
     build = _with_kernels if config.cpu.kernels == "numba" else _with_stock_operators
-    return Engine(build(spec, weights, plan), plan.limits, vocab_limit)
+    adapted = Merged(weights, Adapter.read(Path(config.adapter_dir), spec)) if config.adapter_dir else weights
+    return Engine(build(spec, adapted, plan), plan.limits, vocab_limit)
 
 
 def _with_kernels(spec: ModelSpec, weights: Mapping[str, np.ndarray], plan: Plan) -> CpuModel:
