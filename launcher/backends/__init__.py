@@ -15,6 +15,8 @@ def choose_device(config: Config) -> str:
     obstacle = None if target == "CPU" else host.obstacle()
     if target != "CPU" and obstacle is None:
         log.info("device: Ascend")
+        if "cpu" in config.to_dict():
+            log.info("not used on Ascend: cpu")
         return "Ascend"
     if target == "Ascend" and obstacle is not None:
         raise obstacle
@@ -42,7 +44,9 @@ def workers_per_replica(config: Config) -> int:
     """
     if config.context.device_target == "CPU" or host.obstacle() is not None:
         return 1
-    return int(config.to_dict().get("parallel_config", {}).get("model_parallel", 1))
+    from launcher.backends.ascend.parallel import Degrees
+
+    return Degrees.read(config).model_parallel
 
 
 def serve_as_scheduler(config: Config) -> None:

@@ -1,14 +1,183 @@
 """Everything that can be found wrong with a job short of loading its weights."""
 
-from launcher.checkpoint.folder import model_folder
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, version
+from math import prod
+from pathlib import Path
+
+from launcher.backends.ascend import host
+from launcher.backends.ascend.inference_plan import InferencePlan
+from launcher.backends.ascend.memory import estimate_memory
+from launcher.backends.ascend.model import Model
+from launcher.backends.ascend.staging import own_checkpoint, read_adapter
+from launcher.backends.ascend.training_plan import TrainingPlan
+from launcher.backends.cpu.plan import Plan as CpuPlan
+from launcher.checkpoint.folder import model_folder, weights_path
+from launcher.checkpoint.spec import ModelSpec
+from launcher.checkpoint.weights import Weights
+from launcher.cluster.workers import Worker
 from launcher.config import Config
-from launcher.errors import InputError
+from launcher.config.model_keys import refuse_model_changes
+from launcher.data import handover
+from launcher.data.prompts import Prompts
+from launcher.errors import InputError, raise_together
+from launcher.files import read_json
+
+PACKAGES = ("mindspore", "mindformers", "transformers")
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    result: str | InputError
+    """What was found, or what is wrong."""
 
 
 def find_problems(config: Config) -> list[InputError]:
-    """Every problem with the job. It needs no card, and imports neither MindSpore nor MindFormers."""
-    try:
-        model_folder(config)
-    except InputError as problem:
-        return [problem]
-    return []
+    """Every reason not to start the job. It imports neither MindSpore nor MindFormers."""
+    problems = [finding.result for finding in examine(config) if isinstance(finding.result, InputError)]
+    runs_here = device_of(config) == "Ascend" and config.cluster.scheduler == "local"
+    if runs_here and (obstacle := host.obstacle()) and str(obstacle) not in map(str, problems):
+        problems.append(obstacle)
+    return problems
+
+
+def device_of(config: Config) -> str | None:
+    """The device that the job would use, whether or not this machine has it. Preprocessing needs none."""
+    if config.run_mode == "preprocess":
+        return None
+    if config.context.device_target == "auto":
+        return "CPU" if host.obstacle() else "Ascend"
+    return config.context.device_target
+
+
+def examine(config: Config) -> Iterator[Finding]:
+    """The same findings come with a card and without. A fault that several checks meet is given once."""
+    device, seen = device_of(config), set()
+    checks: dict[str, Callable[[Config], str]] = {"packages": _packages}
+    if device == "CPU":
+        checks |= {"model": _cpu_model, "weights": _cpu_weights, "memory": _cpu_memory}
+    elif device == "Ascend":
+        checks |= {"model": _ascend_model, "weights": _ascend_weights, "cards": _cards, "memory": _ascend_memory}
+    if config.run_mode in ("predict", "chat"):
+        checks["tokenizer"] = _tokenizer
+    if config.run_mode != "chat":
+        checks["rows"] = _prompts if config.run_mode == "predict" else _training_rows
+    for subject, check in checks.items():
+        try:
+            yield Finding(subject, check(config))
+        except InputError as problem:
+            if str(problem) not in seen:
+                seen.add(str(problem))
+                yield Finding(subject, problem)
+
+
+def _packages(config: Config) -> str:
+    # Workers that run under another interpreter or in a container have packages of their own.
+    is_here = config.cluster.scheduler != "kubernetes" and not config.cluster.python
+    if device_of(config) == "Ascend" and is_here and (problem := host.package_problem()):
+        raise problem
+    found = []
+    for name in PACKAGES:
+        try:
+            found.append(f"{name} {version(name)}")
+        except PackageNotFoundError:
+            found.append(f"no {name}")
+    return ", ".join(found)
+
+
+def _cpu_model(config: Config) -> str:
+    folder = model_folder(config)
+    spec = ModelSpec.read(folder)
+    refuse_model_changes(config, read_json(folder / "config.json"))
+    return _summary(spec.family, spec.tensor_shapes(), spec.context_length)
+
+
+def _cpu_weights(config: Config) -> str:
+    spec, weights = ModelSpec.read(model_folder(config)), Weights(weights_path(config))
+    weights.check(spec)
+    if config.adapter_dir:
+        from launcher.checkpoint.adapter import Adapter
+
+        Adapter.read(Path(config.adapter_dir).expanduser(), spec)
+    return f"{len(weights)} tensors fit config.json"
+
+
+def _cpu_memory(config: Config) -> str:
+    spec, weights = ModelSpec.read(model_folder(config)), Weights(weights_path(config))
+    weights.check(spec)
+    if config.cluster.scheduler != "local":
+        return "not checked: the job runs on other machines"
+    plan = CpuPlan.make(config, spec, weights)
+    return f"the weights fit in {plan.storage}, with room for a context of {plan.limits.context_length:,}"
+
+
+def _ascend_model(config: Config) -> str:
+    model = Model.read(config)
+    if config.use_legacy:
+        return f"legacy, from {model.settings['type']}"
+    return _summary(model.family, model.shapes, model.context_length)
+
+
+def _ascend_weights(config: Config) -> str:
+    model = Model.read(config)
+    weights = model.open_weights(config)
+    read_adapter(config, model)
+    if weights:
+        return f"{len(weights)} tensors fit config.json"
+    own = own_checkpoint(config)
+    return f"not checked: only MindFormers reads {own}" if own else "none, so training starts from random numbers"
+
+
+def _cards(config: Config) -> str:
+    degrees = _ascend_plan(config).degrees
+    return f"{degrees.data_parallel} x {degrees.cards_per_replica} (replicas x cards for each)"
+
+
+def _ascend_memory(config: Config) -> str:
+    estimate = estimate_memory(_ascend_plan(config))
+    if estimate is None:
+        return "not estimated for a legacy model"
+    estimate.check()
+    return f"each card needs {estimate}"
+
+
+def _ascend_plan(config: Config) -> InferencePlan | TrainingPlan:
+    plan = InferencePlan if config.run_mode in ("predict", "chat") else TrainingPlan
+    return plan.make(
+        config, max(config.cluster.nodes * config.cluster.workers_per_node, Worker.from_environment().count)
+    )
+
+
+def _tokenizer(config: Config) -> str:
+    from launcher.llm.inputs import vocabulary_size
+    from launcher.llm.settings import Settings
+    from launcher.tokenizer import build_tokenizer
+    from launcher.tokenizer.chat import ChatFormat
+    from launcher.tokenizer.special import stop_ids
+
+    folder, tokenizer = model_folder(config), build_tokenizer(config)
+    stops = stop_ids(folder, tokenizer)
+    chat = ChatFormat(tokenizer, config, stops)
+    chat.prompt_ids("Hello")
+    vocabulary_size(chat.encoder, folder)
+    Settings.of_job(config, folder)
+    return f"{len(tokenizer):,} tokens, and answers stop at {', '.join(map(str, sorted(stops)))}"
+
+
+def _prompts(config: Config) -> str:
+    count = Prompts(config).count()
+    return f"{count:,} prompt{'s' * (count > 1)}"
+
+
+def _training_rows(config: Config) -> str:
+    raise_together(handover.find_problems(config))
+    if config.train_dataset and not config.train_dataset.data_loader.is_ours:
+        return f"not checked: only MindFormers reads those of {config.train_dataset.data_loader.type}"
+    return "the first go through the tokenizer and the handlers"
+
+
+def _summary(family: str, shapes: dict[str, tuple[int, ...]], context_length: int) -> str:
+    parameters = sum(map(prod, shapes.values()))
+    return f"{family}, {parameters / 1e6:,.1f} million parameters, a context of {context_length:,}"

@@ -1,0 +1,166 @@
+"""A job's model as MindFormers must be told of it, or the reason why it would run that model wrongly."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Self
+
+from launcher.backends.ascend import families
+from launcher.backends.ascend.families import Settings, Shapes
+from launcher.checkpoint.folder import model_folder, weights_path
+from launcher.checkpoint.spec import FAMILIES, MAX_LAYERS, ModelSpec
+from launcher.checkpoint.spec import _rope_settings as rope_settings
+from launcher.checkpoint.weights import Weights
+from launcher.config import Config
+from launcher.errors import InputError
+from launcher.files import read_json, write_json
+
+MAX_EXPERTS = 1024
+RESTORE = "restore the model's own config.json"
+# MindFormers' config classes skip these keys or misread them, so what they say is restated under others.
+RESTATED = {"rope_parameters", "rope_scaling", "dtype", "layer_types", "sliding_window", "use_sliding_window"}
+LEGACY_NAMES = {
+    "num_heads": "num_attention_heads",
+    "n_kv_heads": "num_key_value_heads",
+    "multi_query_group_num": "num_key_value_heads",
+    "num_layers": "num_hidden_layers",
+}
+
+
+@dataclass(frozen=True)
+class Model:
+    settings: Settings
+    """A config.json that MindFormers reads correctly, with `model.model_config` laid over it."""
+    context_length: int
+    shapes: Shapes = field(default_factory=dict)
+    """Empty for a legacy model, whose tensors only MindFormers knows."""
+
+    @classmethod
+    def read(cls, config: Config) -> Self:
+        section = config.to_dict().get("model") or {}
+        given = {key: value for key, value in (section.get("model_config") or {}).items() if value is not None}
+        if config.use_legacy:
+            if not (section.get("arch") and given.get("type")):
+                fix = "set use_legacy: False to build the model from its config.json, or add both keys"
+                raise InputError("a legacy model needs model.arch and model.model_config.type", "use_legacy", fix)
+            settings = {LEGACY_NAMES.get(key, key): value for key, value in given.items()}
+            return cls(settings, config.model.settings.seq_length or 2048)
+
+        from_scratch = "model_type" in given and not config.pretrained_model_dir
+        path = Path("model.model_config") if from_scratch else model_folder(config) / "config.json"
+        settings = given if from_scratch else read_json(path) | given
+        if isinstance(settings.get("architectures"), str):
+            settings["architectures"] = [settings["architectures"]]
+        if quantization := settings.get("quantization_config"):
+            raise InputError(f"quantized weights are not supported: {quantization!r:.80}", path, "use bfloat16 weights")
+        family = str(settings.get("model_type"))
+        if family not in FAMILIES and family not in families.LAYERS:
+            fix = f"use one of {', '.join([*FAMILIES, *families.LAYERS])}, or a legacy config"
+            raise InputError(f"model_type {family} is not supported on Ascend", path, fix)
+        try:
+            return cls._dense(settings, path) if family in FAMILIES else cls._other(settings, path)
+        except KeyError as error:
+            raise InputError(f"{error.args[0]} is missing", path, RESTORE) from None
+        except (TypeError, ZeroDivisionError) as error:
+            raise InputError(f"a size is not a positive whole number ({error})", path, RESTORE) from None
+
+    @classmethod
+    def _dense(cls, settings: Settings, path: Path) -> Self:
+        with TemporaryDirectory() as scratch:
+            write_json(Path(scratch, "config.json"), settings)
+            try:
+                spec = ModelSpec.read(Path(scratch))
+            except InputError as error:
+                raise InputError(error.cause, path, error.fix) from None
+        settings = FAMILIES[spec.family].defaults | settings
+        for key in ("attention_bias", "mlp_bias"):
+            if getattr(spec, key) and spec.family != "qwen2":
+                raise InputError(f"MindFormers would leave out the biases of {key}", path, "run this model on a CPU")
+        restated = {
+            "num_key_value_heads": spec.kv_heads,
+            "head_dim": spec.head_dim,
+            "max_position_embeddings": spec.max_position_embeddings,
+            "hidden_act": "silu",
+            "architectures": ["Qwen3ForCausalLM"],
+        }
+        if spec.family != "qwen3":
+            # MindFormers has only a legacy Llama, but Llama and Mistral are Qwen2 without the biases.
+            restated |= {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
+            restated["add_qkv_bias"] = spec.family == "qwen2"
+            settings = {key: value for key, value in settings.items() if key != "attention_bias"}
+        # MindFormers ignores sliding windows, which changes nothing while a text is no longer than the window.
+        context_length = min([spec.context_length, *filter(None, spec.windows)])
+        return cls(_restate(settings | restated, path), context_length, spec.tensor_shapes())
+
+    @classmethod
+    def _other(cls, settings: Settings, path: Path) -> Self:
+        if "num_local_experts" in settings:  # transformers 5 renamed it
+            settings["num_experts"] = settings.pop("num_local_experts")
+        if settings["num_hidden_layers"] > MAX_LAYERS or expert_count(settings) > MAX_EXPERTS:
+            raise InputError(f"more than {MAX_LAYERS} layers or {MAX_EXPERTS} experts", path, RESTORE)
+        ignored = {"mlp_only_layers": [], "decoder_sparse_step": 1, "use_sliding_window": False}
+        for key, neutral in (ignored | {"scoring_func": "sigmoid", "rope_interleave": True}).items():
+            if settings.get(key) not in (None, neutral):
+                raise InputError(f"MindFormers would ignore {key}: {settings[key]}", path, "use another model")
+        return cls(_restate(settings, path), settings["max_position_embeddings"], families.tensor_shapes(settings))
+
+    @property
+    def family(self) -> str:
+        return self.settings.get("model_type", "legacy")
+
+    def tensor_shapes(self) -> Shapes:
+        return dict(self.shapes)
+
+    def open_weights(self, config: Config) -> Weights | None:
+        """The job's Hugging Face weights, checked. None for a checkpoint of MindFormers' own, or for no weights."""
+        if config.use_legacy or not (config.pretrained_model_dir or config.load_checkpoint):
+            return None
+        path, training = weights_path(config), config.run_mode in ("finetune", "train")
+        if training and (is_training_checkpoint(path) or self._starts_from_scratch(config, path)):
+            return None
+        weights = Weights(path)
+        if "embedding.word_embeddings.weight" in weights:
+            if not training and any(".lora_" in name for name in weights):
+                fix = "give the base model, and the adapter in adapter_dir"
+                raise InputError("MindFormers would leave out this checkpoint's LoRA matrices", path, fix)
+            return None
+        # Layers past the last guess further tokens in training. They are optional.
+        first = self.settings["num_hidden_layers"]
+        spare = range(first, first + (self.settings.get("num_nextn_predict_layers") or 0))
+        prefixes = tuple(f"model.layers.{number}." for number in spare)
+        optional = {name: shape for name, shape in weights.shapes.items() if name.startswith(prefixes)}
+        weights.check(replace(self, shapes=self.shapes | optional))
+        return weights
+
+    @staticmethod
+    def _starts_from_scratch(config: Config, path: Path) -> bool:
+        has_weights = any(file.suffix in (".safetensors", ".bin") for file in path.glob("*"))
+        return config.run_mode == "train" and not config.load_checkpoint and not has_weights
+
+
+def expert_count(settings: Settings) -> int:
+    return settings.get("num_experts") or settings.get("n_routed_experts") or 0
+
+
+def is_training_checkpoint(path: Path) -> bool:
+    """Whether MindFormers' trainer wrote this folder, in its older layout or its newer."""
+    return any((path / name).exists() for name in ("rank_0", "common.json", "latest_checkpointed_iteration.txt"))
+
+
+def _restate(settings: Settings, path: Path) -> Settings:
+    """The keys of transformers 4. MindFormers takes a missing `rope_theta` for 10000, whatever `rope_parameters` says."""
+    rope: Any = rope_settings(settings)
+    restated = {key: value for key, value in settings.items() if key not in RESTATED}
+    restated["torch_dtype"] = settings.get("dtype") or settings.get("torch_dtype")
+    restated |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    kind = rope.pop("rope_type", "default")
+    if kind == "default":
+        return restated
+    if kind != "yarn" or "attention_factor" in rope or rope.pop("truncate", True) is False:
+        raise InputError(
+            f"MindFormers does not compute this {kind} rope_scaling as transformers does",
+            path,
+            "run on a CPU; for Llama 3, a legacy config with extend_method: LLAMA3 runs on Ascend",
+        )
+    scaling = {"beta_fast": 32, "beta_slow": 1} | rope | {"type": "yarn", "factor": rope["factor"]}
+    return restated | {"rope_scaling": scaling}

@@ -1,0 +1,99 @@
+"""How a job divides among cards, and whether the model and the cards allow it."""
+
+from dataclasses import dataclass, fields
+from typing import Self
+
+from launcher.backends.ascend.model import Model, expert_count
+from launcher.config import Config
+from launcher.errors import InputError, raise_together
+
+
+@dataclass(frozen=True)
+class Degrees:
+    """`parallel_config`, by its keys."""
+
+    data_parallel: int = 1
+    model_parallel: int = 1
+    pipeline_stage: int = 1
+    context_parallel: int = 1
+    expert_parallel: int = 1
+    micro_batch_num: int = 1
+
+    @classmethod
+    def read(cls, config: Config, cards: int = 1) -> Self:
+        """Left out, `data_parallel` takes the cards that the other degrees leave."""
+        section = config.to_dict().get("parallel_config") or {}
+        if not isinstance(section, dict):
+            raise InputError("expected keys and values under it", "parallel_config")
+        given = {key.name: section[key.name] for key in fields(cls) if section.get(key.name) is not None}
+        raise_together(
+            [
+                InputError(f"expected a whole number above 0, not {value!r}", f"parallel_config.{name}")
+                for name, value in given.items()
+                if type(value) is not int or value < 1
+            ]
+        )
+        return cls(**{"data_parallel": max(cards // cls(**given).cards_per_replica, 1)} | given)
+
+    @property
+    def cards_per_replica(self) -> int:
+        return self.model_parallel * self.pipeline_stage * self.context_parallel
+
+    def inference_problems(self, cards: int) -> list[InputError]:
+        problems = [
+            InputError("inference cannot use this", f"parallel_config.{name}", "split the model with model_parallel")
+            for name in ("pipeline_stage", "context_parallel")
+            if getattr(self, name) > 1
+        ]
+        if self.model_parallel > 1 and (cards != self.model_parallel or self.data_parallel > 1):
+            # MindFormers would make the replicas of one job step together, and they have different prompts.
+            cause = f"a model split {self.model_parallel} ways needs exactly that many workers, and the job has {cards}"
+            problems.append(InputError(cause, "parallel_config.model_parallel", _workers(self.model_parallel)))
+        elif self.data_parallel not in (1, cards):
+            cause = f"{self.data_parallel} replicas need as many workers, and the job has {cards}"
+            problems.append(InputError(cause, "parallel_config.data_parallel", _workers(self.data_parallel)))
+        if self.model_parallel % self.expert_parallel:
+            problems.append(InputError("it must divide model_parallel", "parallel_config.expert_parallel"))
+        return problems
+
+    def training_problems(self, cards: int) -> list[InputError]:
+        problems = []
+        if (needed := self.data_parallel * self.cards_per_replica) != cards:
+            cause = (
+                f"data_parallel x model_parallel x pipeline_stage x context_parallel is {needed}, "
+                f"and the job has {cards} card{'s' * (cards > 1)}"
+            )
+            problems.append(InputError(cause, "parallel_config", _workers(needed)))
+        if self.micro_batch_num < self.pipeline_stage:
+            cause = f"{self.pipeline_stage} pipeline stages need at least as many micro-batches"
+            problems.append(InputError(cause, "parallel_config.micro_batch_num", f"set it to {self.pipeline_stage}"))
+        if needed // self.pipeline_stage % self.expert_parallel:
+            problems.append(InputError("it must divide the cards of one stage", "parallel_config.expert_parallel"))
+        return problems
+
+    def model_problems(self, model: Model, training: bool) -> list[InputError]:
+        settings, ways = model.settings, self.model_parallel
+        sizes = {name: settings.get(name) for name in ("num_attention_heads", "num_key_value_heads", "vocab_size")}
+        if not training and ways % (sizes["num_key_value_heads"] or 1) == 0:
+            del sizes["num_key_value_heads"]  # inference copies a KV head to several cards
+        divisions = [("model_parallel", ways, name, size) for name, size in sizes.items()]
+        divisions.append(("expert_parallel", self.expert_parallel, "number of experts", expert_count(settings)))
+        if not settings.get("offset"):
+            divisions.append(("pipeline_stage", self.pipeline_stage, "num_hidden_layers", _layers(model)))
+        return [
+            InputError(f"{degree} does not divide the model's {name}, {size}", f"parallel_config.{key}", _fix(key))
+            for key, degree, name, size in divisions
+            if size and size % degree
+        ]
+
+
+def _layers(model: Model) -> int:
+    return model.settings.get("num_hidden_layers", 0) + (model.settings.get("num_nextn_predict_layers") or 0)
+
+
+def _fix(key: str) -> str:
+    return "choose a number that does" + (", or set model.model_config.offset" if key == "pipeline_stage" else "")
+
+
+def _workers(count: int) -> str:
+    return f"change it, or use `mindlaunch submit` with cluster.nodes x cluster.workers_per_node = {count}"

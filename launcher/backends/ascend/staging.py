@@ -1,0 +1,101 @@
+"""A model folder that MindFormers reads correctly: a restated config.json beside links to the weights."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+
+import orjson
+from filelock import FileLock
+
+from launcher.backends.ascend.families import Settings
+from launcher.backends.ascend.model import Model
+from launcher.checkpoint.folder import model_folder, weights_path
+from launcher.checkpoint.spec import FAMILIES, ModelSpec
+from launcher.checkpoint.weights import INDEX, Weights
+from launcher.config import Config
+from launcher.errors import InputError
+from launcher.files import atomic, write_json
+
+
+def stage_model(config: Config, model: Model, parent: Path) -> Settings:
+    """Make the folder under `parent`, unless it is there already. Returns the keys that point MindFormers to it."""
+    weights = model.open_weights(config)
+    sources = [*(weights.files if weights else []), *_adapter_files(config)]
+    stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in sources]
+    folder = parent / f"model-{digest([model.settings, stamps])}"
+    make_once(folder, lambda draft: write_model(config, model, draft))
+    return model_keys(config, folder)
+
+
+def write_model(config: Config, model: Model, folder: Path) -> None:
+    folder.mkdir()
+    weights, adapter = model.open_weights(config), read_adapter(config, model)
+    if weights and adapter:
+        from launcher.checkpoint.adapter import write_merged
+
+        write_merged(weights, adapter, folder)
+    elif weights:
+        _link(weights, folder)
+    write_json(folder / "config.json", model.settings)
+
+
+def model_keys(config: Config, folder: Path, written_at: Path | None = None) -> Settings:
+    """`folder` is where MindFormers will find what `write_model` wrote."""
+    if any((written_at or folder).glob("*.safetensors")):
+        weights = str(folder)
+    else:
+        own = own_checkpoint(config)
+        weights = str(own.resolve()) if own else ""
+    return {"load_checkpoint": weights} | ({} if config.use_legacy else {"pretrained_model_dir": str(folder)})
+
+
+def own_checkpoint(config: Config) -> Path | None:
+    """Weights that are handed to MindFormers as they are, where they are not Hugging Face's."""
+    named = config.to_dict().get("model", {}).get("model_config", {}).get("checkpoint_name_or_path")
+    if config.load_checkpoint or (config.pretrained_model_dir and config.run_mode != "train"):
+        return weights_path(config)
+    if named and not Path(named).exists():
+        raise InputError(f"there is no {named}", "model.model_config.checkpoint_name_or_path", "name the weights")
+    if not named and config.run_mode != "train":
+        raise InputError("no weights are named", "load_checkpoint", "name them, or use run_mode: train to start afresh")
+    return Path(named) if named else None
+
+
+def read_adapter(config: Config, model: Model) -> "Adapter | None":
+    if not config.adapter_dir:
+        return None
+    if model.family not in FAMILIES or model.open_weights(config) is None:
+        cause = f"an adapter is merged into the Hugging Face weights of {', '.join(FAMILIES)} only"
+        raise InputError(cause, "adapter_dir", "use those with use_legacy: False, or merge it with PEFT")
+    from launcher.checkpoint.adapter import Adapter
+
+    return Adapter.read(Path(config.adapter_dir).expanduser(), ModelSpec.read(model_folder(config)))
+
+
+def make_once(path: Path, write: Callable[[Path], None]) -> None:
+    """The first worker to come writes `path`, and the others wait for it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_name(f".{path.name}.lock")):
+        if not path.exists():
+            with atomic(path) as draft:
+                write(draft)
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(orjson.dumps(value, option=orjson.OPT_NON_STR_KEYS)).hexdigest()[:12]
+
+
+def _adapter_files(config: Config) -> list[Path]:
+    return sorted(Path(config.adapter_dir).expanduser().glob("adapter_*")) if config.adapter_dir else []
+
+
+def _link(weights: Weights, folder: Path) -> None:
+    """MindFormers loads every .safetensors file of a folder, and knows a Hugging Face one by these names."""
+    if len(weights.files) == 1:
+        (folder / "model.safetensors").symlink_to(weights.files[0].resolve())
+        return
+    weight_map = {}
+    for file in weights.files:
+        (folder / file.name).symlink_to(file.resolve())
+        weight_map |= dict.fromkeys(Weights(file), file.name)
+    write_json(folder / INDEX, {"metadata": {}, "weight_map": weight_map})

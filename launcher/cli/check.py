@@ -1,0 +1,49 @@
+"""`mindlaunch check`."""
+
+from argparse import ArgumentParser, Namespace
+
+from launcher.cli.options import add_config, config_from
+from launcher.errors import InputError, raise_together
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_config(parser)
+    explanation = "then load the model, and compare its device's answers with those of the CPU reference"
+    parser.add_argument("--on-device", action="store_true", help=explanation)
+    parser.set_defaults(handler=run)
+
+
+def run(args: Namespace) -> int:
+    config = config_from(args)
+
+    from launcher.backends import serve_as_scheduler
+    from launcher.backends.ascend import host
+    from launcher.cluster.workers import Worker
+    from launcher.jobs.check import device_of, examine
+
+    if args.on_device and Worker.from_environment().is_scheduler:
+        serve_as_scheduler(config)
+        return 0
+    _show("config", "valid")
+    if device := device_of(config):
+        obstacle = host.obstacle() if config.context.device_target != "CPU" else None
+        _show("device", device + (f"; on this machine {obstacle.cause}" if obstacle else ""))
+    problems = []
+    for finding in examine(config):
+        if isinstance(finding.result, InputError):
+            problems.append(finding.result)
+        _show(finding.subject, "PROBLEM" if isinstance(finding.result, InputError) else finding.result)
+    raise_together(problems)
+    if not args.on_device:
+        return 0
+
+    from launcher.jobs.self_test import compare_with_reference
+
+    comparison = compare_with_reference(config)
+    if comparison:
+        print(comparison)
+    return int(bool(comparison and not comparison.agrees))
+
+
+def _show(subject: str, result: str) -> None:
+    print(f"{subject:<10} {result}", flush=True)
