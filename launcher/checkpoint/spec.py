@@ -72,10 +72,13 @@ class ModelSpec(BaseModel):
         path = folder / "config.json"
         if not path.exists():
             raise InputError("there is no config.json", folder, "give the folder of a Hugging Face model")
-        settings = read_json(path)
+        return cls.parse(read_json(path), path)
+
+    @classmethod
+    def parse(cls, settings: dict[str, Any], path: Path) -> Self:
         settings = _family_of(settings, path).defaults | settings
         try:
-            spec = cls.model_validate(settings | {"rope_parameters": _rope_settings(settings)})
+            spec = cls.model_validate(settings | {"rope_parameters": rope_settings(settings)})
         except ValidationError as error:
             raise_together([_problem(path, detail) for detail in error.errors()])
         if spec.heads % spec.kv_heads:
@@ -155,7 +158,7 @@ def _family_of(settings: dict[str, Any], path: Path) -> Family:
     return family
 
 
-def _rope_settings(settings: dict[str, Any]) -> object:
+def rope_settings(settings: dict[str, Any]) -> object:
     scaling = settings.get("rope_scaling") or {}
     parameters = settings.get("rope_parameters") or {}
     if not isinstance(scaling, dict) or not isinstance(parameters, dict):

@@ -2,20 +2,29 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import ml_dtypes
 import numpy as np
 import orjson
 from safetensors import SafetensorError, safe_open
 
-from launcher.checkpoint.spec import EMBEDDING, OUTPUT, ModelSpec
+from launcher.checkpoint.spec import EMBEDDING, OUTPUT
 from launcher.errors import InputError, raise_together
 from launcher.files import DOWNLOAD_AGAIN, read_json, refuse_lfs_pointer
 
 INDEX = "model.safetensors.index.json"
 DTYPES = {"BF16": np.dtype(ml_dtypes.bfloat16), "F16": np.dtype(np.float16), "F32": np.dtype(np.float32)}
 MOST_REPORTED = 8
+
+
+def dtype_named(name: str) -> np.dtype:
+    """Importing MindSpore gives the name bfloat16 to a type of its own, which NumPy cannot convert ours to."""
+    return DTYPES["BF16"] if name == "bfloat16" else np.dtype(name)
+
+
+class HasTensors(Protocol):
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]: ...
 
 
 class _Location(NamedTuple):
@@ -58,7 +67,7 @@ class Weights(Mapping[str, np.ndarray]):
             raise InputError(f"{name} is stored as {dtype}", file, "use weights in bfloat16, float16 or float32")
         return DTYPES[dtype]
 
-    def check(self, spec: ModelSpec) -> None:
+    def check(self, spec: HasTensors) -> None:
         """Refuse tensors that are missing, misshapen, quantized or that the model has no place for."""
         expected = spec.tensor_shapes()
         if OUTPUT in self:

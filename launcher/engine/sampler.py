@@ -89,7 +89,7 @@ def _nucleus(weights: np.ndarray, top_p: float) -> np.ndarray:
 
 
 def _pick(weights: np.ndarray, chance: float) -> int:
-    """The index at which the running total passes `chance` of the whole. A running total is slow, so go in two steps."""
+    """The index at which the running total passes `chance` of the whole. Such totals are slow, so in two steps."""
     if len(weights) <= STRIPES:
         totals = weights.cumsum(dtype=np.float64)
         return int(totals.searchsorted(chance * totals[-1], side="right"))

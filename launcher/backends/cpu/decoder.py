@@ -32,7 +32,7 @@ class Operators(Protocol):
         """`cell(tokens)` looks up rows."""
 
     def linear(self, parts: Sequence[Projection], norm: np.ndarray | None = None, gated: bool = False) -> nn.Cell:
-        """`cell(x, residual=None)` applies RMS norm if there is one, then the parts side by side, then adds the residual.
+        """`cell(x, residual=None)` applies the RMS norm, if any, then the parts side by side, and adds the residual.
 
         Gated, it has two parts and gives silu(first) * second.
         """

@@ -79,7 +79,7 @@ class Attention(nn.Cell):
 
 class FusedOperators:
     def __init__(self, spec: ModelSpec, blocks: int, weights: str, cache: np.dtype, threads: int) -> None:
-        """`weights` is the type that matrices are kept in, and `cache` that of keys and values and of the arithmetic."""
+        """`weights` is the type that matrices are kept in, and `cache` that of keys, values and the arithmetic."""
         self.spec, self._weights = spec, weights
         self._narrow = cache.name == "bfloat16" and CPU.bfloat16 is not None
         self.free_rows = 2 * ROWS if self._narrow or weights == "int8" else ROWS

@@ -8,6 +8,7 @@ from launcher.backends.cpu.kernels.linear import linear, pack, quantize
 from launcher.backends.cpu.kernels.tile import INT8_GROUP, INT8_RECORD, ROWS
 from launcher.backends.cpu.kernels.vector import WIDTH
 from launcher.backends.cpu.memory import Arena, Scratch
+from launcher.checkpoint.weights import dtype_named
 
 
 def padded(size: int) -> int:
@@ -43,7 +44,8 @@ class Matrix:
     ) -> None:
         """Join `parts`, each outputs by inputs, and keep them as `storage`: int8 or a float type.
 
-        With `narrow`, activations are rounded to bfloat16 for the CPU's dot instruction. `norm` is a gain and an epsilon.
+        With `narrow`, activations are rounded to bfloat16 for the CPU's dot instruction.
+        `norm` is a gain and an epsilon.
         """
         self.workspace, self._gated = workspace, gated
         weights = _join(parts, gated)
@@ -63,7 +65,7 @@ class Matrix:
             quantize(_read_only(weights.view(stand_in(weights.dtype))), integers, self._affine[0])
             weights, self._records, self._record_type = integers, (inputs // INT8_GROUP, ROWS, INT8_RECORD), "int8"
         else:
-            weights = weights.astype(storage, copy=False)
+            weights = weights.astype(dtype_named(storage), copy=False)
             self._records, self._record_type = (inputs // WIDTH, ROWS, WIDTH), "uint16" if narrow else "float32"
         words = _read_only(weights.view(np.int32))
         panels = workspace.arena.zeros((len(words) // WIDTH, words.shape[1], WIDTH), np.int32)

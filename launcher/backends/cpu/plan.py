@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from launcher.checkpoint.spec import EMBEDDING, OUTPUT, ModelSpec
-from launcher.checkpoint.weights import Weights
+from launcher.checkpoint.weights import Weights, dtype_named
 from launcher.config import Config
 from launcher.engine.blocks import BLOCK, blocks_for
 from launcher.engine.scheduler import Limits
@@ -43,7 +43,7 @@ class Plan:
 
         context = min(spec.context_length, config.model.settings.seq_length or spec.context_length)
         head = spec.head_dim + -spec.head_dim % BLOCK
-        block_bytes = 2 * (spec.layers * spec.kv_heads | 1) * head * BLOCK * np.dtype(arithmetic).itemsize
+        block_bytes = 2 * (spec.layers * spec.kv_heads | 1) * head * BLOCK * dtype_named(arithmetic).itemsize
         blocks = _cache_blocks(config, _weight_bytes(spec, storage), block_bytes, context)
         if blocks * BLOCK < context:
             log.info("The KV cache holds %d tokens, so that is the context; the model's is %d", blocks * BLOCK, context)
@@ -55,13 +55,13 @@ class Plan:
             prefix_caching=cpu.prefix_caching,
             speculation=cpu.speculation,
         )
-        return cls(storage, np.dtype(arithmetic), cpu.threads or usable_cores(), limits)
+        return cls(storage, dtype_named(arithmetic), cpu.threads or usable_cores(), limits)
 
 
 def _weight_bytes(spec: ModelSpec, storage: str) -> int:
     """The embedding is read from its file as needed, so it counts once, as the output matrix."""
     sizes = [math.prod(shape) for name, shape in spec.tensor_shapes().items() if name not in (EMBEDDING, OUTPUT)]
-    return (sum(sizes) + spec.vocab_size * spec.hidden_size) * np.dtype(storage).itemsize
+    return (sum(sizes) + spec.vocab_size * spec.hidden_size) * dtype_named(storage).itemsize
 
 
 def _cache_blocks(config: Config, weight_bytes: int, block_bytes: int, context: int) -> int:
