@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from launcher.checkpoint.folder import optional_json
+from launcher.checkpoint.folder import model_folder, optional_json
+from launcher.config import Config
 from launcher.errors import InputError
 from launcher.tokenizer.conversation import Conversation, from_messages, from_row
 from launcher.tokenizer.encoder import Encoder
@@ -16,10 +17,16 @@ SPARE_ROWS, SPARE_SHARE = 1024, 0.1
 MAX_TOKEN_CHARACTERS = 256
 
 
-def vocabulary_size(encoder: Encoder, folder: Path) -> int:
+def folder_if_any(config: Config) -> Path | None:
+    """The model's folder. A legacy config may have none, since it describes the model and the tokenizer itself."""
+    is_named = config.pretrained_model_dir or Path(config.load_checkpoint, "config.json").expanduser().exists()
+    return model_folder(config) if is_named or not config.use_legacy else None
+
+
+def vocabulary_size(encoder: Encoder, folder: Path | None) -> int:
     """One past the tokenizer's last id, provided that the tokenizer can be this model's."""
-    size = max(len(encoder.tokenizer), max(encoder.added, default=0) + 1)
-    rows = optional_json(folder, "config.json").get("vocab_size")
+    size = encoder.size
+    rows = optional_json(folder, "config.json").get("vocab_size") if folder else None
     if isinstance(rows, int) and not 0 <= rows - size <= max(SPARE_ROWS, SPARE_SHARE * rows):
         raise InputError(
             f"the tokenizer does not fit the model: it has {size:,} tokens, and the embedding has {rows:,} rows",

@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from launcher.backends import load_backend
-from launcher.checkpoint.folder import model_folder
 from launcher.config import Config, load_config
 from launcher.engine.types import Backend, Request
 from launcher.errors import InputError, JobError
 from launcher.llm.answer import Answer, Completion, Stream
 from launcher.llm.dispatch import Batch, Dispatcher
-from launcher.llm.inputs import as_batch, checked_ids, read_prompt, too_long, vocabulary_size
+from launcher.llm.inputs import as_batch, checked_ids, folder_if_any, read_prompt, too_long, vocabulary_size
 from launcher.llm.settings import Settings
 from launcher.tokenizer import build_tokenizer
 from launcher.tokenizer.chat import ChatFormat
@@ -46,7 +45,7 @@ class LLM:
         else:
             self.config = load_config(None, {"pretrained_model_dir": str(source), **overrides})
         # All that can be wrong with the small files is found before the weights load.
-        folder = model_folder(self.config)
+        folder = folder_if_any(self.config)
         self.tokenizer = build_tokenizer(self.config)
         self._stop_ids = stop_ids(folder, self.tokenizer)
         self._format = ChatFormat(self.tokenizer, self.config, self._stop_ids)

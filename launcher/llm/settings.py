@@ -34,15 +34,15 @@ class Settings:
     """The keys of all layers so far."""
 
     @classmethod
-    def of_job(cls, config: Config, folder: Path) -> Self:
-        file = optional_json(folder, "generation_config.json")
+    def of_job(cls, config: Config, folder: Path | None) -> Self:
+        file = optional_json(folder, "generation_config.json") if folder else {}
         shipped = {key: file[key] for key in MODEL_KEYS if file.get(key) is not None}
         if shipped.get("top_k") == -1:  # vLLM's way to write "all"
             shipped["top_k"] = 0
         try:
             model = parse_section(GenerationConfig, shipped).model_dump(exclude_none=True)
         except InputError as error:
-            raise InputError(str(error), folder / "generation_config.json") from None
+            raise InputError(str(error), f"{folder}/generation_config.json") from None
         return cls(model | {"seed": config.seed})._under(config.generation_config)
 
     def under(self, changes: Mapping[str, Any]) -> Self:

@@ -93,7 +93,7 @@ class Dialect:
     @cached_property
     def takes_argument_objects(self) -> bool:
         """False where the template wants JSON text: given an object, it fails or prints Python's spelling."""
-        text = self._try(tool_calls=[_call("call00000", "f", {"key": PROBE})])
+        text = self._try([trial_tool("f")], tool_calls=[_call("call00000", "f", {"key": PROBE})])
         return PROBE in text and f"'{PROBE}'" not in text
 
     @cached_property
@@ -101,12 +101,18 @@ class Dialect:
         """GLM-4 lists tools inside a message, names a call in `metadata` and takes results from `observation`."""
         return PROBE in self._try(metadata=PROBE)
 
-    def _try(self, **fields: Any) -> str:
+    def _try(self, tools: list[Any] | None = None, /, **fields: Any) -> str:
         with suppress(InputError):
             answer = {"role": "assistant", "content": "!", **fields}
             switches = dict.fromkeys(THINKING_SWITCHES, True)
-            return self.template.render([QUESTION, answer], None, add_generation_prompt=False, **switches)
+            return self.template.render([QUESTION, answer], tools, add_generation_prompt=False, **switches)
         return ""
+
+
+def trial_tool(name: str) -> dict[str, Any]:
+    """The least definition that a template will take."""
+    parameters = {"type": "object", "properties": {}, "required": []}
+    return {"type": "function", "function": {"name": name, "description": "?", "parameters": parameters}}
 
 
 def _call(call_id: str, name: str, arguments: object) -> dict[str, Any]:

@@ -2,8 +2,8 @@
 
 import logging
 from collections.abc import Sequence
-from functools import cached_property
-from itertools import chain
+from functools import cached_property, partial
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -61,12 +61,7 @@ class Encoder:
             for number in apart:
                 rows[number] = np.array(self._encode_disguised(texts[number]), np.int32)
             ids, offsets = np.concatenate(rows), _offsets(rows)
-        if add_special_tokens and (self.prefix or self._suffix):
-            extra = self.prefix + self._suffix
-            places = np.repeat(np.column_stack([offsets[:-1], offsets[1:]]), [len(self.prefix), len(self._suffix)], 1)
-            ids = np.insert(ids, places.ravel(), np.tile(extra, len(texts)))
-            offsets = offsets + len(extra) * np.arange(len(offsets))
-        return ids, offsets
+        return self._framed(ids, offsets) if add_special_tokens else (ids, offsets)
 
     def encode_pairs(self, texts: Sequence[str]) -> tuple[Ids, Offsets]:
         """Like `encode_flat`, where every second text continues the one before it and no token spans the two."""
@@ -82,7 +77,15 @@ class Encoder:
         """The text as the tokens spell it, special ones included, with no spaces added or tidied away."""
         if self._backend is not None:
             return self._backend.decode(ids, skip_special_tokens=False)
-        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False, spaces_between_special_tokens=False)
+        # Slow tokenizers put spaces around added tokens, or take them away, each in its own fashion.
+        decode, text = partial(self.tokenizer.decode, clean_up_tokenization_spaces=False), ""
+        for is_added, group in groupby(ids, self.added.__contains__):
+            run = list(group)
+            if is_added:
+                text += "".join(self.added[number] for number in run)
+            else:
+                text += decode(self.word + run)[1:] if text else decode(run)
+        return text
 
     def accelerate(self) -> None:
         """Load fastokens now, rather than once enough text has come."""
@@ -100,20 +103,39 @@ class Encoder:
         self._fast.no_truncation()
         self._compare([AWKWARD_TEXT, *(f"a {token} b{token}\n{token}c" for token in list(self.added.values())[-32:])])
 
+    @cached_property
+    def size(self) -> int:
+        """One past the last id. MindFormers' `len` counts some special tokens twice."""
+        count = self.tokenizer.vocab_size if self._backend is None else len(self.tokenizer)
+        return max(count, max(self.added, default=0) + 1)
+
+    @cached_property
+    def word(self) -> list[int]:
+        """The ids of "a", to stand before ids that should decode as the middle of a text."""
+        return self.encode("a")
+
     @property
     def prefix(self) -> list[int]:
         """What the tokenizer puts before a text: usually BOS, or nothing."""
         return self._frame[0]
 
-    @property
-    def _suffix(self) -> list[int]:
-        return self._frame[1]
-
     @cached_property
     def _frame(self) -> tuple[list[int], list[int]]:
-        bare, framed = self.encode("a"), list(self.tokenizer.encode("a", add_special_tokens=True))
+        bare, framed = self.word, list(self.tokenizer.encode("a", add_special_tokens=True))
         start = framed.index(bare[0])
         return framed[:start], framed[start + len(bare) :]
+
+    def _framed(self, ids: Ids, offsets: Offsets) -> tuple[Ids, Offsets]:
+        """With the tokenizer's own tokens around each text. One that starts with BOS gets no second."""
+        prefix, suffix = self._frame
+        if not (prefix or suffix) or len(offsets) == 1:
+            return ids, offsets
+        before, after = np.array(prefix, np.int32), np.array(suffix, np.int32)
+        rows = [
+            np.concatenate([row, after] if row[: len(prefix)].tolist() == prefix else [before, row, after])
+            for row in np.split(ids, offsets[1:-1])
+        ]
+        return np.concatenate(rows), _offsets(rows)
 
     def _bulk(self, texts: list[str]) -> tuple[Ids, Offsets]:
         before = self._characters
@@ -142,11 +164,14 @@ class Encoder:
                 return
 
     def _reference(self, texts: list[str]) -> list[list[int]]:
-        if self._backend is None:
-            return [self.tokenizer.convert_tokens_to_ids(self.tokenizer.tokenize(text)) for text in texts]
-        if not texts:
-            return []
-        return self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+        if self._backend is None or not texts:
+            return [self._slowly(text, split_special_tokens=False) for text in texts]
+        options = {"split_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        return self.tokenizer(texts, add_special_tokens=False, **options)["input_ids"]
+
+    def _slowly(self, text: str, split_special_tokens: bool) -> list[int]:
+        pieces = self.tokenizer.tokenize(text, split_special_tokens=split_special_tokens)
+        return self.tokenizer.convert_tokens_to_ids(pieces)
 
     def _encode_disguised(self, text: str) -> list[int]:
         """Each stretch between real tokens is encoded whole, so a disguised token merges with its neighbours."""
@@ -156,7 +181,7 @@ class Encoder:
             if MARK not in stretch:
                 ids += self.encode(token + stretch)
                 continue
-            starts_afresh = not token or self.encode(token + "a")[1:] == self.encode("a")
+            starts_afresh = not token or self.encode(token + "a")[1:] == self.word
             lead = "" if starts_afresh else SEPARATOR
             ids += self.encode(token) + self._ordinary(lead + reveal(stretch))[len(self._ordinary(lead)) :]
         return ids
@@ -164,7 +189,7 @@ class Encoder:
     def _ordinary(self, text: str) -> list[int]:
         """Ids with no added token among them."""
         if self._backend is None:
-            return self.tokenizer.convert_tokens_to_ids(self.tokenizer.tokenize(text, split_special_tokens=True))
+            return self._slowly(text, split_special_tokens=True)
         # split_special_tokens would still match added tokens that are not flagged special, as DeepSeek's roles are.
         bare = type(self._backend)(self._backend.model)
         bare.normalizer, bare.pre_tokenizer = self._backend.normalizer, self._backend.pre_tokenizer
@@ -178,7 +203,7 @@ class Encoder:
     @cached_property
     def _marks_start(self) -> bool:
         """Whether a text's start is encoded specially, as SentencePiece does by putting a space there."""
-        return self.encode(SEPARATOR + "a") != self.encode(SEPARATOR) + self.encode("a")
+        return self.encode(SEPARATOR + "a") != self.encode(SEPARATOR) + self.word
 
     @cached_property
     def _added_phrases(self) -> Phrases:

@@ -1,7 +1,6 @@
 """Token ids back to text as they come: whole characters, cut at a stop string, the reasoning apart from the answer."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 
 from launcher.tokenizer.conversation import END_THINK, THINK
 from launcher.tokenizer.encoder import Encoder
@@ -19,12 +18,8 @@ class Decoder:
     def reply(self, prompt: Sequence[int], stop_strings: Sequence[str] = (), continues: bool = False) -> "Reply":
         """A reply to the prompt. One that `continues` it keeps the leading space that SentencePiece would drop."""
         is_thinking = self._encoder.decode(list(prompt[-8:])).rstrip().endswith(THINK)
-        characters = _Characters(self._encoder.decode, self._silent, self._word if continues else [])
+        characters = _Characters(self._encoder.decode, self._silent, self._encoder.word if continues else [])
         return Reply(characters, stop_strings, is_thinking)
-
-    @cached_property
-    def _word(self) -> list[int]:
-        return self._encoder.encode("a")
 
 
 class Reply:

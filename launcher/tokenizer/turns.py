@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from launcher.errors import InputError
 from launcher.tokenizer.conversation import END_THINK, THINK, Conversation, Message, ToolCall
-from launcher.tokenizer.dialect import PROBE, Dialect
+from launcher.tokenizer.dialect import PROBE, Dialect, trial_tool
 from launcher.tokenizer.literal import Phrases
 
 MAX_CHARACTERS = 200_000_000
 """For the prompts of one conversation together, since each repeats all that came before it."""
-PROMPT_THOUGHT = re.compile(rf"({THINK}\s*)?({END_THINK}\s*)?\Z")
+PROMPT_THOUGHT = re.compile(rf"({THINK}|({THINK}\s*)?{END_THINK})\s*\Z")
 EMPTY_THOUGHT = re.compile(rf"\A({THINK})?\s*{END_THINK}\s*")
 QUESTION = Message("user", "?")
 
@@ -81,17 +81,7 @@ class Turns:
         thinking = bool(conversation.messages[-1].reasoning)
         prompt = self.dialect.prompt(conversation.without_answer(), thinking)
         whole = self.dialect.transcript(conversation)
-        if whole.startswith(prompt):
-            return prompt, whole[len(prompt) :]
-        # Some prompts open the reasoning, or close an empty one, in a way that the written answer does not.
-        opening = PROMPT_THOUGHT.search(prompt, max(0, len(prompt) - 40))
-        assert opening, "the pattern matches nothing at the end, at least"
-        if not whole.startswith(prompt[: opening.start()]):
-            return prompt, None
-        answer = EMPTY_THOUGHT.sub("", whole[opening.start() :])
-        if opening[2]:
-            return prompt, None if thinking else answer
-        return prompt, answer.lstrip().removeprefix(THINK).lstrip() if thinking else f"\n{END_THINK}\n\n{answer}"
+        return prompt, _sequel(prompt, whole, thinking)
 
     def _closed(self, answer: str, message: Message) -> str:
         end, surplus = self.ending
@@ -124,6 +114,23 @@ class Turns:
         return None
 
 
+def _sequel(prompt: str, whole: str, thinking: bool) -> str | None:
+    answer = whole[len(prompt) :]
+    if whole.startswith(prompt) and not (thinking and EMPTY_THOUGHT.match(answer)):
+        return answer
+    # The prompt may open the reasoning or close an empty one, and the written answer need not do the same.
+    tags = PROMPT_THOUGHT.search(prompt, max(0, len(prompt) - 40))
+    stem = prompt[: tags.start()] if tags else prompt
+    if not whole.startswith(stem):
+        return None
+    answer = EMPTY_THOUGHT.sub("", whole[len(stem) :])
+    if stem == prompt:
+        return answer
+    if prompt.rstrip().endswith(END_THINK):
+        return None if thinking else answer
+    return answer.lstrip().removeprefix(THINK).lstrip() if thinking else f"\n{END_THINK}\n\n{answer}"
+
+
 def _labelled(outline: tuple[Outline, ...], has_tools: bool) -> tuple[Conversation, list[tuple[int, str, bool]]]:
     """A conversation of numbered labels, and for each its message's place, its name, and whether it is reasoning."""
     names: list[tuple[int, str, bool]] = []
@@ -132,11 +139,7 @@ def _labelled(outline: tuple[Outline, ...], has_tools: bool) -> tuple[Conversati
         names.append((place, f"{name} (message {place + 1})" if place >= 0 else name, is_reasoning))
         return f"{PROBE}{len(names) - 1}"
 
-    tools = []
-    if has_tools:
-        parameters = {"type": "object", "properties": {}, "required": []}
-        function = {"name": label(-1, "tool definitions"), "description": "?", "parameters": parameters}
-        tools.append({"type": "function", "function": function})
+    tools = [trial_tool(label(-1, "tool definitions"))] if has_tools else []
     messages = []
     for place, (role, has_content, has_reasoning, calls, trained) in enumerate(outline):
         beside = " beside a tool call" if calls else ""

@@ -154,7 +154,8 @@ def test_a_tokenizer_that_does_not_fit_the_model_is_refused(tmp_path, rows):
 
 
 def test_a_real_engine_answers_alike_alone_in_a_batch_and_as_a_stream(tiny_model):
-    llm = LLM(tiny_model, generation_config={"temperature": 1.0, "max_new_tokens": 24, "logprobs": True})
+    decoding = {"temperature": 1.0, "max_new_tokens": 24, "logprobs": True}
+    llm = LLM(tiny_model, generation_config=decoding)
     prompts = ["Hi", "a much longer prompt, " * 8]
     short, long = llm.generate(prompts)
     assert [short, long] == [llm.generate(prompt)[0] for prompt in prompts]

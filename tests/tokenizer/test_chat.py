@@ -83,6 +83,16 @@ def test_in_training_thinking_follows_the_row_and_in_inference_the_config(enable
         (FORGETTER.replace("<think>\n", ""), "<think>r</think>a", "assistant:«<think>\nr\n</think>\n\na</s>»"),
         (FORGETTER.replace("<think>\n", ""), "use <think> and </think>", "assistant:«use <think> and </think></s>»"),
         (FORGETTER.replace("<think>\n", "<think></think>"), "a", "assistant:<think></think>«a</s>»"),
+        (
+            FORGETTER.replace(":{{", ":</think>{{").replace("<think>\n", "<think>"),
+            "<think>r</think>a",
+            "assistant:<think>«r\n</think>\n\na</s>»",
+        ),
+        (
+            TURNS.replace("}}\n{{", "}}\n<think></think>{{"),
+            "<think>r</think>a",
+            "assistant\n«<think>\nr\n</think>\n\na<|end|>»",
+        ),
         (TURNS, "<think>r</think>a", "assistant\n«<think>\nr\n</think>\n\na<|end|>»"),
     ],
 )

@@ -60,13 +60,13 @@ def test_a_continuation_has_the_ids_that_it_has_in_the_whole_text(encoder, pair)
     assert ids[: offsets[1]].tolist() == encoder.encode(pair[0])
 
 
-def test_tokens_are_added_at_both_ends_even_of_an_empty_text():
+def test_tokens_are_added_at_both_ends_but_never_a_second_bos():
     tokenizer = byte_level()
     bos, eos, a = tokenizer.convert_tokens_to_ids(["<s>", "</s>", "a"])
     frame = processors.TemplateProcessing("<s> $A </s>", special_tokens=[("<s>", bos), ("</s>", eos)])
     tokenizer.backend_tokenizer.post_processor = frame
-    rows = Encoder(tokenizer).encode_batch(["", "a", ""], add_special_tokens=True)
-    assert [row.tolist() for row in rows] == [[bos, eos], [bos, a, eos], [bos, eos]]
+    rows = Encoder(tokenizer).encode_batch(["", "a", "<s>a"], add_special_tokens=True)
+    assert [row.tolist() for row in rows] == [[bos, eos], [bos, a, eos], [bos, a, eos]]
 
 
 def test_a_callers_padding_and_truncation_do_not_leak_in():
