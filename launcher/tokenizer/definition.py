@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, processors
 
@@ -24,6 +25,18 @@ class Definition:
     settings: Settings
     backend: Tokenizer
     roles: dict[str, str]
+
+    def options(self) -> dict[str, Any]:
+        """The arguments of a transformers tokenizer."""
+        settings, template = self.settings, self.settings.chat_template
+        return self.roles | {
+            "additional_special_tokens": [text for text in settings.other_special_tokens if _ids(self.backend, [text])],
+            "chat_template": dict(template) if isinstance(template, dict) else template,
+            "model_max_length": settings.given.get("model_max_length"),
+            "truncation_side": "left" if settings.given.get("truncation_side") == "left" else "right",
+            "split_special_tokens": settings.given.get("split_special_tokens") is True,
+            "clean_up_tokenization_spaces": False,  # it removes real spaces, as in `x != y`
+        }
 
 
 def read_definition(folder: Path) -> Definition:
@@ -73,7 +86,7 @@ def _define(folder: Path, stamps: object) -> Definition:
 
 
 def _mend_pipeline(vocabulary: Vocabulary, settings: Settings) -> None:
-    """Undo what transformers' Llama class does to a tokenizer that it saves."""
+    """Undo what transformers' Llama class does to a tokenizer that it saves, and honour its `legacy` key."""
     backend, family = vocabulary.backend, vocabulary.family
     step = backend.pre_tokenizer
     if not isinstance(backend.model, models.BPE):
@@ -85,8 +98,8 @@ def _mend_pipeline(vocabulary: Vocabulary, settings: Settings) -> None:
         elif backend.model.byte_fallback and not (step.split or backend.normalizer or step.prepend_scheme == "never"):
             keep_leading_space(backend, step.prepend_scheme)
     elif vocabulary.format == "SentencePiece" and settings.given.get("legacy") is False:
-        # Such a model was trained with no space mark after its special tokens.
-        if backend.normalizer.normalize_str(" ａ  ") == "▁▁ａ▁▁":
+        only_marks_spaces = backend.normalizer.normalize_str(" ａ  ") == "▁▁ａ▁▁"
+        if only_marks_spaces:  # such a model was trained with no space mark after its special tokens
             keep_leading_space(backend, "first")
 
 

@@ -40,6 +40,8 @@ class Family:
     """What splits text into words, in turn, before byte-level BPE. SentencePiece files carry their own rules."""
     composes: bool = False
     """Whether text is put in Unicode's composed form, NFC."""
+    whole_words: bool = False
+    """Whether a word that is a piece is taken whole, even where no run of merges leads to it."""
     added_tokens: tuple[str, ...] = ()
     """The special tokens that follow the pieces. Empty where models that share the vocabulary disagree on them."""
     roles: Mapping[str, str] = field(default_factory=dict)
@@ -73,13 +75,16 @@ def _marked(names: str) -> tuple[str, ...]:
 
 FAMILIES = (
     # DeepSeek-R1's distils have Qwen's pieces and other special tokens under the same ids.
-    Family("Qwen", 151643, 0x7CDC371C, (QWEN_PATTERN,), True, vendor_class="QWenTokenizer", llama_cpp_name="qwen2"),
+    Family(
+        "Qwen", 151643, 0x7CDC371C, (QWEN_PATTERN,), composes=True, vendor_class="QWenTokenizer", llama_cpp_name="qwen2"
+    ),
     Family("Llama 2", 32000, 0xCF864B01),
     Family(
         "Llama 3",
         128000,
         0x9991C7B1,
         (LLAMA3_PATTERN,),
+        whole_words=True,
         added_tokens=(
             *_marked("begin_of_text end_of_text reserved_special_token_0 reserved_special_token_1"),
             *_marked("finetune_right_pad_id reserved_special_token_2 start_header_id end_header_id"),
@@ -105,6 +110,7 @@ FAMILIES = (
         151329,
         0x86EEA0DB,
         (LLAMA3_PATTERN,),
+        whole_words=True,
         added_tokens=(
             *("<|endoftext|>", "[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>"),
             *_marked("system user assistant observation begin_of_image end_of_image begin_of_video end_of_video"),
@@ -113,7 +119,6 @@ FAMILIES = (
         prefix=("[gMASK]", "<sop>"),
         turn_ends=_marked("endoftext user observation"),
         vendor_class="ChatGLM4Tokenizer",
-        llama_cpp_name="chatglm-bpe",
     ),
     Family("SmolLM", 49152, 0xF0EE91C7, (r"\p{N}", GPT2_PATTERN), llama_cpp_name="smollm"),
     Family("GPT-2", 50256, 0x609CC5C0, (GPT2_PATTERN,), roles={"eos_token": "<|endoftext|>"}, llama_cpp_name="gpt-2"),

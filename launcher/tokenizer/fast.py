@@ -1,19 +1,92 @@
-"""A definition as a transformers tokenizer."""
+"""A definition as a transformers tokenizer, with the few methods mended that give wrong ids in silence."""
 
+from functools import cached_property
 from typing import Any
 
 from tokenizers import Tokenizer
 
-from launcher.tokenizer.definition import Definition, copy_backend
-from launcher.tokenizer.library import import_transformers
+from launcher.errors import InputError
+from launcher.tokenizer.definition import Definition, copy_backend, surrounding_ids
+from launcher.tokenizer.library import import_transformers, quiet_transformers
+from launcher.tokenizer.literal import MARK
 
 _Base: Any = import_transformers().PreTrainedTokenizerFast
+_PADDING_OPTIONS = {"padding", "max_length", "pad_to_multiple_of", "padding_side", "return_attention_mask"}
 
 
 class PreTrainedTokenizerFast(_Base):
-    """It has its base's name because `save_pretrained` records that, and every transformers must load the result."""
+    """It has its base's name because `save_pretrained` records that, and stock transformers must load the result."""
 
     model_input_names = ["input_ids", "attention_mask"]  # noqa: RUF012
+    allowed_special_tokens: tuple[str, ...] = ()
+    """Added tokens that keep their meaning when a user types them into a chat."""
+
+    def encode(
+        self, text: Any, text_pair: Any = None, add_special_tokens: bool = True, *args: Any, **options: Any
+    ) -> Any:
+        if add_special_tokens and text_pair is None and not args and self._has_prefix(text, options):
+            return self(text, **options)["input_ids"]
+        return super().encode(text, text_pair, add_special_tokens, *args, **options)
+
+    def __call__(self, text: Any = None, text_pair: Any = None, *args: Any, **options: Any) -> Any:
+        """A text that starts with BOS, as a rendered chat does, is not given a second one."""
+        texts = text if isinstance(text, list | tuple) else [text]
+        if text_pair is None and not args and not options.get("is_split_into_words"):
+            adds = options.get("add_special_tokens", True)
+            prefixed = [adds and self._has_prefix(one, options) for one in texts]
+            if any(prefixed) and all(prefixed) and not surrounding_ids(self._bare_backend)[1]:
+                options["add_special_tokens"] = False
+            elif any(prefixed) or any(isinstance(one, str) and MARK in one for one in texts):
+                return self._encode_each(texts, isinstance(text, str), **options)
+        return super().__call__(text, text_pair, *args, **options)
+
+    def apply_chat_template(self, conversation: Any, tools: Any = None, *args: Any, **options: Any) -> Any:
+        from launcher.tokenizer.messages import apply_template
+
+        return apply_template(self, super().apply_chat_template, conversation, tools, *args, **options)
+
+    @property
+    def _bare_backend(self) -> Tokenizer:
+        """Free of the padding and truncation that the last call left on the real one."""
+        return copy_backend(self.backend_tokenizer, ())
+
+    @cached_property
+    def _prefix(self) -> str:
+        return "".join(self.convert_ids_to_tokens(surrounding_ids(self._bare_backend)[0]))
+
+    def _has_prefix(self, text: object, options: dict[str, Any]) -> bool:
+        is_parsed = not options.get("split_special_tokens", self.split_special_tokens)
+        return is_parsed and isinstance(text, str) and bool(self._prefix) and text.startswith(self._prefix)
+
+    def _encode_each(
+        self,
+        texts: Any,
+        is_single: bool,
+        add_special_tokens: bool = True,
+        truncation: Any = None,
+        return_tensors: Any = None,
+        **options: Any,
+    ) -> Any:
+        """For texts that need different handling within one batch, or that hold disguised tokens."""
+        from launcher.tokenizer.encoder import Encoder
+
+        if unsupported := [key for key, value in options.items() if value and key not in _PADDING_OPTIONS]:
+            cause = "not available for texts of which only some start with BOS, or chats that spell control tokens"
+            raise InputError(cause, unsupported[0], "leave the option out, or encode one text at a time")
+        before, after = surrounding_ids(self._bare_backend) if add_special_tokens else ([], [])
+        cuts = truncation not in (None, False, "do_not_truncate")
+        limit = (options.get("max_length") or self.model_max_length) - len(before) - len(after)
+        encoder, rows = Encoder(self), []
+        for text in texts:
+            ids = encoder.encode(text)
+            ids = ids[len(before) :] if ids[: len(before)] == before else ids
+            if cuts and len(ids) > limit:
+                ids = ids[:limit] if self.truncation_side == "right" else ids[len(ids) - limit :]
+            rows.append(before + ids + after)
+        options = {"padding": False} | {key: options[key] for key in options.keys() & _PADDING_OPTIONS}
+        with quiet_transformers():
+            batch = {"input_ids": rows[0] if is_single and not return_tensors else rows}
+            return self.pad(batch, return_tensors=return_tensors, **options)
 
 
 class _Handover:
@@ -27,19 +100,13 @@ class _Handover:
 
 
 def fast_tokenizer(definition: Definition) -> PreTrainedTokenizerFast:
-    backend, settings = copy_backend(definition.backend), definition.settings
-    template = settings.chat_template
+    backend = copy_backend(definition.backend)
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=_Handover(backend),
-        chat_template=dict(template) if isinstance(template, dict) else template,
-        additional_special_tokens=[
-            text for text in settings.other_special_tokens if backend.token_to_id(text) is not None
-        ],
-        model_max_length=settings.given.get("model_max_length"),
-        clean_up_tokenization_spaces=False,
         add_prefix_space=getattr(backend.pre_tokenizer, "add_prefix_space", False),
-        **definition.roles,
+        **definition.options(),
     )
     # Set afterwards: given a name, transformers 5 looks the model up, on the hub if need be.
     tokenizer.name_or_path = str(definition.vocabulary.path.parent)
+    getattr(tokenizer, "deprecation_warnings", {})["Asking-to-pad-a-fast-tokenizer"] = True
     return tokenizer

@@ -1,16 +1,48 @@
-"""Importing transformers without its notice that PyTorch is missing, which our users do not need."""
+"""Importing transformers and MindFormers without their notices and stray log folders."""
 
+import atexit
 import logging
+import os
+import shutil
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from types import ModuleType
 
 
 def import_transformers() -> ModuleType:
-    logger = logging.getLogger("transformers")
-    logger.addFilter(_is_wanted)
+    logging.getLogger("transformers").addFilter(_is_not_about_pytorch)
     import transformers
 
     return transformers
 
 
-def _is_wanted(record: logging.LogRecord) -> bool:
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """For calls whose outcome we report ourselves."""
+    logger = logging.getLogger("transformers")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+def import_mindformers() -> ModuleType:
+    """As it is imported, MindFormers makes ./output/log and ties its logger to standard output, where answers go."""
+    if "mindformers" not in sys.modules and "LOG_MF_PATH" not in os.environ:
+        os.environ["LOG_MF_PATH"] = scratch = tempfile.mkdtemp(prefix="mindformers-log-")
+        atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    import_transformers()
+    with redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
+        import mindformers
+
+    return mindformers
+
+
+def _is_not_about_pytorch(record: logging.LogRecord) -> bool:
     return "Models won't be available" not in str(record.msg)

@@ -15,6 +15,16 @@ SPACE = "▁"
 
 def read_sentence_piece(path: Path) -> tuple[Tokenizer, dict[str, str]]:
     """The tokenizer, and the tokens that the file names as BOS, EOS, pad and unknown."""
+    proto, reference = read_model(path)
+    backend = _convert(proto)
+    if any(backend.encode(text).ids != reference.encode(text) for text in PROBES):
+        raise InputError("this kind of SentencePiece model cannot be converted exactly", path, COPY_TOKENIZER)
+    ids = {"bos": reference.bos_id(), "eos": reference.eos_id(), "pad": reference.pad_id(), "unk": reference.unk_id()}
+    return backend, {f"{role}_token": reference.id_to_piece(number) for role, number in ids.items() if number >= 0}
+
+
+def read_model(path: Path) -> tuple[Any, Any]:
+    """The parsed file, and SentencePiece's own tokenizer for it."""
     from google.protobuf.message import DecodeError
     from sentencepiece import SentencePieceProcessor
     from sentencepiece.sentencepiece_model_pb2 import ModelProto
@@ -27,12 +37,7 @@ def read_sentence_piece(path: Path) -> tuple[Tokenizer, dict[str, str]]:
         reference = SentencePieceProcessor(model_proto=content)
     except (DecodeError, RuntimeError):
         raise InputError("cut off, or neither a SentencePiece nor a tiktoken file", path, DOWNLOAD_AGAIN) from None
-
-    backend = _convert(proto)
-    if any(backend.encode(text).ids != reference.encode(text) for text in PROBES):
-        raise InputError("this kind of SentencePiece model cannot be converted exactly", path, COPY_TOKENIZER)
-    ids = {"bos": reference.bos_id(), "eos": reference.eos_id(), "pad": reference.pad_id(), "unk": reference.unk_id()}
-    return backend, {f"{role}_token": reference.id_to_piece(number) for role, number in ids.items() if number >= 0}
+    return proto, reference
 
 
 def keep_leading_space(backend: Tokenizer, scheme: str) -> None:

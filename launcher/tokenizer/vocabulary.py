@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, decoders, models
 
 from launcher.errors import InputError
 from launcher.files import DOWNLOAD_AGAIN, read_json, read_text, refuse_lfs_pointer
@@ -44,13 +44,10 @@ def vocabulary_files(folder: Path) -> list[Path]:
 
 
 def read_vocabulary(folder: Path) -> Vocabulary:
-    if paths := vocabulary_files(folder):
-        return read_vocabulary_file(paths[0])
-    cause = "no vocabulary: it needs tokenizer.json, or vocab.json with merges.txt, or tokenizer.model"
-    raise InputError(cause, folder, COPY_TOKENIZER)
-
-
-def read_vocabulary_file(path: Path) -> Vocabulary:
+    path = next(iter(vocabulary_files(folder)), None)
+    if path is None:
+        cause = "no vocabulary: it needs tokenizer.json, or vocab.json with merges.txt, or tokenizer.model"
+        raise InputError(cause, folder, COPY_TOKENIZER)
     start = file_start(path)
     if path.name == "tokenizer.json":
         return _read_tokenizer_json(path)
@@ -62,6 +59,22 @@ def read_vocabulary_file(path: Path) -> Vocabulary:
 
     backend, roles = read_sentence_piece(path)
     return Vocabulary(backend, path, "SentencePiece", recognise(backend), roles)
+
+
+def read_pieces(path: Path) -> dict[str, int]:
+    """Just the pieces and ids of a vocab.json, a tiktoken file or a SentencePiece file."""
+    start = file_start(path)
+    if path.name == "vocab.json":
+        return _read_vocab(path)
+    if TIKTOKEN_LINE.match(start):
+        return _read_ranks(path)
+    from launcher.tokenizer.sentence_piece import read_model
+
+    return {piece.piece: number for number, piece in enumerate(read_model(path)[0].pieces)}
+
+
+def is_byte_level(backend: Tokenizer) -> bool:
+    return isinstance(backend.model, models.BPE) and isinstance(backend.decoder, decoders.ByteLevel)
 
 
 def file_start(path: Path) -> bytes:
@@ -104,41 +117,54 @@ def _read_tokenizer_json(path: Path) -> Vocabulary:
 
 
 def _read_vocab_and_merges(path: Path) -> Vocabulary:
-    pieces, merges_path = read_json(path), path.with_name("merges.txt")
+    pieces = _read_vocab(path)
+    merges = read_merges(path.with_name("merges.txt"), pieces)
+    backend = Tokenizer(models.BPE(pieces, merges))
+    family = _byte_level_family(backend, path)
+    refuse_cut_merges(path.with_name("merges.txt"), merges, backend.id_to_token(family.size - 1))
+    backend.model.ignore_merges = family.whole_words
+    return Vocabulary(backend, path, "vocab.json + merges.txt", family)
+
+
+def _read_vocab(path: Path) -> dict[str, int]:
+    pieces = read_json(path)
     if isinstance(pieces.get("model"), dict):
-        fix = "name it tokenizer.json; `mindlaunch tokenizer export` then writes a true vocab.json"
+        fix = "keep it as tokenizer.json only; `mindlaunch tokenizer export` writes a true vocab.json"
         raise InputError("this is a copy of tokenizer.json, not a table of pieces and ids", path, fix)
     if not all(type(number) is int and 0 <= number < 2**32 for number in pieces.values()):
         raise InputError("expected a table of pieces and their ids", path, DOWNLOAD_AGAIN)
-    if not merges_path.exists():
+    return pieces
+
+
+def read_merges(path: Path, pieces: dict[str, int]) -> list[tuple[str, str]]:
+    if not path.exists():
         raise InputError("merges.txt is missing, and vocab.json is no use without it", path.parent, COPY_TOKENIZER)
-    merges = _read_merges(merges_path, pieces)
-    vocabulary = _byte_level(models.BPE(pieces, merges), path, "vocab.json + merges.txt")
-    assert vocabulary.family
-    made = {left + right for left, right in merges}
-    piece = vocabulary.backend.id_to_token
-    # Merges come in the order of the pieces that they make, so a file cut anywhere lacks the last piece.
-    if piece(vocabulary.family.size - 1) not in made:
-        raise InputError(f"cut off after {len(merges):,} merges", merges_path, DOWNLOAD_AGAIN)
-    return vocabulary
-
-
-def _read_merges(path: Path, pieces: dict[str, int]) -> list[tuple[str, str]]:
     file_start(path)
     merges = []
     for number, line in enumerate(read_text(path).split("\n"), 1):
-        if not line.strip() or line.startswith("#version"):
-            continue
         left, _, right = line.strip().partition(" ")
-        if not (left in pieces and right in pieces and left + right in pieces):
+        if left in pieces and right in pieces and left + right in pieces:
+            merges.append((left, right))
+        elif left and not left.startswith("#version"):
             cause = "this merge does not fit vocab.json: the file is cut off, or belongs to another model"
             raise InputError(cause, f"{path}:{number}", DOWNLOAD_AGAIN)
-        merges.append((left, right))
     return merges
 
 
+def refuse_cut_merges(path: Path, merges: list[tuple[str, str]], last_piece: str) -> None:
+    """Merges come in the order of the pieces that they make, so a file that is cut anywhere lacks the last piece."""
+    if not any(left + right == last_piece for left, right in reversed(merges)):
+        raise InputError(f"cut off after {len(merges):,} merges", path, DOWNLOAD_AGAIN)
+
+
 def _read_tiktoken(path: Path) -> Vocabulary:
-    pieces = {}
+    pieces = _read_ranks(path)
+    backend = Tokenizer(models.BPE(pieces, merges_by_rank(pieces, pieces.__getitem__), ignore_merges=True))
+    return Vocabulary(backend, path, "tiktoken", _byte_level_family(backend, path))
+
+
+def _read_ranks(path: Path) -> dict[str, int]:
+    pieces: dict[str, int] = {}
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if not line.strip():
             continue
@@ -151,12 +177,11 @@ def _read_tiktoken(path: Path) -> Vocabulary:
             cause = f"cut off or damaged: expected a base64 piece and the rank {len(pieces)}"
             raise InputError(cause, f"{path}:{number}", DOWNLOAD_AGAIN) from None
         pieces[piece] = len(pieces)
-    model = models.BPE(pieces, merges_by_rank(pieces, pieces.__getitem__), ignore_merges=True)
-    return _byte_level(model, path, "tiktoken")
+    return pieces
 
 
-def _byte_level(model: models.BPE, path: Path, format: str) -> Vocabulary:
-    backend = Tokenizer(model)
+def _byte_level_family(backend: Tokenizer, path: Path) -> Family:
+    """Recognise a bare byte-level vocabulary, and give it its family's way of splitting text."""
     family = recognise(backend)
     if not family or not family.patterns:
         known = ", ".join(family.name for family in FAMILIES if family.patterns)
@@ -167,4 +192,4 @@ def _byte_level(model: models.BPE, path: Path, format: str) -> Vocabulary:
             f"{DOWNLOAD_AGAIN}, or {COPY_TOKENIZER}",
         )
     family.set_pipeline(backend)
-    return Vocabulary(backend, path, format, family)
+    return family

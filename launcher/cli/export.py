@@ -1,0 +1,53 @@
+"""`mindlaunch export`: gguf, merged and mindformers."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from launcher.cli.options import add_config, config_from
+from launcher.cli.tokenizer import add_output_file, output_file
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    own = commands.add_parser("gguf", help=gguf.__doc__, description=gguf.__doc__)
+    own.add_argument("folder", metavar="DIR", help="a model folder or a hub id")
+    add_output_file(own, "the .gguf file to write")
+    own.add_argument("--type", type=str.lower, choices=("bf16", "q8_0"), default="bf16", help="default: bf16")
+    own.set_defaults(handler=gguf)
+    for handler in (merged, mindformers):
+        own = commands.add_parser(handler.__name__, help=handler.__doc__, description=handler.__doc__)
+        own.add_argument("--output", type=Path, required=True, metavar="DIR", help="a new folder")
+        add_config(own)
+        own.set_defaults(handler=handler)
+
+
+def gguf(args: Namespace) -> None:
+    """write a model, its tokenizer and its chat template as one file for llama.cpp"""
+    from launcher.checkpoint.folder import find_folder
+    from launcher.checkpoint.gguf_file import write_gguf
+    from launcher.files import atomic
+    from launcher.tokenizer import build_tokenizer
+    from launcher.tokenizer.gguf_vocabulary import add_vocabulary
+    from launcher.tokenizer.special import stop_ids
+
+    folder = find_folder(args.folder, weights=True)
+    output = output_file(args, *(path for path in folder.iterdir() if path.suffix != ".gguf"))
+    tokenizer, name = build_tokenizer(folder), Path(args.folder).resolve().name
+    stops = stop_ids(folder, tokenizer)
+    with atomic(output) as draft:
+        write_gguf(folder, draft, name, args.type, lambda writer, rows: add_vocabulary(writer, tokenizer, stops, rows))
+    print(f"{output}: {args.type.upper()}, {output.stat().st_size / 1e6:,.1f} MB")
+
+
+def merged(args: Namespace) -> None:
+    """write a Hugging Face folder with the config's adapter merged into the weights"""
+    from launcher.jobs.merge import export_merged
+
+    export_merged(config_from(args), args.output)
+
+
+def mindformers(args: Namespace) -> None:
+    """write what MindFormers' own run_mindformer.py needs to run the job"""
+    from launcher.jobs.export_mindformers import export_mindformers
+
+    export_mindformers(config_from(args), args.output)

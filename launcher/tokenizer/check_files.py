@@ -1,0 +1,72 @@
+"""The checks that need no loaded tokenizer: files that are damaged, or that disagree with the vocabulary in use."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from launcher.checkpoint.embedding import vocabulary_tensors
+from launcher.checkpoint.weights import Weights
+from launcher.errors import InputError
+from launcher.files import read_json
+from launcher.tokenizer.report import Report, Severity
+from launcher.tokenizer.settings import MODEL_CONFIGS, embedding_rows
+from launcher.tokenizer.vocabulary import file_start, read_merges, read_pieces, refuse_cut_merges, vocabulary_files
+
+CONFIGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", *MODEL_CONFIGS)
+EXPORT = "`mindlaunch tokenizer export` writes a folder that other tools read correctly"
+
+
+@contextmanager
+def reporting(report: Report, severity: Severity = "error") -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        report.add_error(error, severity)
+
+
+def check_configs(report: Report, folder: Path) -> None:
+    for name in CONFIGS:
+        with reporting(report):
+            if (folder / name).exists():
+                read_json(folder / name)
+    if not (folder / "tokenizer_config.json").exists():
+        cause = "tokenizer_config.json is missing: it names the special tokens and often holds the chat template"
+        report.add("warning", folder, cause, "download it from the model's repository")
+
+
+def check_weights(report: Report, folder: Path) -> None:
+    """Sets the report's embedding rows, from the weights if they are there."""
+    with reporting(report):
+        report.embedding_rows = declared = embedding_rows(folder)
+        if not any(folder.glob("*.safetensors")):
+            return
+        weights = Weights(folder)
+        for name in vocabulary_tensors(weights):
+            report.embedding_rows = rows = weights.shapes[name][0]
+            if declared not in (None, rows):
+                cause = f"vocab_size is {declared:,}, but {name} has {rows:,} rows"
+                report.add("error", folder / "config.json", cause, "use the config.json that came with the weights")
+
+
+def check_spare_vocabularies(report: Report, folder: Path, backend: Tokenizer) -> None:
+    """We read only the first vocabulary file. Converters and older tools read the others."""
+    spares = vocabulary_files(folder)[1:]
+    added = backend.get_added_tokens_decoder()
+    learnt = backend.get_vocab(with_added_tokens=False) if spares else {}
+    for path in spares:
+        with reporting(report, "warning"):
+            pieces = read_pieces(path)
+            if any(number not in added for _, number in pieces.items() ^ learnt.items()):
+                cause = (
+                    f"cut off, or another model's: its {len(pieces):,} pieces are not those of the vocabulary in use"
+                )
+                raise InputError(cause, path, EXPORT)
+            if path.name == "vocab.json":
+                merges = path.with_name("merges.txt")
+                last = max(number for number in learnt.values() if number not in added)
+                refuse_cut_merges(merges, read_merges(merges, pieces), backend.id_to_token(last))
+    if (folder / "merges.txt").exists():
+        with reporting(report, "warning"):
+            file_start(folder / "merges.txt")

@@ -1,0 +1,93 @@
+"""Tokenizers that are Python files in the model's folder: running one, or doing without it."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from launcher.checkpoint.folder import optional_json
+from launcher.errors import InputError
+from launcher.tokenizer.definition import Definition, read_definition
+from launcher.tokenizer.families import FAMILIES
+from launcher.tokenizer.library import import_transformers, quiet_transformers
+
+CHANGES_IDS = re.compile(
+    rb"def (__call__|\w*(tokenize|tokenization|encode|encode_plus|decode|token_to_id|inputs_with_special_tokens))\s*\("
+    rb"|\.(normalizer|pre_tokenizer|post_processor)\s*=|add_(special_)?tokens\("
+)
+
+
+class NeedsCodeError(InputError):
+    """The folder may be sound, but only its Python code says what the ids are."""
+
+
+@dataclass(frozen=True)
+class CustomCode:
+    folder: Path
+    reference: str
+    """module.Class, or owner/repository--module.Class for code in another repository."""
+
+    @property
+    def class_name(self) -> str:
+        return self.reference.rpartition(".")[2]
+
+    @property
+    def path(self) -> Path:
+        return self.folder / f"{self.reference.rpartition('--')[2].rpartition('.')[0]}.py"
+
+    @property
+    def is_missing(self) -> bool:
+        return "--" not in self.reference and not self.path.is_file()
+
+    def run(self) -> Any:
+        import_transformers()
+        from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+        with quiet_transformers():
+            found = get_class_from_dynamic_module(self.reference, str(self.folder))
+            return found.from_pretrained(str(self.folder), trust_remote_code=True)
+
+    def stand_in(self, failure: str | None = None) -> Definition:
+        """The data files' tokenizer, where it is the one that the code would build. `failure` is why a run failed."""
+        try:
+            definition = read_definition(self.folder)
+        except InputError as error:
+            if any(family.vendor_class == self.class_name for family in FAMILIES):
+                raise
+            raise self._needed(
+                failure, f"cannot stand in for it ({Path(str(error.where)).name}: {error.cause})"
+            ) from None
+        vocabulary = definition.vocabulary
+        if vocabulary.family and vocabulary.family.vendor_class == self.class_name:
+            return definition
+        if self.path.is_file():
+            exact = (vocabulary.family or not vocabulary.is_bare) and not CHANGES_IDS.search(self.path.read_bytes())
+        else:
+            exact = not vocabulary.is_bare
+        if not exact:
+            raise self._needed(failure, "may give other ids without it")
+        return definition
+
+    def _needed(self, failure: str | None, shortfall: str) -> InputError:
+        start, end = f"the tokenizer is the Python class {self.class_name}", f"and the data files {shortfall}"
+        if self.is_missing:
+            fix = "download that file too, read it, and set trust_remote_code: True"
+            return InputError(f"{start}, whose file is missing, {end}", self.path, fix)
+        if failure:
+            return InputError(f"{start}, which failed ({failure}), {end}", self.path, "install what the file needs")
+        fix = "read the file and, if you trust it, set trust_remote_code: True"
+        return NeedsCodeError(f"{start}, which may not run while trust_remote_code is False, {end}", self.path, fix)
+
+
+def find_custom_code(folder: Path, use_fast: bool = True) -> CustomCode | None:
+    settings = optional_json(folder, "tokenizer_config.json")
+    listed = settings.get("auto_map") or optional_json(folder, "config.json").get("auto_map")
+    listed = listed.get("AutoTokenizer") if isinstance(listed, dict) else listed
+    slow_then_fast = [name for name in (listed if isinstance(listed, list) else [listed]) if isinstance(name, str)]
+    if slow_then_fast:
+        return CustomCode(folder, slow_then_fast[-1 if use_fast else 0])
+    label = settings.get("tokenizer_class")
+    for path in sorted(folder.glob("*tokeniz*.py")):
+        if path.is_file() and f"class {label}(".encode() in path.read_bytes():
+            return CustomCode(folder, f"{path.stem}.{label}")
+    return None

@@ -1,0 +1,113 @@
+"""What the tokenizer's own `apply_chat_template` does around transformers', which drops or forges turns in silence."""
+
+import inspect
+import json
+import re
+from collections.abc import Callable
+from datetime import datetime
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from launcher.config import Config
+from launcher.errors import InputError
+from launcher.tokenizer.chat import ChatFormat, control_tokens
+from launcher.tokenizer.conversation import from_messages
+from launcher.tokenizer.dialect import Dialect
+from launcher.tokenizer.encoder import Encoder
+from launcher.tokenizer.literal import Phrases
+from launcher.tokenizer.special import stop_ids
+from launcher.tokenizer.template import GENERATION_TAG, Template
+
+CALLS_NEED_NULL_CONTENT = re.compile(r"""content['"\]]* is none""")
+
+
+def apply_template(tokenizer: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    options = inspect.signature(stock).bind(*args, **kwargs).arguments
+    conversation, variables = options.pop("conversation"), options.pop("kwargs", {})
+    if not isinstance(conversation, list | tuple) or not conversation:
+        raise InputError("expected a list of messages, or a list of such lists", "conversation")
+    is_batch = isinstance(conversation[0], list | tuple)
+    chats = conversation if is_batch else [conversation]
+    source = tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
+    dialect = _dialect(source, tokenizer.bos_token or "", tokenizer.eos_token or "")
+
+    tidy = [[_tidy(turn, number, dialect) for number, turn in enumerate(chat, 1)] for chat in chats]
+    if options.get("tokenize", True):
+        control = control_tokens(Encoder(tokenizer), dialect.template) - set(tokenizer.allowed_special_tokens)
+        guard = Phrases(control).disguise_in
+        tidy = [[turn if turn["role"] == "assistant" else _map_text(guard, turn) for turn in chat] for chat in tidy]
+        options |= {key: _map_text(guard, options[key]) for key in ("tools", "documents") if key in options}
+    needs_mask = not GENERATION_TAG.search(source) and options.pop("return_assistant_tokens_mask", False)
+    if needs_mask:
+        options["return_dict"] = True
+    result = stock(tidy if is_batch else tidy[0], **options, **variables)
+    if needs_mask:
+        is_nested = is_batch or options.get("return_tensors")
+        masks = _answer_masks(tokenizer, chats, options.get("tools"), variables, result, bool(is_nested))
+        result["assistant_masks"] = masks if is_nested else masks[0]
+        result.convert_to_tensors(options.get("return_tensors"))
+    return result
+
+
+@lru_cache(maxsize=8)
+def _dialect(source: str, bos: str, eos: str) -> Dialect:
+    return Dialect(Template(source, {"bos_token": bos, "eos_token": eos}, datetime.now()))
+
+
+def _tidy(turn: Any, number: int, dialect: Dialect) -> dict[str, Any]:
+    """A message in the shape that the template reads. What it can read already, its own roles included, is kept."""
+    source = dialect.template.source
+    role = turn.get("role") if isinstance(turn, dict) else None
+    is_known = role in ("system", "user", "assistant") or f"'{role}'" in source or f'"{role}"' in source
+    if is_known and isinstance(turn.get("content"), str) and not turn.get("tool_calls"):
+        return turn
+    try:
+        message = from_messages([turn]).messages[0]
+    except InputError as error:
+        raise InputError(error.cause.replace("message 1", f"message {number}", 1), fix=error.fix) from None
+    kept = {key: value for key, value in turn.items() if key not in ("from", "value", "tool_calls")}
+    kept |= {"role": role if is_known else message.role, "content": message.content}
+    if message.reasoning:
+        kept[dialect.reasoning_field or "reasoning_content"] = message.reasoning
+    if message.tool_calls:
+        kept["tool_calls"] = []
+        if not message.content and CALLS_NEED_NULL_CONTENT.search(source):
+            kept["content"] = None
+    for call in message.tool_calls:
+        arguments = call.arguments if dialect.takes_argument_objects else json.dumps(call.arguments, ensure_ascii=False)
+        written = {"type": "function", "function": {"name": call.name, "arguments": arguments}}
+        kept["tool_calls"].append(written | {"id": call.id} if call.id else written)
+    return kept
+
+
+def _map_text(change: Callable[[str], str], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_map_text(change, key): _map_text(change, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_text(change, item) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def _answer_masks(
+    tokenizer: Any, chats: Any, tools: Any, variables: dict[str, Any], encoded: Any, is_nested: bool
+) -> list[list[int]]:
+    """transformers gives all zeros unless the template marks its answers, which hardly any does."""
+    config = Config(chat_template_kwargs=variables, allowed_special_tokens=tokenizer.allowed_special_tokens)
+    chat_format = ChatFormat(tokenizer, config, stop_ids(Path(tokenizer.name_or_path), tokenizer))
+    all_samples = chat_format.training_samples([from_messages(chat, tools) for chat in chats])
+    rows, attended = (encoded[key] if is_nested else [encoded[key]] for key in ("input_ids", "attention_mask"))
+    masks = []
+    for samples, row, attention in zip(all_samples, rows, attended, strict=True):
+        if isinstance(samples, InputError):
+            raise samples
+        places = np.flatnonzero(attention)[: len(samples[0].ids)]
+        if len(samples) > 1 or not np.array_equal(np.asarray(row)[places], samples[0].ids[: len(places)]):
+            cause = "this template rewrites earlier turns, so no one mask shows what the model should learn"
+            raise InputError(cause, "return_assistant_tokens_mask", "use build_dataset, which splits the conversation")
+        mask = np.zeros(len(row), int)
+        mask[places] = samples[0].supervised[: len(places)]
+        masks.append(mask.tolist())
+    return masks
