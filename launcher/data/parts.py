@@ -1,5 +1,6 @@
 """Each chunk's samples in a file of their own, made on all cores. A run that finds the file does not make it again."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -14,17 +15,18 @@ from pathlib import Path
 
 import numpy as np
 import orjson
+import xxhash
 
 from launcher.data.handlers import Part
 from launcher.data.records import Chunk
 from launcher.data.samples import Samples
 from launcher.data.tally import Tally
 from launcher.errors import JobError
-from launcher.files import atomic
 
 VERSION = 1
 """In each part's name. Raise it when chunks or parts change, and an unfinished job makes its parts anew."""
 CHUNKS_AHEAD_PER_PROCESS = 2
+CHECKSUM_BYTES = 8
 
 Make = Callable[[Chunk], Part]
 _make: Make  # set in each forked process
@@ -35,28 +37,36 @@ def part_path(folder: Path, number: int) -> Path:
 
 
 def saved_parts(folder: Path) -> list[Path]:
-    return sorted(folder.glob(f"part-v{VERSION}-*"))
+    """By number rather than as listed, so that a gap is noticed."""
+    return [part_path(folder, number) for number in range(len(list(folder.glob(f"part-v{VERSION}-*"))))]
 
 
 def save_part(path: Path, part: Part) -> None:
-    with atomic(path) as draft, draft.open("wb") as file:
-        about = {"tally": asdict(part.tally), "rejects": part.rejects, "columns": part.columns}
-        file.write(orjson.dumps(about, option=orjson.OPT_APPEND_NEWLINE))
-        # Not numpy.save, whose errors for a full disk lack the error number.
-        for values in (part.samples.lengths.astype("<i8"), part.samples.ids, np.packbits(part.samples.supervised)):
-            file.write(len(values).to_bytes(8, "little"))
-            file.write(values.data)
+    """A checksum tells a whole part from a torn one, so no process waits for the disk."""
+    samples = part.samples
+    about = {"tally": asdict(part.tally), "rejects": part.rejects, "columns": part.columns}
+    about |= {"samples": len(samples), "tokens": len(samples.ids)}
+    arrays = (samples.lengths.astype("<i8"), samples.ids.astype("<i4", copy=False), np.packbits(samples.supervised))
+    body = b"".join([orjson.dumps(about), b"\n", *(array.data for array in arrays)])
+    with path.open("wb") as file:
+        file.writelines([body, xxhash.xxh3_64_digest(body)])
 
 
 def load_part(path: Path) -> Part:
-    with path.open("rb") as file:
+    if not (data := _whole(path)):
+        raise JobError(f"{path} is missing or damaged: run the same command again, and it will be made anew")
+    start = data.index(b"\n") + 1
+    about = orjson.loads(data[:start])
+    lengths = np.frombuffer(data, "<i8", about["samples"], start).copy()
+    ids = np.frombuffer(data, "<i4", about["tokens"], start + lengths.nbytes).copy()
+    bits = np.frombuffer(data, np.uint8, offset=start + lengths.nbytes + ids.nbytes)
+    samples = Samples.of(ids, np.unpackbits(bits, count=len(ids)).view(np.bool_), lengths)
+    return Part(samples, Tally(**about["tally"]), about["rejects"], about["columns"])
 
-        def array(kind: str) -> np.ndarray:
-            return np.frombuffer(file.read(int.from_bytes(file.read(8), "little") * np.dtype(kind).itemsize), kind)
 
-        about, lengths, ids = orjson.loads(file.readline()), array("<i8"), array("<i4")
-        supervised = np.unpackbits(array("u1"), count=len(ids)).view(np.bool_)
-    return Part(Samples.of(ids, supervised, lengths), Tally(**about["tally"]), about["rejects"], about["columns"])
+def _whole(path: Path) -> bytes | None:
+    data = path.read_bytes() if path.exists() else b""
+    return data if xxhash.xxh3_64_digest(memoryview(data)[:-CHECKSUM_BYTES]) == data[-CHECKSUM_BYTES:] else None
 
 
 class PartMaker:
@@ -68,7 +78,7 @@ class PartMaker:
         waiting: deque[tuple[Path, int | None, Future[None] | None]] = deque()
         for number, chunk in chunks:
             path = part_path(self._folder, number)
-            waiting.append((path, chunk.reached, None if path.exists() else self._start(path, chunk)))
+            waiting.append((path, chunk.reached, None if _whole(path) else self._start(path, chunk)))
             if len(waiting) > self._ahead:
                 yield _finished(*waiting.popleft())
         while waiting:
@@ -110,6 +120,7 @@ def _finished(path: Path, reached: int | None, future: Future[None] | None) -> t
 def _begin(make: Make) -> None:
     global _make
     _make = make
+    gc.freeze()  # a collection would visit every inherited object, and so copy its page
     os.environ.update(RAYON_NUM_THREADS="1", FASTOKENS_BPE_THREADS="1")  # the processes fill the cores
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -100,7 +100,7 @@ class Plan:
 
     @property
     def strategy(self) -> str | None:
-        return self.loader.packer and (self.loader.packer.pack_strategy or self.loader.packing or "pack")
+        return (self.loader.packer.pack_strategy or self.loader.packing or "pack") if self.loader.packer else None
 
     @cached_property
     def sample_limit(self) -> int | None:

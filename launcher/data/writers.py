@@ -1,5 +1,6 @@
 """The files that `preprocess` leaves. Both writers stream."""
 
+import os
 import shutil
 import struct
 import tempfile
@@ -42,6 +43,8 @@ def write_megatron(tokens: Path, index: Path, stream: Iterable[Samples], vocabul
     with tokens.open("wb") as file, tempfile.TemporaryFile(dir=index.parent) as lengths:
         for samples in stream:
             file.write(samples.ids.astype(kind, copy=False).data)
+            if hasattr(os, "posix_fadvise"):  # the disk starts on it now, rather than all at the end
+                os.posix_fadvise(file.fileno(), max(file.tell() - samples.ids.nbytes, 0), 0, os.POSIX_FADV_DONTNEED)
             lengths.write(samples.lengths.astype("<i4").data)
         with index.open("wb") as index_file:
             _write_index(index_file, lengths, kind)

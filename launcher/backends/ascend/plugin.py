@@ -12,7 +12,7 @@ from typing import Any
 
 from mindformers.core.context import get_context, is_legacy_model
 from mindformers.dataset.dataloader.hf_dataloader import HFDataLoader as StockLoader
-from mindformers.tools.logger import logger
+from mindformers.tools.logger import get_logger
 from mindformers.tools.register import MindFormerModuleType, MindFormerRegister
 
 from launcher.config import Config, load_config
@@ -53,7 +53,7 @@ class HFDataLoader(StockLoader):
     def load_dataset(cls, config: Any) -> Any:
         ours = logging.getLogger("launcher")
         if not ours.handlers:  # the summary and the warnings belong in MindFormers' log
-            ours.handlers, ours.propagate = list(logger.handlers), False
+            ours.handlers, ours.propagate = list(get_logger().handlers), False
             ours.setLevel(logging.INFO)
         dataset = build_dataset(config.load["job"])
         if "actual_seq_len" in dataset.column_names:

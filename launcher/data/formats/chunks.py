@@ -125,7 +125,9 @@ def refuse_binary(path: Path) -> None:
     """UTF-16 with no byte order mark can pass for UTF-8, and would be read as nonsense."""
     with open_bytes(path) as file:
         if b"\0" in file.read(256):
-            raise InputError("not UTF-8 text: it is UTF-16, or a binary file", path, "save the file as UTF-8")
+            raise InputError(
+                "not UTF-8 text: it has NUL bytes, as UTF-16 and binary files do", path, "save the file as UTF-8"
+            )
 
 
 def lines_of(file: IO[str], path: Path) -> Iterator[str]:

@@ -25,6 +25,7 @@ from launcher.errors import InputError
 log = logging.getLogger(__name__)
 
 HEADER_WITHIN = 20
+NO_SEPARATOR, CODE_FENCE = "\x1f", "```"
 QUOTE_CELLS = 'put a cell that holds a separator, a quote or a line break in "quotes", and double the quotes inside it'
 
 
@@ -37,8 +38,8 @@ def read(path: Path, options: ReadOptions) -> Iterator[Chunk]:
             return
         start, delimiter = _find_header(top, path, options)
         if any(map(str.strip, top[:start])):
-            log.debug("%s: the header is on line %d, and the lines above it are taken for a title", path, start + 1)
-        rows = _rows(chain(top[start:], lines), delimiter, path, start)
+            log.info("%s: the header is on line %d, and the lines above it are taken for a title", path, start + 1)
+        rows = _rows(top[start], chain(top[start + 1 :], lines), delimiter, path, start)
         for run in runs(_records(rows, options.columns)):
             yield ParsedChunk(run, position(file))
 
@@ -54,21 +55,26 @@ def _find_header(top: list[str], path: Path, options: ReadOptions) -> tuple[int,
     for number, line in enumerate(top):
         delimiter = max(delimiters, key=lambda mark: len(wanted.intersection(cells(line, mark))))
         names = cells(line, delimiter)
-        # A title is narrower than its table. A line as wide as this one is a header of other names, with data below.
-        if wanted.intersection(names) and all(
-            len(cells(above, delimiter)) < max(len(names), 2) for above in top[:number]
-        ):
+        # A title is narrower than its table. Below a line as wide, a wanted word among others is only data.
+        is_widest = all(len(cells(above, delimiter)) < len(names) for above in top[:number])
+        if wanted.intersection(names) and (is_widest or wanted.issuperset(names)):
             return number, delimiter
     number = next(number for number, line in enumerate(top) if line.strip())
     return number, max(delimiters, key=top[number].count)
 
 
-def _rows(lines: Iterator[str], delimiter: str, path: Path, above: int) -> Iterator[tuple[str, list[str]]]:
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+def _rows(header: str, lines: Iterator[str], delimiter: str, path: Path, above: int) -> Iterator[tuple[str, list[str]]]:
+    """The header shows how the file is written. With one column, nothing separates, and commas need no quotes."""
+    reader = csv.reader(
+        chain([header], lines),
+        delimiter=delimiter if delimiter in header else NO_SEPARATOR,
+        skipinitialspace=f"{delimiter} " in header,
+        strict=True,
+    )
     line = above + 1
     try:
         for cells in reader:
-            if any(map(str.strip, cells)):
+            if any(map(str.strip, cells)) and cells != [CODE_FENCE]:
                 yield f"{path}:{line}", cells
             line = above + reader.line_num + 1
     except csv.Error as error:

@@ -1,0 +1,232 @@
+"""Data preparation against MindFormers' handlers and `datasets.map`: whole commands, one after another, caches cold.
+
+    python benchmarks/data.py QWEN3_FOLDER
+
+The folder needs a tokenizer and config.json only. The corpus is cut from installed Python sources and from Debian's
+linux-doc and manpages-zh, and no paragraph of it occurs twice.
+"""
+
+import argparse
+import gzip
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+ROOT = Path(__file__).resolve().parent.parent
+MANUALS = [Path("/usr/share/man/zh_CN"), Path("/usr/share/man/zh_TW"), *Path("/usr/share/doc").glob("linux-doc-*/Doc*")]
+SOURCES = [Path(sysconfig.get_path("purelib")), Path(sysconfig.get_path("stdlib")), Path("/usr/include")]
+SOURCE_SUFFIXES = {".py", ".pyi", ".pyx", ".h", ".hpp", ".md", ".rst"}
+DOCUMENT_BYTES, SEQ_LENGTH, ROWS_COMPARED = 4000, 4096, 2000
+
+MAP = """
+import sys, datasets, transformers
+tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
+rows = datasets.load_dataset("json", data_files=sys.argv[2], split="train")
+def encode(batch):
+    return tokenizer(["\\n".join(row) for row in zip(*batch.values())], return_attention_mask=False)
+rows.map(encode, batched=True, remove_columns=rows.column_names, cache_file_name=sys.argv[3])
+"""
+MINDFORMERS = f"""
+import sys, mindformers
+from mindformers.dataset.dataloader.hf_dataloader import HFDataLoader
+context = dict(device_target="CPU", mode=1)
+mindformers.build_context(dict(context=context, parallel=dict(), use_legacy=False, pretrained_model_dir=sys.argv[1]))
+HFDataLoader(path="json", data_files=sys.argv[2], split="train", handler=[
+    dict(type="AlpacaInstructDataHandler", seq_length={SEQ_LENGTH}, padding=False, tokenizer=dict(use_fast=True)),
+    dict(type="PackingHandler", seq_length={SEQ_LENGTH}, pack_strategy="pack"),
+])
+"""
+
+
+def documents(more: list[Path]) -> Iterator[str]:
+    """Runs of paragraphs that have not been seen before."""
+    seen: set[int] = set()
+    for folder in (*MANUALS, *SOURCES, *more):
+        for path in sorted(folder.rglob("*")):
+            if not (path.is_file() and (folder in MANUALS or path.suffix in SOURCE_SUFFIXES)):
+                continue
+            try:
+                text = (gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()).decode()
+            except UnicodeDecodeError:
+                continue
+            held = ""
+            for paragraph in text.split("\n\n"):
+                if paragraph.strip() and hash(paragraph) not in seen and len(paragraph) < 10 * DOCUMENT_BYTES:
+                    seen.add(hash(paragraph))
+                    held += paragraph + "\n\n"
+                if len(held) > DOCUMENT_BYTES:
+                    yield held
+                    held = ""
+            if held:
+                yield held
+
+
+def alpaca_rows(texts: list[str], chance: random.Random) -> Iterator[dict[str, str]]:
+    """Rows of the sizes that Alpaca's have, leaving out text that speaks of a chat template's own tokens."""
+    for text in texts:
+        while len(text) > 200 and not any(mark in text for mark in ("<|", "think>", "tool_")):
+            first = chance.randint(30, 110)
+            second = first + chance.choice([0, 0, chance.randint(20, 150)])
+            end = second + chance.randint(30, 1350)
+            row = {"instruction": text[:first], "input": text[first:second], "output": text[second:end]}
+            text = text[end:]
+            if row["instruction"].strip() and row["output"].strip():
+                yield {name: value.strip() for name, value in row.items()}
+
+
+def write_corpus(folder: Path, megabytes: float, rows: int, more: list[Path]) -> None:
+    texts, size = [], 0
+    for text in documents(more):
+        texts.append(text)
+        if (size := size + len(text.encode())) >= megabytes * 1e6:
+            break
+    else:
+        sys.exit(f"found only {size / 1e6:.0f} MB of text: install linux-doc and manpages-zh, or add --text-from")
+    chance = random.Random(0)
+    chance.shuffle(texts)
+    distinct: dict[str, None] = {}
+    for row in alpaca_rows(texts, chance):
+        distinct[json.dumps(row, ensure_ascii=False) + "\n"] = None
+        if len(distinct) == rows:
+            break
+    else:
+        sys.exit(f"the text gives only {len(distinct):,} rows: raise --megabytes")
+    lines = {
+        "alpaca": list(distinct),
+        "text": [json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts],
+    }
+    for name, all_lines in lines.items():
+        (folder / f"{name}.jsonl").write_text("".join(all_lines), encoding="utf-8")
+        (folder / f"{name}-tenth.jsonl").write_text("".join(all_lines[: len(all_lines) // 10]), encoding="utf-8")
+    chinese = sum(len(encoded) for text in texts if len(encoded := text.encode()) > 1.2 * len(text))
+    print(f"{size / 1e6:.0f} MB of text, {chinese / 1e6:.0f} MB of it in Chinese documents; {rows:,} Alpaca rows")
+
+
+def start(command: list[object], folder: Path) -> psutil.Popen:
+    shutil.rmtree(folder / "cache", ignore_errors=True)
+    variables = os.environ | {"HF_HOME": str(folder / "cache"), "HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT)}
+    with (folder / "log").open("w") as log:
+        arguments = [sys.executable, *map(str, command)]
+        return psutil.Popen(arguments, cwd=folder, env=variables, stdout=log, stderr=subprocess.STDOUT)
+
+
+def finish(process: psutil.Popen, folder: Path) -> None:
+    if process.wait():
+        sys.exit((folder / "log").read_text()[-3000:])
+
+
+def seconds(command: list[object], folder: Path) -> float:
+    began = time.perf_counter()
+    finish(start(command, folder), folder)
+    return time.perf_counter() - began
+
+
+def peak_megabytes(command: list[object], folder: Path) -> float:
+    """Of all its processes, with shared pages counted once. Looking slows a run, so no run is timed as well."""
+    process, peak = start(command, folder), 0
+    while process.poll() is None:
+        try:
+            peak = max(peak, sum(member.memory_full_info().pss for member in (process, *process.children())))
+        except psutil.Error:
+            continue
+        time.sleep(0.1)
+    finish(process, folder)
+    return peak / 1e6
+
+
+def ours(model: Path, folder: Path, files: list[str]) -> list[object]:
+    is_text = files[0].startswith("text")
+    alpaca = [{"type": "AlpacaInstructDataHandler"}, {"type": "PackingHandler", "seq_length": SEQ_LENGTH}]
+    config = {
+        "run_mode": "preprocess",
+        "pretrained_model_dir": str(model),
+        "preprocess": {"format": "megatron" if is_text else "parquet"},
+        "train_dataset": {
+            "data_loader": {"data_files": files, "handler": [{"type": "TextDataHandler"}] if is_text else alpaca}
+        },
+    }
+    (folder / "job.yaml").write_text(json.dumps(config))
+    shutil.rmtree(folder / "output", ignore_errors=True)
+    return [ROOT / "run_infer.py", "--config", "job.yaml"]
+
+
+def check_alpaca(tokenizer: object, folder: Path) -> None:
+    packed = set()
+    for batch in pq.ParquetFile(folder / "output/train.parquet").iter_batches(
+        64, columns=["input_ids", "actual_seq_len"]
+    ):
+        for ids, ends in zip(*batch.columns, strict=True):
+            packed.update(hash(sample.tobytes()) for sample in np.split(ids.values.to_numpy(), ends.values.to_numpy()))
+    lines = (folder / "alpaca.jsonl").read_bytes().splitlines()
+    for row in map(json.loads, lines[:: max(len(lines) // ROWS_COMPARED, 1)]):
+        question = [{"role": "user", "content": "\n".join(filter(None, [row["instruction"], row["input"]]))}]
+        prompt = tokenizer.apply_chat_template(
+            question, tokenize=False, add_generation_prompt=True, enable_thinking=False
+        )
+        halves = tokenizer([prompt, row["output"] + tokenizer.eos_token], add_special_tokens=False)["input_ids"]
+        if hash(np.array(halves[0] + halves[1], np.int32).tobytes()) not in packed:
+            sys.exit(f"no packed sample has the reference ids of {row}")
+
+
+def check_text(tokenizer: object, folder: Path) -> None:
+    written, position = np.memmap(folder / "output/train.bin", np.int32, "r"), 0
+    for batch in pa.ipc.open_stream(pa.memory_map(str(folder / "text.arrow"))):
+        ids, ends = batch["input_ids"].flatten().to_numpy(), np.cumsum(batch["input_ids"].value_lengths())
+        expected = np.insert(ids, ends, tokenizer.eos_token_id)
+        if not np.array_equal(written[position : (position := position + len(expected))], expected):
+            sys.exit(f"train.bin differs from the reference before token {position:,}")
+    if position != len(written):
+        sys.exit("train.bin has more tokens than the reference")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", type=lambda name: Path(name).resolve(), help="a Qwen3 folder")
+    parser.add_argument("--megabytes", type=float, default=200)
+    parser.add_argument("--rows", type=int, default=100_000)
+    parser.add_argument("--text-from", type=Path, nargs="+", default=[], help="more folders of source files")
+    parser.add_argument("--tenfold", action="store_true", help="also measure memory on each corpus given ten times")
+    args = parser.parse_args()
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        write_corpus(folder, args.megabytes, args.rows, args.text_from)
+        jobs = {
+            "alpaca": (args.rows, "rows/s", check_alpaca, {"datasets.map": (MAP, 3), "MindFormers": (MINDFORMERS, 10)}),
+            "text": (args.megabytes, "MB/s", check_text, {"datasets.map": (MAP, 10)}),
+        }
+        for name, (amount, unit, check, peers) in jobs.items():
+            own = seconds(ours(args.model, folder, [f"{name}.jsonl"]), folder)
+            print(f"{name:7}{'mindlaunch':13}{own:7.1f} s{amount / own:11,.1f} {unit}", flush=True)
+            for peer, (program, target) in peers.items():
+                taken = seconds(["-c", program, args.model, f"{name}.jsonl", folder / f"{name}.arrow"], folder)
+                ratio = f"ours is {taken / own:.1f}x, target {target}x"
+                print(f"{name:7}{peer:13}{taken:7.1f} s{amount / taken:11,.1f} {unit}: {ratio}", flush=True)
+            check(tokenizer, folder)
+            fill = json.loads((folder / "output/summary.json").read_text())["fill"]
+            sizes = {"a tenth": [f"{name}-tenth.jsonl"], "all": [f"{name}.jsonl"]}
+            sizes |= {"tenfold": sizes["all"] * 10} if args.tenfold else {}
+            peaks = (
+                f"{size} {peak_megabytes(ours(args.model, folder, files), folder):.0f} MB"
+                for size, files in sizes.items()
+            )
+            print(f"{name:7}ids equal the reference's; fill {fill:.2%}; peak memory: {', '.join(peaks)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

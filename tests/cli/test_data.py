@@ -1,0 +1,48 @@
+import pytest
+
+from launcher.cli.main import main
+from tests.data import examples
+from tests.data.examples import ALPACA, PACK, questions
+
+
+@pytest.fixture
+def preview(tiny_model, tmp_path, capsys):
+    def preview(rows, handlers, *options):
+        (tmp_path / "job.yaml").write_text(examples.job(tiny_model, tmp_path, rows, *handlers).to_yaml())
+        assert main(["data", "preview", "--config", str(tmp_path / "job.yaml"), *options]) == 0
+        assert not (tmp_path / "out").exists()
+        return capsys.readouterr().out
+
+    return preview
+
+
+def test_supervised_tokens_are_marked_without_colour(preview):
+    shown = preview([{"instruction": "[red]\x1b[2J", "output": "龘"}], [ALPACA])
+    assert "<|im_start|>user\n[red]\\x1b[2J<|im_end|>\n<|im_start|>assistant\n⟦龘<|im_end|>⟧\n" in shown
+    assert "\x1b" not in shown
+
+
+def test_and_highlighted_in_a_terminal(preview, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    assert "\x1b[32m⟦a0<|im_end|>⟧" in preview(questions(1), [ALPACA])
+
+
+def test_the_histogram_counts_lengths_before_any_cut(preview):
+    shown = preview([*questions(3), {"instruction": "x" * 99, "output": "a"}], [ALPACA], "--rows", "0")
+    counts = {" ".join(line.split()[:-2]): line.split()[-2] for line in shown.splitlines() if line.endswith("#")}
+    assert counts == {"9 to 16": "1", "17 to 32": "2", "over 64": "1"}
+    assert "Row 1" not in shown
+    assert "rows.jsonl:4: it has" in shown
+
+
+def test_packed_rows_from_the_start_of_the_data(preview):
+    shown = preview(questions(50), [ALPACA, PACK], "--rows", "1", "--scan", "10")
+    assert "-- sample 2" in shown
+    assert "10 rows read" in shown
+    assert "Only the first 10 rows" in shown
+
+
+def test_prepared_rows_are_shown_as_their_labels_have_it(preview):
+    assert "⟦<|im_end|>⟧" in preview([{"input_ids": [1, 1, 2, 2], "labels": [-100, 2, -100, -100]}], [])

@@ -1,0 +1,49 @@
+"""Small jobs for the tests of training data."""
+
+import json
+
+from launcher.config import load_config
+
+IGNORED = -100
+ALPACA = {"type": "AlpacaInstructDataHandler", "seq_length": 64}
+CHAT = {"type": "ChatDataHandler", "seq_length": 256}
+TEXT = {"type": "TextDataHandler", "seq_length": 16}
+PACK = {"type": "PackingHandler"}
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def questions(count):
+    return [{"instruction": f"q{number}", "output": f"a{number}" + "!" * (number % 7)} for number in range(count)]
+
+
+def chat(*texts):
+    """Turns that alternate, the user's first."""
+    return {"messages": [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]}
+
+
+def job(model, folder, data, *handlers, loader=None, **keys):
+    """A config for `data`, which is rows to be written to a file, or else `data_files`."""
+    if isinstance(data, list) and (not data or isinstance(data[0], dict)):
+        data = write_rows(folder / "rows.jsonl", data)
+    files = {} if data is None else {"data_files": list(map(str, data)) if isinstance(data, list) else str(data)}
+    section = files | {"handler": list(handlers)} | (loader or {})
+    top = {"pretrained_model_dir": str(model), "output_dir": str(folder / "out"), "train_dataset.data_loader": section}
+    return load_config(None, top | keys)
+
+
+def taught(tokenizer, labels):
+    """The text that the labels spell."""
+    return tokenizer.decode([label for label in labels if label != IGNORED])
+
+
+def assert_labels_are_next_tokens(row):
+    """Within each sample, that is: the last token of one never predicts the first of the next."""
+    ids, labels = list(row["input_ids"]), list(row["labels"])
+    assert all(label in (IGNORED, following) for label, following in zip(labels, [*ids[1:], IGNORED], strict=True))
+    assert all(labels[end - 1] == IGNORED for end in row.get("actual_seq_len", ()))
+    assert list(row["loss_mask"]) == [int(label != IGNORED) for label in labels]
+    assert any(row["loss_mask"])

@@ -1,0 +1,186 @@
+import gzip
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from launcher.data.formats import chunks, json_rows
+from launcher.data.records import ReadOptions, count_records, is_data_file, read_records
+from launcher.errors import InputError
+
+ROWS = [{"id": "a", "prompt": "Hello, world"}, {"id": "b", "prompt": '你好 "x"\ny'}]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+TABLE = 'id,prompt\na,"Hello, world"\nb,"你好 ""x""\ny"\n'
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, **options):
+        path = tmp_path / name
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        records = list(read_records(path, ReadOptions(**options)))
+        assert count_records(path, ReadOptions(**options)) == len(records)
+        return records
+
+    return read
+
+
+def fields(records):
+    assert [record.error for record in records] == [None] * len(records)
+    return [record.fields for record in records]
+
+
+def lines(records):
+    return [int(record.where.rpartition(":")[2]) for record in records]
+
+
+@pytest.mark.parametrize("save", [str, "\ufeff{}".format, lambda text: text.replace("\n", "\r\n"), "\n{}\n\n".format])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("lines.jsonl", LINES),
+        ("lines.json", LINES),
+        ("keys.JSONL", LINES.replace('"prompt"', '"Prompt"')),
+        ("array.json", json.dumps(ROWS, indent=2)),
+        ("array.jsonl", json.dumps(ROWS)),
+        ("objects.json", "\n".join(json.dumps(row, indent=2) for row in ROWS)),
+        ("commas.csv", TABLE),
+        ("semicolons.csv", 'ID;Prompt\na;Hello, world\n;\nb;"你好 ""x""\ny"\n'),
+        ("tabs.tsv", 'id\tprompt\t\na\tHello, world\t\nb\t"你好 ""x""\ny"\t\n'),
+        ("titled.csv", "Prompts, as of today\n\n" + TABLE),
+        ("spaced.csv", 'id, prompt\na, "Hello, world"\nb, "你好 ""x""\ny"'),
+        ("fenced.csv", f"```csv\n{TABLE}```\n"),
+    ],
+)
+def test_files_as_people_save_them_give_the_same_rows(read, name, text, save):
+    assert fields(read(name, save(text))) == ROWS
+    assert fields(read(f"{name}.gz", gzip.compress(save(text).encode()))) == ROWS
+
+
+def test_each_row_knows_the_line_it_starts_on(read):
+    assert lines(read("a.jsonl", "\n" + LINES.replace("\n", "\n\n"))) == [2, 4]
+    assert lines(read("a.json", json.dumps(ROWS, indent=2))) == [2, 6]
+    assert lines(read("a.csv", f"Title\n{TABLE}c,d\n")) == [3, 4, 6]
+    assert lines(read("a.txt", "one\n\n \ntwo")) == [1, 4]
+
+
+@pytest.mark.parametrize(
+    ("unit", "texts"),
+    [("line", ["a", " b", "c"]), ("paragraph", ["a\n b", "c"]), ("document", ["a\n b\n\n\nc"])],
+)
+def test_text_by_line_paragraph_or_document(read, unit, texts):
+    assert fields(read("a.txt", "a\n b\n\n\nc\n", sample_by=unit)) == [{"text": text} for text in texts]
+
+
+def test_bare_strings_and_lists_are_rows_too(read):
+    turns = [{"role": "user", "content": "Hi"}]
+    assert fields(read("a.json", json.dumps(["Hi", turns]))) == [{"text": "Hi"}, {"messages": turns}]
+    assert fields(read("a.jsonl", f"{json.dumps(turns)}\n" * 2)) == [{"messages": turns}] * 2
+
+
+def test_rows_under_a_key(read):
+    text = json.dumps({"about": {"data": [1]}, "data": ROWS, "count": 2})
+    assert fields(read("a.json", text, field="data")) == ROWS
+    with pytest.raises(InputError, match="no list under 'rows'"):
+        read("a.json", text, field="rows")
+
+
+def test_a_single_column_needs_no_quotes(read):
+    assert fields(read("a.csv", 'prompt\nHello, world\n"a\nb"\n')) == [{"prompt": "Hello, world"}, {"prompt": "a\nb"}]
+
+
+def test_a_wanted_word_in_the_data_is_not_a_header(read):
+    assert fields(read("a.csv", "word,meaning\ninput,what goes in\n")) == [{"word": "input", "meaning": "what goes in"}]
+
+
+def test_a_table_holds_messages_as_json(read):
+    assert fields(read("a.csv", 'id,messages\n1,"[{""role"": ""user""}]"')) == [
+        {"id": "1", "messages": [{"role": "user"}]}
+    ]
+
+
+def test_parquet_does_not_lend_one_call_the_arguments_of_another(tmp_path):
+    rows = [{"messages": [{"arguments": {"city": "Oslo"}}]}, {"messages": [{"arguments": {"days": 2}}]}]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    records = list(read_records(tmp_path / "a.parquet"))
+    assert (fields(records), lines(records)) == (rows, [1, 2])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.jsonl", b'{"a": 1}\n{"a": \n{"a": 3}', "not valid JSON"),
+        ("a.jsonl", b'{"a": 1}\n' + '{"a": "你好"}\n'.encode("gb18030") + b'{"a": 3}', "not UTF-8"),
+        ("a.jsonl", b'{"a": 1}\n7\n{"a": 3}', "must be a JSON object"),
+        ("a.jsonl", b'{"a": 1}\n{"a": ' + b"[" * 500 + b"]" * 500 + b'}\n{"a": 3}', "nested too deeply"),
+        ("a.json", b'[{"a": 1},\n{"a": "\\ud800"},\n{"a": 3}]', "not valid JSON"),
+        ("a.csv", b"id,prompt\n1,one\n2,two, or so\n3,three", "more cells"),
+    ],
+    ids=["syntax", "encoding", "number", "nesting", "surrogate", "cells"],
+)
+def test_a_bad_row_spoils_no_other(read, name, content, cause):
+    first, bad, last = read(name, content)
+    assert (first.error, last.error) == (None, None)
+    assert cause in bad.error.cause
+    assert bad.error.where == bad.where
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", LINES.encode("utf-16"), "UTF-16"),
+        ("a.txt", "Hello".encode("utf-16-le"), "UTF-16"),
+        ("a.txt", "你好".encode("gb18030"), "not UTF-8"),
+        ("a.csv", TABLE.encode("gb18030"), "not UTF-8"),
+        ("a.json", json.dumps(ROWS, indent=2)[:-20], "a.json:8: .*cut off"),
+        ("a.json", json.dumps(ROWS)[:-1], "cut off"),
+        ("a.json", "[" * 100_000, "nested too deeply"),
+        ("a.csv", 'id,prompt\n1,"never closed\n2,b\n', "a.csv:2: a quote"),
+        ("a.csv", "prompt,prompt\na,b\n", "two columns named 'prompt'"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "not a whole gzip file"),
+        ("a.parquet", b"PAR1 and no more", "not a whole Parquet file"),
+        ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        ("a.xlsx", b"PK", "cannot read files of type .xlsx"),
+    ],
+    ids=lambda value: ascii(value)[:20],
+)
+def test_a_broken_file_is_refused_with_the_cause(read, name, content, message):
+    with pytest.raises(InputError, match=message):
+        read(name, content)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.txt"])
+def test_an_empty_file_has_no_rows(read, name):
+    assert read(name, "") == []
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.jsonl", '{"a": "'), ("a.json", '["'), ("a.txt", ""), ("a.csv", "a\n")])
+def test_an_endless_row_is_refused(read, monkeypatch, name, start):
+    for module in (chunks, json_rows):
+        monkeypatch.setattr(module, "MAX_ROW_BYTES", 1000)
+        monkeypatch.setattr(module, "CHUNK_BYTES", 100)
+    with pytest.raises(InputError, match="a row is larger"):
+        read(name, start + "x" * 5000)
+
+
+VALUES = st.recursive(st.none() | st.booleans() | st.integers(-9, 10**9) | st.text(), st.lists, max_leaves=5)
+
+
+@given(st.lists(st.dictionaries(st.text("abc", min_size=1), VALUES)), st.sampled_from([None, 1]), st.integers(4, 64))
+def test_json_reads_the_same_wherever_the_blocks_end(tmp_path_factory, rows, indent, block):
+    folder = tmp_path_factory.mktemp("json")
+    (folder / "a.json").write_text(json.dumps(rows, indent=indent))
+    (folder / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_rows, "CHUNK_BYTES", block)
+        assert fields(list(read_records(folder / "a.json"))) == rows
+        records = list(read_records(folder / "a.jsonl"))
+    assert (fields(records), lines(records)) == (rows, list(range(1, len(rows) + 1)))
+
+
+def test_what_looks_like_a_data_file():
+    assert all(map(is_data_file, ["a.jsonl", "dir/A.CSV", "a.txt.gz", "a.xlsx"]))
+    assert not any(map(is_data_file, ["Hello.", "what is 1.5", "json"]))

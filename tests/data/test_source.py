@@ -1,0 +1,74 @@
+import datasets
+import pytest
+
+from launcher.config.data import DataLoader
+from launcher.data.source import open_source
+from launcher.errors import InputError
+from tests.data.examples import write_rows
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    (tmp_path / "data").mkdir()
+    for name in ("train", "test"):
+        write_rows(tmp_path / "data" / f"{name}.jsonl", [{"text": name}])
+    write_rows(tmp_path / "rows [1].dump", [{"text": "odd"}])
+
+
+def texts(**keys):
+    return [record.fields["text"] for chunk in open_source(DataLoader(**keys)).chunks() for record in chunk]
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"data_files": "data/train.jsonl"}, ["train"]),
+        ({"path": "data/train.jsonl"}, ["train"]),
+        ({"path": "json", "dataset_dir": "data/train.jsonl"}, ["train"]),
+        ({"path": "json", "data_files": "**/*.jsonl"}, ["test", "train"]),
+        ({"path": "json", "data_files": ["train.jsonl", "test.jsonl"], "data_dir": "data"}, ["train", "test"]),
+        ({"path": "json", "data_dir": "data"}, ["test", "train"]),
+        ({"path": "json", "data_files": "rows [1].dump"}, ["odd"]),
+        ({"path": "data", "data_files": {"train": "train.jsonl", "test": "te*"}, "split": "test"}, ["test"]),
+        ({"path": "someone/data-set", "data_files": "data/train.jsonl"}, ["train"]),
+    ],
+)
+def test_ways_to_name_files(keys, expected):
+    assert texts(**keys) == expected
+
+
+def test_a_saved_data_set():
+    splits = {name: datasets.Dataset.from_dict({"text": [name, "b"]}) for name in ("train", "test")}
+    datasets.DatasetDict(splits).save_to_disk("saved")
+    assert texts(load_func="load_from_disk", dataset_path="saved", split="test") == ["test", "b"]
+    assert texts(path="saved/train") == ["train", "b"]
+
+
+def test_a_folder_laid_out_as_on_the_hub():
+    assert texts(path="data", split="test", cache_dir="cache") == ["test"]
+
+
+def test_a_hub_data_set_gets_the_loaders_keys(monkeypatch):
+    def load_dataset(path, **keys):
+        return datasets.Dataset.from_dict({"text": [path, *(f"{key}={keys[key]}" for key in sorted(keys))]})
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    assert texts(path="someone/set", name="zh", split="train[:9]") == ["someone/set", "name=zh", "split=train[:9]"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({}, "no data is named"),
+        ({"data_files": "data/trian.jsonl"}, "did you mean train.jsonl"),
+        ({"data_files": ["data/train.jsonl", "data/*.csv"]}, "found no data file data/\\*.csv"),
+        ({"data_files": "data/train.jsonl", "split": "train[:10]"}, "`take`"),
+        ({"path": "/no/such/folder"}, "there is no file or folder"),
+        ({"path": "data", "split": "dev", "cache_dir": "cache"}, "could not load the data set data"),
+    ],
+)
+def test_data_that_is_not_there(keys, message):
+    with pytest.raises(InputError, match=message):
+        texts(**keys)
