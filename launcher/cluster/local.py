@@ -21,15 +21,11 @@ DEFAULT_PORT = 8118
 
 def problems(job: Submission, config: Config) -> Iterator[InputError]:
     local = config.cluster.local
-    for key in ("cpus_per_worker", "memory_gb_per_worker", "time_limit_minutes"):
-        if getattr(config.cluster, key):
-            fix = "remove it; local workers share the machine, and cpu.threads and cpu.kv_cache_gb limit each"
-            yield InputError("only Slurm and Kubernetes can enforce this", f"cluster.{key}", fix)
     if job.nodes > 1 and not local.master_addr:
         yield InputError(f"a job on {job.nodes} nodes needs it", "cluster.local.master_addr", "give node 0's address")
     if local.node_rank >= job.nodes:
         cause = f"is {local.node_rank}, but cluster.nodes is {job.nodes}"
-        yield InputError(cause, "cluster.local.node_rank", "number the nodes from 0")
+        yield InputError(cause, config.where("cluster.local.node_rank"), "number the nodes from 0")
 
 
 def render(job: Submission, cluster: Cluster) -> str:
@@ -62,8 +58,8 @@ def poll(job: Submission) -> Status | None:
     waiting = f"waiting for `submit` on node {', '.join(map(str, missing))}" if missing else ""
     if any(_is_alive(job, rank) for rank in range(job.nodes)):
         return Status("running", waiting)
-    has_done_its_part = job.workers_done() == (job.nodes - len(missing)) * job.workers_per_node
-    return Status("pending", waiting) if missing and has_done_its_part and not job.should_stop() else None
+    others_are_done = 0 < job.workers_done() == (job.nodes - len(missing)) * job.workers_per_node
+    return Status("pending", waiting) if missing and others_are_done and not job.should_stop() else None
 
 
 def cancel(job: Submission) -> None:

@@ -13,13 +13,12 @@ from pathlib import Path
 
 import psutil
 
-from launcher.cluster.submission import Failure, Submission
-from launcher.cluster.supervisor import GRACE_SECONDS, TERMINATED
+from launcher.cluster.submission import GRACE_SECONDS, TERMINATED, Failure, Submission
 from launcher.errors import InputError
 
 MSRUN = "from mindspore.parallel.cluster.run import main; main()"
-# msrun runs only a `python` from PATH, which need not be ours. This hands over to the command that follows it.
-HAND_OVER = ["python3", "-I", "-c", "import os, sys; os.execvp(sys.argv[1], sys.argv[1:])"]
+# msrun runs only a `python` from PATH, which need not be ours. This takes a directory and a command to run in it.
+HAND_OVER = ["python3", "-I", "-c", "import os, sys; os.chdir(sys.argv[1]); os.execvp(sys.argv[2], sys.argv[2:])"]
 CLUSTER_TIMEOUT_SECONDS = 7200  # the other nodes may still be pulling an image
 
 
@@ -30,18 +29,19 @@ def run_node(job: Submission, rank: str, address: str, port: str | None = None) 
         "node_rank": rank,
         "master_addr": address,
         "master_port": port or _free_port(),
-        "log_dir": job.folder / "logs" / f"msrun-{rank}",
+        "log_dir": f"logs/msrun-{rank}",  # relative, because msrun pastes it unquoted into a shell command
         "cluster_time_out": CLUSTER_TIMEOUT_SECONDS,
         "join": True,  # without it, msrun exits 0 at once
     }
-    worker = [*HAND_OVER, *job.module("launcher.cluster.supervisor"), str(job.folder)]
-    path = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
+    worker = [*HAND_OVER, str(Path.cwd()), *job.module("launcher.cluster.supervisor"), str(job.folder)]
+    path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
     variables = {"PATH": path, "MINDLAUNCH_NODE": rank, "MS_LOCAL_WORKER": str(job.workers_per_node)}
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(TERMINATED))
     try:
         status = subprocess.Popen(
             [sys.executable, "-P", "-c", MSRUN, *(f"--{name}={value}" for name, value in options.items()), *worker],
             env=os.environ | variables,
+            cwd=job.folder,
         ).wait()
     finally:
         _stop_descendants()

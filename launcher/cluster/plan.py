@@ -15,15 +15,10 @@ from launcher.cluster import local
 from launcher.cluster.control import SCHEDULERS, status
 from launcher.cluster.submission import SUBMISSIONS, Submission, last_number
 from launcher.config import Config, load_config
+from launcher.config.cluster import Cluster
 from launcher.errors import InputError, JobError
 
 log = logging.getLogger(__name__)
-
-HOW_TO_ASK_FOR_CARDS = {
-    "local": "this machine has no usable card",
-    "slurm": "for cards, set cluster.slurm.gres or --device_target Ascend",
-    "kubernetes": "for cards, set --device_target Ascend",
-}
 
 
 def freeze(config: Config) -> Config:
@@ -32,9 +27,9 @@ def freeze(config: Config) -> Config:
     if config.run_mode == "predict":  # nobody reads a worker's standard output
         changes["save_file"] = _absolute(config.save_file or Path(config.output_dir) / "results.jsonl")
     if config.run_mode != "preprocess" and config.context.device_target == "auto":
-        changes["context.device_target"] = "Ascend" if _has_cards(config) else "CPU"
-        hint = "" if _has_cards(config) else f" ({HOW_TO_ASK_FOR_CARDS[config.cluster.scheduler]})"
-        log.info("device: %s%s", changes["context.device_target"], hint)
+        reason = _why_no_cards(config.cluster)
+        changes["context.device_target"] = "CPU" if reason else "Ascend"
+        log.info("device: %s", f"CPU ({reason})" if reason else "Ascend")
     return config.override(changes)
 
 
@@ -57,14 +52,17 @@ def plan(config: Config) -> Submission:
 
 def cluster_problems(job: Submission, config: Config) -> list[InputError]:
     problems = list(SCHEDULERS[job.scheduler].problems(job, config))
+    unused = _unused_keys(job, config.cluster)
+    if unused and "scheduler" not in config.cluster.model_fields_set:  # it would run on the login node
+        cause = "this is for a cluster, but cluster.scheduler is not set"
+        problems.append(InputError(cause, config.where(unused[0]), "set it to slurm, kubernetes or local"))
+    elif unused:
+        log.warning("not used by this %s job: %s", job.scheduler, ", ".join(unused))
     if config.run_mode == "chat":
         problems.append(InputError("chat needs a terminal, so it cannot be queued", "run_mode", "use `mindlaunch run`"))
     if config.run_mode in ("finetune", "train") and job.workers > 1 and not job.on_ascend:
         cause = f"training on a CPU takes one worker, not {job.workers}"
         problems.append(InputError(cause, "cluster", "set nodes and workers_per_node to 1, or train on Ascend"))
-    if job.on_ascend and job.scheduler == "local" and (cards := host.card_count()) < job.workers_per_node:
-        cause = f"each of the {job.workers_per_node} workers needs an Ascend card, and this machine has {cards}"
-        problems.append(InputError(cause, "cluster.workers_per_node", f"use fewer workers, {host.USE_CPU}"))
     return problems
 
 
@@ -103,7 +101,7 @@ def _still_active(output_dir: Path) -> Submission | None:
 
 def _join(earlier: Submission, config: Config) -> Submission:
     """Add this machine to a local job on several nodes. Any other job that is still active is in the way."""
-    fix = f"wait for it, stop it with `mindlaunch cancel {shlex.quote(str(earlier.output_dir))}`, or use another"
+    fix = f"wait for it, stop it with `mindlaunch cancel {shlex.quote(str(earlier.output_dir))}`, or use another output_dir"
     if earlier.scheduler != "local" or config.cluster.local.node_rank not in local.missing_nodes(earlier):
         raise InputError(f"{earlier.scheduler} job {earlier.id} is still active here", "output_dir", fix)
     same_node = {"cluster.local.node_rank": 0}
@@ -113,11 +111,23 @@ def _join(earlier: Submission, config: Config) -> Submission:
     return earlier
 
 
-def _has_cards(config: Config) -> bool:
-    cluster = config.cluster
-    if cluster.scheduler == "local":  # `setup` may be what brings in CANN
-        return host.card_count() > 0 if cluster.setup else host.obstacle() is None
-    return cluster.scheduler == "slurm" and cluster.slurm.gres is not None
+def _unused_keys(job: Submission, cluster: Cluster) -> list[str]:
+    keys = cluster.model_fields_set & (SCHEDULERS.keys() - {job.scheduler})
+    if job.scheduler == "local":
+        keys |= cluster.model_fields_set & {"cpus_per_worker", "memory_gb_per_worker", "time_limit_minutes"}
+    if job.scheduler == "kubernetes" and not job.on_ascend:
+        for_cards = cluster.kubernetes.model_fields_set & {"queue", "card_resource", "card_family"}
+        keys |= {f"kubernetes.{key}" for key in for_cards}
+    return sorted(f"cluster.{key}" for key in keys)
+
+
+def _why_no_cards(cluster: Cluster) -> str | None:
+    """What `auto` means where the job will run, about which this machine's own cards may say nothing."""
+    if cluster.scheduler == "local":
+        return obstacle.cause if (obstacle := host.obstacle()) else None
+    if cluster.scheduler == "slurm":
+        return None if cluster.slurm.gres else "for cards, set cluster.slurm.gres or --device_target Ascend"
+    return "for cards, set --device_target Ascend"
 
 
 def _next_folder(output_dir: Path) -> Path:

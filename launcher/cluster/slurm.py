@@ -21,7 +21,7 @@ OPTION_KEYS = {
     "cpus-per-task": "cpus_per_worker",
     "time": "time_limit_minutes",
 }
-RESERVED_OPTIONS = {"array", "chdir", "error", "open-mode", "output", "signal", "test-only", "wait", "wrap"}
+RESERVED_OPTIONS = {"array", "chdir", "error", "output", "signal", "test-only", "wait", "wrap"}
 ENDED = {"BOOT_FAIL", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"}
 
 RUN = """\
@@ -50,14 +50,16 @@ def problems(job: Submission, config: Config) -> Iterator[InputError]:
         name = option[2:].partition("=")[0]
         if name in OPTION_KEYS or name in RESERVED_OPTIONS:
             fix = f"set cluster.{OPTION_KEYS[name]}" if name in OPTION_KEYS else "remove it"
-            yield InputError(f"--{name} would undo what submit sets", "cluster.slurm.options", fix)
+            yield InputError(f"--{name} would undo what submit sets", config.where("cluster.slurm.options"), fix)
     if (cluster.time_limit_minutes or SHORTEST_MINUTES) < SHORTEST_MINUTES:
         cause = "the job would be requeued as soon as it starts"
-        yield InputError(cause, "cluster.time_limit_minutes", f"allow at least {SHORTEST_MINUTES} minutes")
+        fix = f"allow at least {SHORTEST_MINUTES} minutes"
+        yield InputError(cause, config.where("cluster.time_limit_minutes"), fix)
 
 
 def render(job: Submission, cluster: Cluster) -> str:
     lines = ["#!/usr/bin/env bash", *(f"#SBATCH {_directive(option)}" for option in _options(job, cluster)), ""]
+    lines += [f"exec >>{shlex.quote(str(job.log('launch')))} 2>&1 || exit"]
     lines += [f"rm -f {shlex.quote(str(job.failure_file))}  # a requeued job starts with a clean slate"]
     lines += [*preamble(job, cluster), ""]
     # srun does not inherit --cpus-per-task in every release.
@@ -94,7 +96,8 @@ def poll(job: Submission) -> Status | None:
     if state == "CANCELLED":
         return Status("cancelled")
     if state in ENDED:
-        return Status("failed", detail)  # unless the job's own files say better
+        hint = "" if job.log("launch").exists() else f", and left no log: do the nodes see {job.output_dir}?"
+        return Status("failed", detail + hint)  # unless the job's own files say better
     if state in ("RUNNING", "COMPLETING"):
         return Status("running")
     return Status("pending", detail)
@@ -121,8 +124,7 @@ def _options(job: Submission, cluster: Cluster) -> list[str]:
         "partition": cluster.slurm.partition,
         "account": cluster.slurm.account,
         "gres": cluster.slurm.gres,
-        "output": job.log("launch").relative_to(job.folder),  # Slurm would read a % in the folder's name as a pattern
-        "open-mode": "append",
+        "output": "/dev/null",  # the script opens its own log, since Slurm reads % and \ in a path as patterns
         "signal": f"B:USR1@{WARNING_SECONDS}",
     }
     return [*(f"--{name}={value}" for name, value in values.items() if value), "--requeue", *cluster.slurm.options]

@@ -1,5 +1,6 @@
 """One submission of a job, and its folder under output_dir, through which its processes talk to each other."""
 
+import signal
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -10,6 +11,8 @@ from launcher.files import read_json, write_json
 
 VERSION = 1
 SUBMISSIONS = "submissions"
+GRACE_SECONDS = 20  # for a worker to stop in: Slurm and Kubernetes follow SIGTERM with SIGKILL after 30
+TERMINATED = 128 + signal.SIGTERM
 
 
 class Status(NamedTuple):

@@ -14,14 +14,12 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from launcher.cluster.submission import Failure, Submission
+from launcher.cluster.submission import GRACE_SECONDS, TERMINATED, Failure, Submission
 from launcher.cluster.workers import Worker
 from launcher.config import load_config
 from launcher.errors import InputError
 
 POLL_SECONDS = 0.5
-GRACE_SECONDS = 20  # Slurm and Kubernetes follow SIGTERM with SIGKILL after 30
-TERMINATED = 128 + signal.SIGTERM
 PR_SET_PDEATHSIG = 1
 
 

@@ -1,0 +1,55 @@
+import pytest
+
+from launcher.cluster import control, slurm
+from launcher.cluster.submission import Failure, Status, Submission
+from launcher.errors import JobError
+
+RUNNING, DOWN = Status("running"), JobError("squeue failed")
+
+
+@pytest.fixture
+def submission(tmp_path):
+    (tmp_path / "done").mkdir()
+    return Submission(tmp_path, "slurm", "answers", 1, 1, False, "python", ".", id="1")
+
+
+@pytest.fixture
+def answers(monkeypatch):
+    """What the scheduler says, in turn."""
+    queue = []
+
+    def poll(job):
+        if isinstance(answer := queue.pop(0), Exception):
+            raise answer
+        return answer
+
+    monkeypatch.setattr(slurm, "poll", poll)
+    monkeypatch.setattr(control, "TICK_SECONDS", 0)
+    return queue
+
+
+def test_waiting_outlasts_a_short_outage(submission, answers):
+    answers += [RUNNING, DOWN, RUNNING, Status("cancelled")]
+    seen = list(control.watch(submission))
+    assert Status("running", "cannot tell just now: squeue failed") in seen
+    assert seen[-1].state == "cancelled"
+
+
+def test_waiting_gives_up_after_a_long_one(submission, answers, monkeypatch):
+    monkeypatch.setattr(control, "OUTAGE_SECONDS", 0)
+    answers += [RUNNING, DOWN]
+    with pytest.raises(JobError, match="squeue failed"):
+        list(control.watch(submission))
+
+
+def test_a_finished_job_needs_no_scheduler(submission, answers):
+    submission.mark_done("worker-0")
+    answers += [None, DOWN]
+    assert [control.status(submission).state for _ in range(2)] == ["succeeded"] * 2
+
+
+def test_the_first_failure_is_the_cause_once_the_job_is_over(submission, answers):
+    submission.mark_failed(Failure("worker-3", "exited with status 1"))
+    submission.mark_failed(Failure("worker-0", "exited with status 2"))
+    answers += [RUNNING, Status("failed", "Slurm says FAILED")]
+    assert [str(control.status(submission)) for _ in range(2)] == ["running", "failed: worker-3 exited with status 1"]
