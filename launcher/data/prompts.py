@@ -36,8 +36,8 @@ class Prompt(NamedTuple):
     """The row's own id, if it has one."""
     content: str | Conversation | list[int] = ""
     settings: Mapping[str, Any] = {}
-    error: str | None = None
-    """Why the row cannot be answered."""
+    error: InputError | None = None
+    """Why the row cannot be answered. It names no place."""
 
 
 def prompt_file(config: Config) -> Path | None:
@@ -54,7 +54,7 @@ def prompt_file(config: Config) -> Path | None:
         return None
     # os.path, unlike pathlib, says no to a text that is too long for a name or starts with an unknown ~user.
     path, words = Path(os.path.expanduser(given)), given.split()  # noqa: PTH111
-    if os.path.exists(path) and (path.suffix or "/" in given):  # noqa: PTH110
+    if os.path.isfile(path) or ("/" in given and os.path.exists(path)):  # noqa: PTH110, PTH113
         return path
     is_rooted = given.startswith(("/", "./", "../", "~/")) and len(words) == 1 and (path.suffix or "/" in given[1:])
     is_misspelt = len(words) == 1 and "/" in given and path.suffix and os.path.isdir(path.parent)  # noqa: PTH112
@@ -79,7 +79,9 @@ class Prompts:
                 raise InputError("there are no prompts in it", self.file, "write one prompt in each row")
             if first.error and all(prompt.error for prompt in islice(prompts, USABLE_WITHIN - 1)):
                 place = self.file.with_name(first.where) if self.file else first.where
-                raise InputError(first.error, place)
+                raise InputError(first.error.cause, place, first.error.fix)
+        self.setting_columns = sorted(SETTINGS.intersection(first.columns))
+        """Those of the first row. A column such as temperature may have been meant as data."""
 
     def count(self) -> int:
         """It reads the whole file, and so finds one that is broken further down."""
@@ -162,7 +164,7 @@ def _prompt(row: Prompt, problem: InputError | None) -> Prompt:
             return Prompt(*row[:4], _content(row.columns), _settings(row.columns))
         except InputError as error:
             problem = error
-    return row._replace(error=problem.cause + (f"; {problem.fix}" if problem.fix else ""))
+    return row._replace(error=InputError(problem.cause, fix=problem.fix))
 
 
 def _content(columns: dict[str, Any]) -> str | Conversation | list[int]:
@@ -207,16 +209,16 @@ def _parsed(cell: Any) -> Any:
 
 
 def _id(value: Any) -> str | int | None:
-    if type(value) is int:
+    if type(value) is int and abs(value) < 2**63:
         return value
     if _is_blank(value):
         return None
     if isinstance(value, str):
-        return value
+        return conversation.as_text(value, "id")
     # pandas makes floats of a column of integers with a gap. Past 2**53, digits may already have been lost.
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return int(value)
-    raise InputError(f"an id must be text or a whole number of up to 64 bits, not {value!r:.60}")
+    raise InputError(f"an id must be text or a whole number of up to 18 digits, not {value!r:.60}")
 
 
 def _is_blank(value: Any) -> bool:

@@ -55,8 +55,8 @@ def model_files(config: Config, *, weights: bool) -> dict[str, Path]:
         files["the legacy tokenizer's vocab_file"] = Path(vocabulary).expanduser()
     if weights:
         source = weights_path(config)
-        found = [source] if source.is_file() else [*source.rglob("*.ckpt"), *source.glob("*.safetensors")]
-        found = found or list(source.rglob("*.safetensors"))
+        found = [source] if source.is_file() else list(source.glob("*.safetensors"))
+        found = found or [*source.rglob("*.safetensors"), *source.rglob("*.ckpt")]  # MindFormers' own layouts
         files |= {f"the model's {path.relative_to(source) if path != source else 'weights'}": path for path in found}
         if config.adapter_dir:
             files |= {f"the {path.name}": path for path in Path(config.adapter_dir).expanduser().glob("adapter_*.*")}

@@ -111,12 +111,12 @@ class Output:
             "sizes": _sizes(self.job) if self.summary is not None else None,
             "summary": self.summary,
         }
+        self._save_config(replace=not resumed)
         if self._record != earlier:
             write_json(self._folder / "job.json", self._record)
         if self.summary is None:
             self.work.mkdir(exist_ok=True)
             self._marker(worker.rank).unlink(missing_ok=True)
-            self._save_config(replace=not resumed)
         else:
             _remove(self.work)
 
@@ -140,14 +140,17 @@ class Output:
             # Listing the folder, unlike asking for a name, gets past an NFS client's cache.
             markers = list(self.work.glob(self._marker("*").name))
             if len(markers) < self.worker.count:
-                log.info("worker %d has done its share; the last to finish writes the output", self.worker.rank)
+                who = f"worker {self.worker.rank} of {self.worker.count}"
+                log.info("%s has done its share; the last to finish writes the output", who)
                 return None
-            for marker in markers:
-                marker.unlink()  # should the gathering fail, every worker looks at its share again
-            for output in self.job.outputs:
-                for draft in output.parent.glob(f".{glob.escape(output.name)}.*.part"):
-                    _remove(draft)
-            self.summary = gather()
+            for path in (*self.job.outputs, self._folder / "job.json"):
+                _remove_drafts(path)
+            try:
+                self.summary = gather()
+            except JobError:
+                for marker in markers:
+                    marker.unlink()  # some work is damaged, so in the next run every worker looks at its share
+                raise
             write_json(self._folder / "job.json", self._record | {"summary": self.summary, "sizes": _sizes(self.job)})
             _remove(self.work)
         return self.summary
@@ -158,6 +161,7 @@ class Output:
         name = Path(self._folder.name[1:].removesuffix(".job")).stem
         path = (output_dir if is_used else self._folder) / f"{name}.resolved.yaml"
         if replace or not path.exists():
+            _remove_drafts(path)
             with atomic(path) as draft:
                 draft.write_text(self.config.to_yaml(), encoding="utf-8")
 
@@ -218,6 +222,12 @@ def _exit_on_sigterm() -> Iterator[None]:
 
 def _holds_something(path: Path) -> bool:
     return any(path.iterdir()) if path.is_dir() else path.exists() and path.stat().st_size > 0
+
+
+def _remove_drafts(path: Path) -> None:
+    """What `atomic` leaves when it is killed."""
+    for draft in path.parent.glob(f".{glob.escape(path.name)}.*.part"):
+        _remove(draft)
 
 
 def _remove(path: Path) -> None:

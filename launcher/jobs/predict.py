@@ -119,6 +119,8 @@ def _answer_to_file(config: Config, prompts: Prompts, worker: Worker, share: Sha
 def _fill(journal: Journal, output: Output, prompts: Prompts, total: int, leads: bool) -> None:
     """Answer what the journal lacks."""
     left = journal.share.size(total) - journal.done
+    if prompts.setting_columns:
+        log.info("columns read as generation settings: %s", ", ".join(prompts.setting_columns))
     if journal.done:
         log.info("resuming: %s rows done, %s to go", f"{journal.done:,}", f"{left:,}")
     if leads:
@@ -184,7 +186,7 @@ def _gather(work: Path, results: Path, total: int) -> Summary:
             counts["cut"] += result.cut
             counts["tokens"] += result.tokens
             if result.failed and not first_error:
-                first_error = orjson.loads(result.rows)["error"]
+                first_error = orjson.loads(result.rows.splitlines()[0])["error"]
         if counts["done"] != total:
             raise JobError(f"{work}: row {counts['done']} is not in the journal; the same command answers it again")
     return {**counts, "first_error": first_error}
@@ -194,16 +196,19 @@ def _print(rows: list[bytes], config: Config, many: bool) -> None:
     """Answers to standard output, with a blank line after each of several, and all else to standard error."""
     for line in rows:
         row = orjson.loads(line)
-        if _wants_rows(config) or "logprobs" in row:
+        if _wants_rows(config) or ("logprobs" in row and not config.save_file):
             print(line.decode(), flush=True)
             continue
         if many:
-            log.info("[%s%s]", row["id"], f", sample {row['sample']}" if "sample" in row else "")
+            sample = f", sample {row['sample']}" if "sample" in row else ""
+            log.info("[%s%s] %.70s", row["id"], sample, " ".join(str(row.get("prompt", "")).split()))
         if row["error"]:
             log.error("%s", row["error"])
         if "reasoning" in row:
             print(row["reasoning"], file=sys.stderr, flush=True)
         print(row["text"], end="\n\n" if many else "\n", flush=True)
+        if row["finish_reason"] == "length":
+            log.info("the answer was cut at %d tokens, its length limit", row["completion_tokens"])
 
 
 def _wants_rows(config: Config) -> bool:

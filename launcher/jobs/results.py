@@ -8,6 +8,7 @@ import orjson
 
 from launcher.config import Config
 from launcher.data.prompts import Prompt
+from launcher.errors import InputError
 
 if TYPE_CHECKING:
     from launcher.llm import Completion
@@ -35,15 +36,19 @@ class Result(NamedTuple):
 def result_of(prompt: Prompt, completions: Sequence["Completion"], config: Config) -> Result:
     """A prompt with an error of its own has no completions."""
     error = prompt.error or next((completion.error for completion in completions if completion.error), None)
-    answers = [_no_answer(f"{prompt.where}: {error}", config)] if error else [_answer(c, config) for c in completions]
-    if len(answers) > 1 or (config.generation_config.num_return_sequences or 1) > 1:
+    samples = config.generation_config.num_return_sequences or 1
+    if error:
+        answers = [_no_answer(f"{prompt.where}: {error}", config)] * (len(completions) or samples)
+    else:
+        answers = [_answer(completion, config) for completion in completions]
+    if len(answers) > 1 or samples > 1:
         answers = [{"sample": sample, **answer} for sample, answer in enumerate(answers)]
     head = {"id": prompt.number if prompt.id is None else prompt.id, **_passed_through(prompt.columns)}
     try:
         rows = b"\n".join([orjson.dumps(head | answer, _as_text, JSON) for answer in answers])
     except orjson.JSONEncodeError as problem:
-        unwritable = prompt._replace(columns={}, id=None, error=f"the row cannot be written as JSON ({problem})")
-        return result_of(unwritable, [], config)
+        unwritable = InputError(f"the row cannot be written as JSON ({problem})")
+        return result_of(prompt._replace(columns={}, error=unwritable), [], config)
     cut = sum(answer["finish_reason"] == "length" for answer in answers)
     return Result(prompt.number, bool(error), cut, sum(answer["completion_tokens"] for answer in answers), rows)
 

@@ -1,0 +1,134 @@
+"""What a file job costs: time to the first result, memory over a million rows, resuming, and throughput.
+
+    python -m benchmarks.batch_job [--rows 1000000] [--seconds 110] [--model FOLDER_OR_HUB_ID]
+
+A machine that cannot answer all the rows in `--seconds` is stopped there. The rest of the journal is then filled with
+placeholders, which the report counts, so that gathering and resuming are still measured at full size.
+"""
+
+import argparse
+import shutil
+import statistics
+import subprocess
+import tempfile
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+from unittest.mock import patch
+
+import orjson
+import psutil
+
+from launcher import LLM, load_config
+from launcher.data.prompts import Prompt
+from launcher.jobs import predict
+from launcher.jobs.journal import Journal, Share
+from launcher.jobs.results import result_of
+from launcher.jobs.status import job_folder, read_status, results_file
+from launcher.llm import Completion
+from tests.commands import COMMAND, environment
+from tests.models import SMOLLM2, write_model, write_tokenizer
+
+MB = 1e6
+ROUNDS = 3
+
+
+def write_job(folder, model, prompts, **generation):
+    folder.mkdir()
+    with (folder / "prompts.jsonl").open("wb") as file:
+        for number, prompt in enumerate(prompts):
+            file.write(orjson.dumps({"id": f"row-{number}", "prompt": prompt}) + b"\n")
+    job = {
+        "pretrained_model_dir": str(model),
+        "predict_data": str(folder / "prompts.jsonl"),
+        "output_dir": str(folder / "output"),
+        "generation_config": {"do_sample": False, "ignore_eos": True, **generation},
+    }
+    (folder / "job.yaml").write_bytes(orjson.dumps(job))
+    return folder / "job.yaml"
+
+
+def watch(job_file, seconds):
+    """Run the command. Give its time, and samples of (time, rows done, memory) from its first result on."""
+    config, samples, started = load_config(job_file), [], time.monotonic()
+    journal = job_folder(config) / "work/journal-0-of-1"
+    with psutil.Popen([*COMMAND, "run", "--config", job_file], env=environment(), stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            elapsed = time.monotonic() - started
+            if elapsed > seconds:
+                process.terminate()
+                break
+            with suppress(psutil.Error):
+                if journal.exists() and (memory := process.memory_info().rss):
+                    samples.append((elapsed, read_status(config).done, memory / MB))
+            time.sleep(0.1)
+    if process.returncode not in (0, 143):
+        raise SystemExit(f"the job failed: run `mindlaunch run --config {job_file}` to see why")
+    return time.monotonic() - started, samples
+
+
+def at_scale(folder, rows, seconds):
+    model = write_model(write_tokenizer(folder / "tiny"))
+    LLM(model).generate(["Hi"] * 64, max_new_tokens=2)  # the kernels compile once, and that is no part of a job
+    job_file = write_job(folder / "scale", model, (f"{number}?" for number in range(rows)), max_new_tokens=1)
+    config = load_config(job_file)
+
+    elapsed, samples = watch(job_file, seconds)
+    if not samples:
+        raise SystemExit("the job gave nothing to watch: raise --rows or --seconds")
+    print(f"first result of {rows:,} rows: {samples[0][0]:.1f} s after the command")
+    for quarter in range(1, 5):
+        _, done, memory = samples[(len(samples) - 1) * quarter // 4]
+        print(f"memory after {done:>9,} rows: {memory:,.0f} MB")
+
+    if read_status(config).finished:
+        print(f"whole job: {elapsed:.0f} s, {rows / elapsed:,.0f} rows/s")
+    else:
+        with closing(Journal(job_folder(config) / "work", Share(), rows)) as journal:
+            print(f"stopped at {elapsed:.0f} s with {journal.done:,} rows; {rows - journal.done:,} are placeholders")
+            for number in filter(journal.lacks, range(rows)):
+                row = Prompt(number, "", {"prompt": f"{number}?"}, f"row-{number}")
+                journal.append(result_of(row, [Completion("?", None, [0], "length")], config))
+        elapsed, samples = watch(job_file, 600)
+        peak = max((memory for _, _, memory in samples), default=0)
+        print(f"resuming and gathering {rows:,} rows: {elapsed:.1f} s, in at most {peak:,.0f} MB with no model")
+    with results_file(config).open("rb") as file:
+        assert [orjson.loads(line)["id"] for line in file] == [f"row-{number}" for number in range(rows)]
+    print(f"resuming the finished job: {watch(job_file, 600)[0]:.1f} s")
+
+
+def against_generate(folder, model, count):
+    """Both use one loaded model. The job's time includes claiming, hashing the weights, journalling and gathering."""
+    prompts = [f"Give {number} reasons why the number {number * 37} is of interest." for number in range(count)]
+    config = load_config(write_job(folder / "speed", model, prompts, max_new_tokens=32), {"cpu.prefix_caching": False})
+    llm, direct, through_file = LLM(config), [], []
+    llm.generate(prompts[:8], max_new_tokens=2)
+    for _ in range(ROUNDS):
+        started = time.perf_counter()
+        answers = llm.generate(prompts)
+        direct.append(time.perf_counter() - started)
+        with patch.object(predict, "_load", lambda config: llm):
+            started = time.perf_counter()
+            predict.run(config)
+            through_file.append(time.perf_counter() - started)
+        saved = [orjson.loads(line)["text"] for line in results_file(config).read_bytes().splitlines()]
+        assert saved == [answer.text for answer in answers]
+        shutil.rmtree(config.output_dir)
+    ours, theirs = (32 * count / statistics.median(times) for times in (through_file, direct))
+    print(f"{model}, {count} prompts: file job {ours:,.0f} tokens/s, LLM.generate {theirs:,.0f}: {ours / theirs:.1%}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--seconds", type=float, default=110)
+    parser.add_argument("--model", default=SMOLLM2, help="for the comparison with LLM.generate")
+    parser.add_argument("--prompts", type=int, default=128, help="for the comparison with LLM.generate")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        at_scale(Path(name), args.rows, args.seconds)
+        against_generate(Path(name), args.model, args.prompts)
+
+
+if __name__ == "__main__":
+    main()
