@@ -14,12 +14,12 @@ log = logging.getLogger(__name__)
 
 PACKAGE = Path(__file__).resolve().parent.parent
 SHIPPED = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"
+FOLDER = Path("configs")  # as in a checkout, so that the manual's commands and the configs' own paths hold
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("name", nargs="?", metavar="NAME", help="the config to write; left out, list them")
-    explanation = "the folder to write into, with the files that the config needs (default: configs)"
-    parser.add_argument("--output", type=Path, default=Path("configs"), metavar="DIR", help=explanation)
+    explanation = "the config to copy into ./configs, with the files that it needs; left out, list them"
+    parser.add_argument("name", nargs="?", metavar="NAME", help=explanation)
     parser.set_defaults(handler=init)
 
 
@@ -36,22 +36,20 @@ def init(args: Namespace) -> None:
     matches = [path for name, path in configs.items() if wanted in (name, path.stem)]
     if len(matches) != 1:
         raise InputError(f"no config is called {args.name}", fix=suggest(wanted, configs) or "see `mindlaunch init`")
-    _write(matches[0], args.output)
+    _write(matches[0])
 
 
-def _write(config: Path, folder: Path) -> None:
-    if folder.suffix in (".yaml", ".yml"):
-        raise InputError("--output takes a folder, since a config may come with its base", folder, "try --output .")
-    target = folder / config.relative_to(SHIPPED)
+def _write(config: Path) -> None:
+    target = FOLDER / config.relative_to(SHIPPED)
     if target.exists() and target.read_bytes() != config.read_bytes():
-        raise InputError("already exists, with other content", target, "move it, or choose another --output")
+        raise InputError("already exists, with other content", target, "move it, or run this in another folder")
     for source in _with_needs(config):
-        path = folder / source.relative_to(SHIPPED)
-        if path.exists():
-            log.info("kept %s", path)
-            continue
-        with atomic(path) as draft:
-            draft.write_bytes(source.read_bytes())
+        path = FOLDER / source.relative_to(SHIPPED)
+        if not path.exists():
+            with atomic(path) as draft:
+                draft.write_bytes(source.read_bytes())
+        elif path.read_bytes() != source.read_bytes():
+            log.info("kept your own %s", path)
     print(target)
     command = "submit" if config.parent.name == "cluster" else "run"
     log.info("edit it, then: mindlaunch %s --config %s", command, shlex.quote(str(target)))

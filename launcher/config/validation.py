@@ -34,7 +34,8 @@ def build_config(document: Document) -> Config:
     given, problems = interpolate(document)
     for key, value in list(walk(given))[1:]:
         kinds = types_at(key)
-        if value is None and kinds and not {NoneType, Any} & set(kinds) and isinstance(key[-1], str):
+        keeps_null = {NoneType, Any} & set(kinds) if kinds else len(key) > 1 or key[0] not in mindformers.KEYS[""]
+        if value is None and not keeps_null and isinstance(key[-1], str):
             del lookup(given, key[:-1])[key[-1]]  # a key with nothing after it keeps its default
         elif isinstance(value, bool) and {int, float} & set(kinds) and not {bool, str} & set(kinds):
             problems[key] = InputError(f"expected a number, not {value}", document.where(key))

@@ -28,19 +28,24 @@ def test_each_config_comes_with_what_it_needs(capsys, name):
     assert load_config(f"configs/{name}.yaml") == load_config(ROOT / f"configs/{name}.yaml")
 
 
+def test_sample_data_comes_along():
+    assert main(["init", "finetune_smollm2"]) == 0
+    assert Path(load_config("configs/smollm2/finetune_smollm2.yaml").train_dataset.data_loader.data_files).is_file()
+
+
 def test_edited_files_are_never_replaced(capsys):
-    assert main(["init", "predict_qwen3", "--output", "mine"]) == 0
-    assert Path("mine/config.schema.json").exists()
-    Path("mine/qwen3/predict_qwen3.yaml").write_text("seed: 5")
-    assert main(["init", "predict_qwen3", "--output", "mine"]) == 2
+    assert main(["init", "predict_qwen3"]) == 0
+    assert Path("configs/config.schema.json").exists()
+    Path("configs/qwen3/predict_qwen3.yaml").write_text("seed: 5")
+    assert main(["init", "predict_qwen3"]) == 2
     assert "already exists" in capsys.readouterr().err
-    assert main(["init", "chat_qwen3", "--output", "mine"]) == 0
-    assert load_config("mine/qwen3/chat_qwen3.yaml").seed == 5
+    assert main(["init", "chat_qwen3"]) == 0
+    assert load_config("configs/qwen3/chat_qwen3.yaml").seed == 5
 
 
 def test_an_unknown_name_and_an_unwritable_folder(capsys):
     assert main(["init", "qwen3/predict"]) == 2
     assert "did you mean qwen3/predict_qwen3?" in capsys.readouterr().err
-    Path("file").touch()
-    assert main(["init", "predict_qwen3", "--output", "file"]) == 2
-    assert "error: file: a file is in the way of this folder" in capsys.readouterr().err
+    Path("configs").touch()
+    assert main(["init", "predict_qwen3"]) == 2
+    assert "error: configs: a file is in the way of this folder" in capsys.readouterr().err

@@ -58,7 +58,8 @@ def test_several_files_are_laid_over_each_other(write):
 
 def test_a_key_left_empty_goes_back_to_its_default(write, load):
     write("seed: 5\nload_checkpoint: weights\ncpu: {threads: 2}", "base.yaml")
-    config = load("base_config: base.yaml\nseed:\nload_checkpoint: null\ncpu:")
+    config = load("base_config: base.yaml\nseed:\nload_checkpoint: null\ncpu:\nparallel_config:")
+    assert config.to_dict() == {}
     assert (config.seed, config.load_checkpoint, config.cpu.threads) == (0, "", None)
 
 
