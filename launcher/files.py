@@ -16,6 +16,11 @@ LFS_POINTER = b"version https://git-lfs"
 DOWNLOAD_AGAIN = "download the file again"
 
 
+def cache_folder() -> Path:
+    """For what can be made again. It lies outside the install, which may be read-only."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "mindlaunch"
+
+
 def refuse_lfs_pointer(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(len(LFS_POINTER)) == LFS_POINTER:

@@ -2,18 +2,22 @@
 
 import logging
 import re
+from contextlib import suppress
+from functools import cache
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
 from launcher.config import Config
 from launcher.errors import InputError
-from launcher.files import read_json
+from launcher.files import atomic, cache_folder, read_json
 
 log = logging.getLogger(__name__)
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
 WEIGHT_FILES = ["model*.safetensors"]
+HUB_TIMEOUT = 15
 
 
 def model_folder(config: Config) -> Path:
@@ -54,14 +58,34 @@ def optional_json(folder: Path, name: str) -> dict[str, Any]:
     return read_json(folder / name) if (folder / name).exists() else {}
 
 
+@cache
 def _from_hub(name: str, key: str, weights: bool) -> Path:
-    from huggingface_hub import snapshot_download
+    """The hub is asked only until a download has finished, so later runs start at once and keep their revision."""
+    from huggingface_hub import model_info, snapshot_download
 
+    def receipt(snapshot: Path) -> Path:
+        return cache_folder() / "downloads" / sha256(f"{snapshot} {weights}".encode()).hexdigest()
+
+    def listing(snapshot: Path) -> str:
+        return "\n".join(sorted(file.name for pattern in patterns for file in snapshot.glob(pattern)))
+
+    patterns, cached = SMALL_FILES + WEIGHT_FILES * weights, None
+    with suppress(OSError, ValueError):
+        cached = Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
+        if receipt(cached).read_text() == listing(cached):
+            return cached
     try:
-        return Path(snapshot_download(name, allow_patterns=SMALL_FILES + WEIGHT_FILES * weights))
+        model_info(name, timeout=HUB_TIMEOUT)  # the download itself would wait for ever on a blocked network
+        snapshot = Path(snapshot_download(name, allow_patterns=patterns))
     except Exception as error:  # the hub client's errors share no base class across its versions
+        if cached:
+            log.info("The hub did not serve %s, so its cached files are used as they are", name)
+            return cached
         raise InputError(
             f"{name} is not a local folder, and the hub did not serve it ({type(error).__name__})",
             key,
             "give a local model folder; or check the id, log in for a gated model, or set HF_ENDPOINT to a mirror",
         ) from None
+    with suppress(OSError), atomic(receipt(snapshot)) as draft:
+        draft.write_text(listing(snapshot))
+    return snapshot
