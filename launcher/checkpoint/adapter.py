@@ -110,6 +110,18 @@ class Adapter:
         write_json(folder / SETTINGS, settings)
         (folder / TENSORS).write_bytes(save(tensors, metadata={"format": "pt"}))
 
+    def flatten(self) -> np.ndarray:
+        """Every value in one vector: each pair's A and then its B, row by row."""
+        return np.concatenate([matrix.ravel() for pair in self.pairs.values() for matrix in (pair.a, pair.b)])
+
+    def unflatten(self, values: np.ndarray) -> "Adapter":
+        """An adapter of this shape, whose matrices are views of the vector."""
+        pairs = {}
+        for name, (a, b, alpha) in self.pairs.items():
+            own_a, own_b, values = np.split(values, [a.size, a.size + b.size])
+            pairs[name] = Pair(own_a.reshape(a.shape), own_b.reshape(b.shape), alpha)
+        return Adapter(pairs)
+
     def merge(self, name: str, weight: np.ndarray) -> np.ndarray:
         """The checkpoint's tensor of this name with the adapter's change, if it has one, and then in float32."""
         pair = self.pairs.get(name.removesuffix(".weight"))

@@ -161,14 +161,14 @@ class RunnerWrapper(Section):
 
 
 class Finetune(Section):
-    """Evaluation and checkpoints on CPU. On Ascend, MindFormers' `eval_dataset` and `callbacks` set them."""
+    """Evaluation and checkpoints. On Ascend, MindFormers evaluates with its own `eval_dataset`."""
 
     eval_split: NonNegativeFloat = 0
     """Samples to hold out of training and measure the loss on: a share below 1, or a count."""
     eval_steps: PositiveInt | None = None
     """Steps between evaluations. Left out, an epoch's. There is also one before the first step and after the last."""
     save_steps: PositiveInt | None = None
-    """Steps between checkpoints. Left out, there is one every 30 seconds."""
+    """Steps between checkpoints. Left out, a CPU run saves every 30 seconds."""
 
     @model_validator(mode="after")
     def _can_evaluate(self) -> Self:

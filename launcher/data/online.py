@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import pyarrow as pa
 from launcher.config import Config
 from launcher.data.pipeline import Pipeline
 from launcher.data.plan import Plan
-from launcher.data.prepared import is_shifted, prepared_batches, samples_in
+from launcher.data.prepared import prepared_batches, samples_in
 from launcher.data.rows import labels_of
 from launcher.data.samples import Ids, Samples
 from launcher.data.source import open_source
@@ -49,18 +50,23 @@ def build_table(plan: Plan) -> Any:
 
 def build_samples(config: Config) -> Sequence[tuple[Ids, Ids]]:
     """Each sample's input ids and its labels, shifted once, for a trainer that needs neither padding nor packing."""
+    return [pair for row in build_sample_rows(config) for pair in row]
+
+
+def build_sample_rows(config: Config) -> list[list[tuple[Ids, Ids]]]:
+    """The same, by the row that each sample is in, since a batch's size counts rows."""
     plan = Plan.of(config)
     source = open_source(plan.loader)
     if plan.loader.tokenizing:
-        return _run(Pipeline(plan, source), lambda stream: [pair for samples in stream for pair in _pairs(samples)])
+        return _run(Pipeline(plan, source), lambda stream: [row for samples in stream for row in _rows(samples)])
     batches = prepared_batches(plan, source)
-    return [pair for batch in batches for row in samples_in(batch, shifted=is_shifted(plan, batch)) for pair in row]
+    return [row for batch in batches for row in samples_in(batch, shifted=not plan.model_shifts)]
 
 
-def _pairs(samples: Samples) -> Iterator[tuple[Ids, Ids]]:
+def _rows(samples: Samples) -> Iterator[list[tuple[Ids, Ids]]]:
     cuts = np.cumsum(samples.lengths)[:-1]
     pairs = zip(np.split(samples.ids, cuts), np.split(labels_of(samples), cuts), strict=True)
-    return (pair for pair in pairs if len(pair[0]) > 1)
+    return ([pair for pair in islice(pairs, count) if len(pair[0]) > 1] for count in samples.per_row)
 
 
 def _run(pipeline: Pipeline, collect: Callable[[Iterator[Samples]], Any]) -> Any:

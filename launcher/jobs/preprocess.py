@@ -41,7 +41,7 @@ def run(config: Config) -> None:
     config = worker.take_resources(config)
     plan = Plan.of(config, preprocessing=True)
     source = open_source(plan.loader)
-    with claim(config, _describe(plan, source), worker) as output:
+    with claim(config, describe_plan(plan, source), worker) as output:
         if output.summary is not None:
             log.info("this job has finished already")
         else:
@@ -54,10 +54,10 @@ def run(config: Config) -> None:
 
 def describe(config: Config) -> Job:
     plan = Plan.of(config, preprocessing=True)
-    return _describe(plan, open_source(plan.loader))
+    return describe_plan(plan, open_source(plan.loader))
 
 
-def _describe(plan: Plan, source: Files | Loaded) -> Job:
+def describe_plan(plan: Plan, source: Files | Loaded) -> Job:
     config = plan.config
     settings = settings_of(config, [*TOKENIZER_KEYS, KEY, "preprocess.format", "seed", "model.model_config.seq_length"])
     settings = {
@@ -76,6 +76,8 @@ def _work(pipeline: Pipeline, output: Output) -> None:
     worker, drafts = output.worker, output.work / "drafts"
     if pipeline.plan.whole_documents and not pipeline.plan.sample_limit and pipeline.make.handler.seq_length:
         log.info("seq_length is not used: documents stay whole, and Megatron's loader cuts them into rows")
+    if pipeline.plan.loader.shuffle:
+        log.info("data_loader.shuffle is for training and is not used: the `shuffle` handler mixes the written rows")
     if done := len(saved_parts(output.work)):
         log.info("resuming: %d parts are done already", done)
     try:

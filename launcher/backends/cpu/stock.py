@@ -19,6 +19,8 @@ def use_cpu(threads: int) -> None:
     with suppress(RuntimeError):
         mindspore.set_device("CPU")
         mindspore.device_context.cpu.op_tuning.threads_num(threads)
+    # Otherwise operators queue for other threads, and each read of a result spins until those are given a core.
+    mindspore._c_expression.disable_multi_thread()
 
 
 def tensor(values: np.ndarray) -> Tensor:
@@ -71,31 +73,44 @@ class Linear(nn.Cell):
         self.gated, self.eps = gated, eps
         self.product = ops.MatMul(transpose_b=True)
 
+    def project(self, x: Tensor) -> Tensor:
+        y = self.product(x, self.weight)
+        return y if self.bias is None else y + self.bias
+
     def construct(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        y = self.product(rms_norm(x, self.norm, self.eps), self.weight)
-        if self.bias is not None:
-            y = y + self.bias
+        y = self.project(rms_norm(x, self.norm, self.eps))
         if self.gated:
             gate, up = ops.chunk(y, 2, -1)
             y = gate * ops.sigmoid(gate) * up
         return y if residual is None else residual + y
 
 
-class Attention(nn.Cell):
-    def __init__(
-        self, spec: ModelSpec, layer: int, q_norm: np.ndarray | None, k_norm: np.ndarray | None, cache: np.ndarray
-    ) -> None:
+class Heads(nn.Cell):
+    """What attention is with a cache and without."""
+
+    def __init__(self, spec: ModelSpec, layer: int, q_norm: np.ndarray | None, k_norm: np.ndarray | None) -> None:
         super().__init__()
-        self.spec, self.window, self.cache = spec, spec.windows[layer], cache
+        self.spec, self.window = spec, spec.windows[layer]
         self.q_norm, self.k_norm = (None if norm is None else tensor(norm) for norm in (q_norm, k_norm))
 
-    def construct(self, qkv: Tensor, step: Step, wanted_only: bool) -> Tensor | None:
+    def split(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries and keys, normed and rotated, and values."""
         spec = self.spec
         heads = qkv.reshape(len(qkv), -1, spec.head_dim)
         queries, keys, values = ops.split(heads, [spec.heads, spec.kv_heads, spec.kv_heads], 1)
-        queries = rotate(rms_norm(queries, self.q_norm, spec.norm_eps), step.cos, step.sin)
-        keys = rotate(rms_norm(keys, self.k_norm, spec.norm_eps), step.cos, step.sin)
+        queries = rotate(rms_norm(queries, self.q_norm, spec.norm_eps), cos, sin)
+        return queries, rotate(rms_norm(keys, self.k_norm, spec.norm_eps), cos, sin), values
 
+
+class Attention(Heads):
+    def __init__(
+        self, spec: ModelSpec, layer: int, q_norm: np.ndarray | None, k_norm: np.ndarray | None, cache: np.ndarray
+    ) -> None:
+        super().__init__(spec, layer, q_norm, k_norm)
+        self.cache = cache
+
+    def construct(self, qkv: Tensor, step: Step, wanted_only: bool) -> Tensor | None:
+        queries, keys, values = self.split(qkv, step.cos, step.sin)
         mixed, end = [], 0
         for span in step.batch.spans:  # in order, so a span finds the blocks that an earlier one filled
             start, end = end, end + len(span.tokens)

@@ -1,0 +1,1 @@
+"""LoRA training of the decoder, under MindSpore's autodiff."""

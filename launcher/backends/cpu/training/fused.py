@@ -1,0 +1,263 @@
+"""The training operator set of Numba kernels. Each Cell has its own `bprop`, and MindSpore's autodiff chains them.
+
+A Cell keeps its activations in memory of its own, which every pass reuses and its backward pass may overwrite.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numba
+import numpy as np
+from mindspore import Tensor, nn
+
+from launcher.backends.cpu.decoder import Projection
+from launcher.backends.cpu.kernels.instructions import CPU
+from launcher.backends.cpu.kernels.vector import WIDTH
+from launcher.backends.cpu.matrix import Matrix, Workspace, padded, stand_in
+from launcher.backends.cpu.training.batch import Pass
+from launcher.backends.cpu.training.kernels import rows
+from launcher.backends.cpu.training.kernels.attention import Room, attention, attention_backward
+from launcher.backends.cpu.training.kernels.products import correlate, multiply
+from launcher.backends.cpu.training.operators import TrainingOperators
+from launcher.backends.cpu.training.plan import LOSS_ROWS, TrainingPlan
+from launcher.checkpoint.adapter import Adapter
+from launcher.checkpoint.spec import ModelSpec
+
+VOCABULARY_SLICE = 2048
+"""Going backward the vocabulary is the sum's length, and this much of it stays in a core's cache."""
+
+
+class Frozen:
+    """A matrix of the model, packed once for each direction."""
+
+    def __init__(self, operators: "FusedOperators", weight: np.ndarray, biases: Sequence[np.ndarray] = ()) -> None:
+        storage, workspace, narrow = operators.plan.storage, operators.workspace, operators.narrow
+        # NumPy transposes its own types far faster than bfloat16.
+        transposed = np.ascontiguousarray(weight.view(stand_in(weight.dtype)).T).view(weight.dtype)
+        self.forward = Matrix([weight], storage, workspace, narrow=narrow, biases=biases)
+        self.backward = Matrix([transposed], storage, workspace, narrow=narrow)
+
+
+class Norm:
+    def __init__(self, operators: "FusedOperators", gain: np.ndarray) -> None:
+        self._settings = (_widened(gain, padded(len(gain))), len(gain), operators.spec.norm_eps)
+        self._out = operators.shared("normed", padded(len(gain)))
+
+    def forward(self, x: np.ndarray) -> np.ndarray:
+        rows.norm(x, *self._settings, self._out[: len(x)])
+        return self._out[: len(x)]
+
+    def backward(self, x: np.ndarray, gradient: np.ndarray) -> None:
+        rows.norm_backward(x, *self._settings, gradient)
+
+
+class Embedding(nn.Cell):
+    def __init__(self, table: np.ndarray) -> None:
+        super().__init__()
+        self.table = table
+
+    def construct(self, tokens: np.ndarray) -> Tensor:
+        return Tensor.from_numpy(_widened(self.table[tokens], padded(self.table.shape[1])))
+
+
+class Linear(nn.Cell):
+    def __init__(
+        self, operators: "FusedOperators", parts: Sequence[Projection], norm: np.ndarray | None, gated: bool
+    ) -> None:
+        super().__init__(auto_prefix=False)
+        # The halves of a gate each start on a whole vector.
+        widths = [padded(len(part.weight)) if gated else len(part.weight) for part in parts]
+        *starts, outputs = accumulate(widths, initial=0)
+        inputs = parts[0].weight.shape[1]
+        weight = np.zeros((outputs, inputs), np.result_type(*(part.weight for part in parts)))
+        bias = np.zeros(outputs, np.float32)
+        for part, start in zip(parts, starts, strict=True):
+            place = slice(start, start + len(part.weight))
+            weight[place], bias[place] = part.weight, 0 if part.bias is None else part.bias
+        self.low_rank = operators.low_rank(parts, starts, padded(inputs), padded(outputs))
+        rank = self.low_rank.a.shape[0] if self.low_rank is not None else 0
+        self.function = LinearFunction(operators, Frozen(operators, weight, [bias]), norm, gated, rank, inputs)
+
+    def construct(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        a, b = (None, None) if self.low_rank is None else (self.low_rank.a, self.low_rank.b)
+        return self.function(x, residual, a, b)
+
+
+class LinearFunction(nn.Cell):
+    """Takes the adapter's matrices as arguments, so that `bprop` can give their gradients."""
+
+    def __init__(
+        self, operators: "FusedOperators", matrix: Frozen, norm: np.ndarray | None, gated: bool, rank: int, inputs: int
+    ) -> None:
+        super().__init__()
+        self.operators, self.matrix, self.inputs, self.threads = operators, matrix, inputs, operators.plan.threads
+        self.norm = None if norm is None else Norm(operators, norm)
+        self.sums = operators.own(matrix.forward.outputs)
+        self.gated = operators.own(matrix.forward.outputs // 2) if gated else None
+        self.inner = operators.own(rank + -rank % WIDTH)
+        self.mask: np.ndarray | None = None
+
+    def construct(self, x: Tensor, residual: Tensor | None, a: Tensor | None, b: Tensor | None) -> Tensor:
+        inputs = self._normed(x)
+        count, out = len(inputs), self.sums[: len(inputs)]
+        if residual is not None:
+            out[:] = residual.asnumpy()
+        self.matrix.forward.apply(inputs, out, add=residual is not None)
+        if a is not None and b is not None:
+            mask = self.operators.batch.draw_mask(count, self.inputs)
+            self.mask = None if mask is None else _widened(mask, inputs.shape[1], np.bool_)
+            multiply(self._dropped(inputs), self._transposed(a), self.inner[:count], False, self.threads)
+            multiply(self.inner[:count], b.asnumpy(), out, True, self.threads)
+        if self.gated is not None:
+            rows.gate(out, self.gated[:count])
+            out = self.gated[:count]
+        return Tensor.from_numpy(out)
+
+    def bprop(
+        self, x: Tensor, residual: Tensor | None, a: Tensor | None, b: Tensor | None, out: Tensor, of_out: Tensor
+    ) -> tuple[Tensor | None, ...]:
+        of_sums, count = of_out.asnumpy(), len(x)
+        if self.gated is not None:
+            rows.gate_backward(self.sums[:count], of_sums)
+            of_sums = self.sums[:count]
+        # The gradient of a normed input joins that of the residual, and MindSpore may keep either for the sum.
+        of_x = np.empty(x.shape, np.float32) if self.norm else self.operators.shared("gradient", x.shape[1])[:count]
+        of_pair = [None, None] if a is None or b is None else self._adapter_backward(x, a, b, of_sums, of_x)
+        self.matrix.backward.apply(of_sums, of_x, add=a is not None)
+        if self.norm:
+            self.norm.backward(x.asnumpy(), of_x)
+        return Tensor.from_numpy(of_x), None if residual is None else of_out, *of_pair
+
+    def _adapter_backward(self, x: Tensor, a: Tensor, b: Tensor, of_sums: np.ndarray, of_x: np.ndarray) -> list[Tensor]:
+        of_a, of_b = np.empty(a.shape, np.float32), np.empty(b.shape, np.float32)
+        inner = self.inner[: len(of_x)]
+        correlate(inner, of_sums, of_b, self.threads)
+        multiply(of_sums, self._transposed(b), inner, False, self.threads)  # from here on it holds its gradient
+        correlate(inner, self._dropped(self._normed(x)), of_a, self.threads)
+        multiply(inner, a.asnumpy(), of_x, False, self.threads)
+        if self.mask is not None:
+            of_x[:] = self._dropped(of_x)
+        return [Tensor.from_numpy(of_a), Tensor.from_numpy(of_b)]
+
+    def _normed(self, x: Tensor) -> np.ndarray:
+        return self.norm.forward(x.asnumpy()) if self.norm else x.asnumpy()
+
+    def _dropped(self, values: np.ndarray) -> np.ndarray:
+        if self.mask is None:
+            return values
+        out = np.multiply(values, self.mask, out=self.operators.shared("dropped", values.shape[1])[: len(values)])
+        return np.multiply(out, self.operators.batch.kept_gain, out=out)
+
+    def _transposed(self, matrix: Tensor) -> np.ndarray:
+        return _widened(matrix.asnumpy().T, self.inner.shape[1])
+
+
+class Attention(nn.Cell):
+    def __init__(self, operators: "FusedOperators", layer: int, gains: np.ndarray) -> None:
+        super().__init__()
+        spec, self.operators = operators.spec, operators
+        self.fixed = (gains, spec.norm_eps, spec.heads, spec.kv_heads, spec.windows[layer] or operators.plan.capacity)
+        self.out = operators.own(padded(spec.heads * spec.head_dim))
+        self.layer: tuple = ()
+
+    def construct(self, qkv: Tensor, rotations: np.ndarray, wanted_only: bool) -> Tensor:
+        batch, out = self.operators.batch, self.out[: len(qkv)]
+        self.layer = (qkv.asnumpy(), batch.bounds, rotations, *self.fixed)
+        attention(self.layer, self.operators.room, out)
+        return Tensor.from_numpy(out[batch.wanted] if wanted_only else out)
+
+    def bprop(self, qkv: Tensor, rotations: np.ndarray, wanted_only: bool, out: Tensor, of_out: Tensor) -> tuple:
+        gradient = of_out.asnumpy()
+        if wanted_only:
+            gradient = np.zeros((len(qkv), gradient.shape[1]), np.float32)
+            gradient[self.operators.batch.wanted] = of_out.asnumpy()
+        attention_backward(self.layer, self.operators.room, gradient)
+        return Tensor.from_numpy(self.layer[0]), None, None
+
+
+class Loss(nn.Cell):
+    """The logits exist for a few rows at a time, and so their gradient is worked out along with the loss."""
+
+    def __init__(self, operators: "FusedOperators", weight: np.ndarray, norm: np.ndarray) -> None:
+        super().__init__()
+        self.operators, self.norm = operators, Norm(operators, norm)
+        width = min(VOCABULARY_SLICE, padded(len(weight)))
+        slices = (weight[start : start + width] for start in range(0, len(weight), width))
+        self.slices = [Frozen(operators, np.pad(part, [(0, width - len(part)), (0, 0)])) for part in slices]
+        self.logits = operators.workspace.arena.zeros((len(self.slices) * LOSS_ROWS, width), np.float32)
+        self.of_normed = operators.own(padded(weight.shape[1]))
+
+    def construct(self, x: Tensor) -> Tensor:
+        normed, batch = self.norm.forward(x.asnumpy()), self.operators.batch
+        losses = np.empty(len(normed))
+        for start in range(0, len(normed), LOSS_ROWS):
+            some = slice(start, min(start + LOSS_ROWS, len(normed)))
+            count = some.stop - start
+            logits = self.logits[: len(self.slices) * count].reshape(len(self.slices), count, -1)
+            for matrix, part in zip(self.slices, logits, strict=True):
+                matrix.forward.apply(normed[some], part)
+            rows.cross_entropy(logits, batch.labels[some], self.operators.spec.vocab_size, losses[some])
+            for number, matrix in enumerate(self.slices if batch.learns else ()):
+                matrix.backward.apply(logits[number], self.of_normed[some], add=number > 0)
+        return Tensor.from_numpy(np.array([losses.sum()], np.float32))
+
+    def bprop(self, x: Tensor, out: Tensor, of_out: Tensor) -> tuple[Tensor]:
+        of_x = self.of_normed[: len(x)] * of_out.asnumpy()
+        self.norm.backward(x.asnumpy(), of_x)
+        return (Tensor.from_numpy(of_x),)
+
+
+class FusedOperators(TrainingOperators):
+    def __init__(self, spec: ModelSpec, adapter: Adapter, plan: TrainingPlan) -> None:
+        super().__init__(spec, adapter)
+        self.plan, self.workspace = plan, Workspace(plan.threads)
+        self.narrow = plan.arithmetic == "bfloat16" and CPU.bfloat16 is not None
+        self._shared: dict[tuple[str, int], np.ndarray] = {}
+        self._head_width = head = spec.head_dim + -spec.head_dim % WIDTH
+        # With an odd number of vectors in a row, a column spreads over the sets of the CPU's caches.
+        positions = (-(-plan.capacity // WIDTH) | 1) * WIDTH
+        shapes = Room(
+            heads=(spec.heads + 2 * spec.kv_heads, plan.capacity, head),
+            gradients=(3, spec.heads, plan.capacity, head),
+            columns=(plan.threads, 2, head, positions),
+            scores=(plan.threads, 2, WIDTH, positions),
+            block=(plan.threads, WIDTH, head),
+        )
+        self.room = tuple(self.workspace.arena.zeros(shape, np.float32) for shape in shapes)
+
+    def own(self, width: int) -> np.ndarray:
+        """A row for each token of the longest pass."""
+        return self.workspace.arena.zeros((self.plan.capacity, width), np.float32)
+
+    def shared(self, role: str, width: int) -> np.ndarray:
+        """The same, for all the Cells that ask."""
+        if (role, width) not in self._shared:
+            self._shared[role, width] = self.own(width)
+        return self._shared[role, width]
+
+    def prepare(self, batch: Pass) -> np.ndarray:
+        assert len(batch.tokens) <= self.plan.capacity
+        numba.set_num_threads(min(self.plan.threads, numba.config.NUMBA_NUM_THREADS))
+        return super().prepare(batch)
+
+    def embedding(self, table: np.ndarray) -> nn.Cell:
+        return Embedding(table)
+
+    def adapted_linear(self, parts: Sequence[Projection], norm: np.ndarray | None, gated: bool) -> nn.Cell:
+        return Linear(self, parts, norm, gated)
+
+    def attention(self, layer: int, q_norm: np.ndarray | None, k_norm: np.ndarray | None) -> nn.Cell:
+        gains = (
+            np.zeros((2, 0), np.float32) if q_norm is None else _widened(np.array([q_norm, k_norm]), self._head_width)
+        )
+        return Attention(self, layer, gains)
+
+    def loss(self, output: Projection, norm: np.ndarray) -> nn.Cell:
+        return Loss(self, output.weight, norm)
+
+
+def _widened(values: np.ndarray, width: int, dtype: type = np.float32) -> np.ndarray:
+    """A copy, with rows padded by zeros."""
+    wide: np.ndarray = np.zeros((*values.shape[:-1], width), dtype)
+    wide[..., : values.shape[-1]] = values
+    return wide

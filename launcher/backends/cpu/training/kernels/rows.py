@@ -1,0 +1,109 @@
+"""What happens to each token by itself: RMS norm, the gate and the loss, each with its gradient."""
+
+import math
+
+import numpy as np
+from numba import prange
+
+from launcher.backends.cpu.kernels.compiler import kernel, routine
+from launcher.backends.cpu.kernels.linear import LOG2_E, Array, inverse_rms
+from launcher.backends.cpu.kernels.vector import WIDTH, exp2, largest, load, maximum, splat, store, total
+
+
+@routine
+def norm_row(x: Array, gain: Array, size: int, eps: float, out: Array) -> None:
+    factor = inverse_rms(x, size, eps)
+    for start in range(0, len(x), WIDTH):
+        store(out, start, load(x, start) * factor * load(gain, start))
+
+
+@routine
+def norm_row_backward(x: Array, gain: Array, size: int, eps: float, gradient: Array) -> None:
+    """Turn the gradient of the result into that of x."""
+    factor, sums = inverse_rms(x, size, eps), splat(0)
+    for start in range(0, len(x), WIDTH):
+        sums = sums + load(gradient, start) * load(gain, start) * load(x, start)
+    along_x = total(sums) * factor * factor / size
+    for start in range(0, len(x), WIDTH):
+        store(gradient, start, (load(gradient, start) * load(gain, start) - load(x, start) * along_x) * factor)
+
+
+@kernel
+def norm(x: Array, gain: Array, size: int, eps: float, out: Array) -> None:
+    for row in prange(len(x)):
+        norm_row(x[row], gain, size, eps, out[row])
+
+
+@kernel
+def norm_backward(x: Array, gain: Array, size: int, eps: float, gradient: Array) -> None:
+    for row in prange(len(x)):
+        norm_row_backward(x[row], gain, size, eps, gradient[row])
+
+
+@kernel
+def gate(halves: Array, out: Array) -> None:
+    """silu(first half) * second half."""
+    for row in prange(len(out)):
+        _gate_row(halves[row], out[row])
+
+
+@routine
+def _gate_row(halves: Array, out: Array) -> None:
+    for start in range(0, len(out), WIDTH):
+        first, second = load(halves, start), load(halves, len(out) + start)
+        store(out, start, first * second / (exp2(first * -LOG2_E) + 1))
+
+
+@kernel
+def gate_backward(halves: Array, gradient: Array) -> None:
+    """Replace the halves with their gradients."""
+    for row in prange(len(gradient)):
+        _gate_row_backward(halves[row], gradient[row])
+
+
+@routine
+def _gate_row_backward(halves: Array, gradient: Array) -> None:
+    for start in range(0, len(gradient), WIDTH):
+        first, second = load(halves, start), load(halves, len(gradient) + start)
+        sigmoid = splat(1) / (exp2(first * -LOG2_E) + 1)
+        passed = load(gradient, start) * sigmoid
+        store(halves, start, passed * second * (first - first * sigmoid + 1))
+        store(halves, len(gradient) + start, passed * first)
+
+
+@routine
+def softmax(scores: Array, scale: float) -> float:
+    """Replace rows of scores, which together are one distribution, with probabilities. Returns the log of the divisor."""
+    peaks, sums = splat(-np.inf), splat(0)
+    for row in range(len(scores)):
+        for start in range(0, scores.shape[1], WIDTH):
+            peaks = maximum(peaks, load(scores[row], start))
+    peak = largest(peaks)
+    for row in range(len(scores)):
+        for start in range(0, scores.shape[1], WIDTH):
+            weights = exp2((load(scores[row], start) - peak) * (scale * LOG2_E))
+            store(scores[row], start, weights)
+            sums = sums + weights
+    divisor = total(sums)
+    for row in range(len(scores)):
+        for start in range(0, scores.shape[1], WIDTH):
+            store(scores[row], start, load(scores[row], start) * (1 / divisor))
+    return peak * scale + math.log(divisor)
+
+
+@kernel
+def cross_entropy(logits: Array, labels: Array, vocab_size: int, losses: Array) -> None:
+    """Replace the logits, which are [slice of the vocabulary][token][id in the slice], with their gradients."""
+    for token in prange(len(labels)):
+        losses[token] = _cross_entropy(logits[:, token], labels[token], vocab_size)
+
+
+@routine
+def _cross_entropy(logits: Array, label: int, vocab_size: int) -> float:
+    width = logits.shape[1]
+    for padding in range(vocab_size, logits.size):
+        logits[padding // width, padding % width] = -np.inf
+    right = logits[label // width, label % width]
+    loss = softmax(logits, 1.0) - right
+    logits[label // width, label % width] -= 1
+    return loss
