@@ -12,21 +12,13 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+TRAINER_KEYS = {"runner_config", "runner_wrapper", "optimizer", "lr_schedule"}
 # The keys that only some jobs read.
 JOB_KEYS = {
     "predict": {"generation_config", "predict_data", "save_file", "save_token_ids"},
     "chat": {"generation_config"},
     "preprocess": {"train_dataset", "preprocess"},
-    "finetune": {
-        "train_dataset",
-        "preprocess",
-        "lora",
-        "finetune",
-        "runner_config",
-        "optimizer",
-        "lr_schedule",
-        "runner_wrapper",
-    },
+    "finetune": {"train_dataset", "preprocess", "lora", "finetune", *TRAINER_KEYS},
 }
 
 
@@ -48,5 +40,7 @@ def _name_unread_keys(config: "Config", job: str) -> None:
     others = set().union(*JOB_KEYS.values()) - JOB_KEYS[job]
     if unread := [name for name, value in config.to_dict().items() if name in others and value is not None]:
         log.info("not used by run_mode %s: %s", config.run_mode, ", ".join(unread))
+    if config.generation_config.max_length and config.generation_config.max_new_tokens:
+        log.info("max_length is not used, since max_new_tokens is given")
     if config.cluster.nodes * config.cluster.workers_per_node > 1 and Worker.from_environment().count == 1:
         log.info("running one worker here; `mindlaunch submit` starts the workers that `cluster` describes")

@@ -40,6 +40,12 @@ class Document:
     """The file and line of each key. An override has none."""
     aliases: dict[Key, list[Key]] = field(default_factory=dict)
     """For the key of each anchor, the keys of its aliases."""
+    anchor_of: dict[Key, Key] = field(default_factory=dict)
+    """The aliases that still follow their anchor: those that have not been set since."""
+
+    def link(self, alias: Key, anchor: Key) -> None:
+        self.aliases.setdefault(anchor, []).append(alias)
+        self.anchor_of[alias] = anchor
 
     def where(self, key: Key) -> str:
         """The place and name of a key, for a message. A key that was left out is placed at its section."""
@@ -52,8 +58,8 @@ class Document:
         """Lay another file over this one. Mappings merge, and anything else replaces."""
         for name, value in upper.tree.items():
             self.assign((name,), value, upper.places)
-        for anchor, aliases in upper.aliases.items():
-            self.aliases.setdefault(anchor, []).extend(aliases)
+        for alias, anchor in upper.anchor_of.items():
+            self.link(alias, anchor)
 
     def override(self, name: str, value: Any) -> None:
         """Set a dotted key. A number is an index into a list, and one past its end appends."""
@@ -78,6 +84,8 @@ class Document:
             for name, child in value.items():
                 self.assign((*key, name), child, places)
         else:
+            for inner, _ in walk(value, key):
+                self.anchor_of.pop(inner, None)
             self._put(key, value, places)
 
     def _put(self, key: Key, value: Any, places: Mapping[Key, str]) -> None:
@@ -96,5 +104,6 @@ class Document:
             self.places[inner] = places.get(inner, "")
         for length in range(1, len(key) + 1):
             for alias in self.aliases.get(key[:length], ()):
-                if lookup(self.tree, alias + key[length:]) == old:
-                    self._put(alias + key[length:], value, {})
+                copy = alias + key[length:]
+                if self.anchor_of.get(alias) == key[:length] and lookup(self.tree, copy) == old:
+                    self._put(copy, value, {})

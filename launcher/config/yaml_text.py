@@ -97,7 +97,7 @@ class _Reader:
             fix = "remove it, or put quotes around text that starts with !"
             raise InputError(f"the tag {node.tag.replace(STANDARD, '!!')} is not supported", self._place(node), fix)
         if (anchor := self.anchors.setdefault(node, key)) != key:
-            self.document.aliases.setdefault(anchor, []).append(key)
+            self.document.link(key, anchor)
         if isinstance(node, yaml.ScalarNode):
             return Unquoted(node.value) if node.tag in TYPED_TAGS else node.value
         if isinstance(node, yaml.SequenceNode):

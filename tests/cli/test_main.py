@@ -98,6 +98,7 @@ def test_run_infer_prints_the_answer_alone_and_leaves_nothing(tiny_model, tmp_pa
     command = [sys.executable, ROOT / "run_infer.py", "--config", config, "--load_checkpoint", tiny_model]
     command += ["--run_mode", "predict", "--trust_remote_code", "False", "--predict_data", "帮助我"]
     command += ["--generation_config.max_new_tokens", "8", "--batch_size", "4", "--cluster.nodes", "2"]
+    command += ["--generation_config.max_length", "5"]
     variables = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONIOENCODING": "ascii"}
     result = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True)
     assert result.returncode == 0, result.stderr
@@ -105,5 +106,6 @@ def test_run_infer_prints_the_answer_alone_and_leaves_nothing(tiny_model, tmp_pa
     assert expected.text
     assert result.stdout.decode().removesuffix("\n") == expected.text.removesuffix("\n")
     assert b"not used by run_mode predict: runner_config" in result.stderr
+    assert b"max_length is not used" in result.stderr
     assert b"`mindlaunch submit` starts the workers" in result.stderr
     assert not any(tmp_path.iterdir())

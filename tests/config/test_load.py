@@ -90,11 +90,10 @@ def test_a_file_moves_the_copies_in_its_base(write, load):
 
 
 @pytest.mark.parametrize("order", [list, reversed])
-def test_a_copy_that_is_overridden_stays_its_own(load, order):
-    config = load(
-        DOCUMENTED, dict(order([(f"{HANDLER}.pretrained_model_dir", "own"), ("pretrained_model_dir", "top")]))
-    )
-    assert (config.pretrained_model_dir, handler(config).pretrained_model_dir) == ("top", "own")
+@pytest.mark.parametrize("own", ["own", "path/to/qwen3_dir"])
+def test_a_copy_that_is_overridden_stays_its_own(load, order, own):
+    config = load(DOCUMENTED, dict(order([(f"{HANDLER}.pretrained_model_dir", own), ("pretrained_model_dir", "top")])))
+    assert (config.pretrained_model_dir, handler(config).pretrained_model_dir) == ("top", own)
 
 
 def test_distrust_in_an_override_wins_everywhere(load):
