@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from launcher.config.data import TextHandler
+from launcher.config.handlers import TextHandler
 from launcher.data.plan import Plan
 from launcher.data.records import Record
 from launcher.data.samples import Flags, Ids, Samples

@@ -45,9 +45,9 @@ def save_part(path: Path, part: Part) -> None:
     """A checksum tells a whole part from a torn one, so no process waits for the disk."""
     samples = part.samples
     about = {"tally": asdict(part.tally), "rejects": part.rejects, "columns": part.columns}
-    about |= {"samples": len(samples), "tokens": len(samples.ids)}
+    sizes = {"samples": len(samples), "tokens": len(samples.ids)}
     arrays = (samples.lengths.astype("<i8"), samples.ids.astype("<i4", copy=False), np.packbits(samples.supervised))
-    body = b"".join([orjson.dumps(about), b"\n", *(array.data for array in arrays)])
+    body = b"".join([orjson.dumps({**about, **sizes}), b"\n", *(array.data for array in arrays)])
     with path.open("wb") as file:
         file.writelines([body, xxhash.xxh3_64_digest(body)])
 

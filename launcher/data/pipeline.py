@@ -8,7 +8,7 @@ import pickle
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
-from launcher.config.data import OwnHandler, PackingHandler, ShuffleHandler, SliceHandler
+from launcher.config.handlers import OwnHandler, PackingHandler, ShuffleHandler, SliceHandler
 from launcher.data import packing
 from launcher.data.formats.chunks import ParsedChunk, runs
 from launcher.data.handlers import Part, sample_maker

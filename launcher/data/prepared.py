@@ -38,6 +38,7 @@ def prepared_batches(plan: Plan, source: Files | Loaded) -> Iterator[Any]:
             raise InputError(f"prepared rows must hold lists of integers: {error}", KEY, NEEDS_A_HANDLER) from None
         if any(column.null_count for column in table.columns):
             raise InputError("a prepared row lacks one of its columns", KEY, "prepare the data again")
+        _check_labels(table, plan.model_shifts)
         yield from table.to_batches()
     if schema is None:
         raise InputError("the data has no rows", KEY, "check the files and `take`")
@@ -57,9 +58,24 @@ def samples_in(batch: Any, *, shifted: bool) -> Iterator[list[tuple[Ids, Ids]]]:
         yield samples
 
 
-def is_shifted(plan: Plan, batch: Any) -> bool:
-    """Legacy rows have neither of these columns, and only a legacy job makes or reads them."""
-    return not plan.model_shifts or any(name in batch.schema.names for name in ("loss_mask", "position_ids"))
+def _check_labels(table: Any, model_shifts: bool) -> None:
+    """Rows made for another trainer would be shifted twice or never, and would train without a complaint."""
+    ids, labels = table["input_ids"].combine_chunks(), table["labels"].combine_chunks()
+    if not ids.value_lengths().equals(labels.value_lengths()):
+        raise InputError("a prepared row's input_ids and labels differ in length", KEY, "prepare the data again")
+    tokens, expected = (column.flatten().to_numpy(zero_copy_only=False) for column in (ids, labels))
+    is_right = (expected == IGNORED) | (expected == (tokens if model_shifts else np.roll(tokens, -1)))
+    if not model_shifts and len(tokens):  # a row's last label may be a token that the row has no room for
+        is_right[np.cumsum(ids.value_lengths().to_numpy()) - 1] = True
+    if is_right.all():
+        return
+    if model_shifts:
+        cause = "a legacy model shifts labels itself, and these prepared labels are not the input ids"
+        raise InputError(cause, KEY, "if they are shifted already, set model.model_config.input_sliced_sig: True")
+    fix = "prepare them with run_mode: preprocess; for legacy rows, set use_legacy: True"
+    raise InputError(
+        "prepared labels must be shifted once: labels[t] is the token after input_ids[t], or -100", KEY, fix
+    )
 
 
 def _table(chunk: Chunk, own: list[OwnFunction]) -> Any:

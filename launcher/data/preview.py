@@ -15,7 +15,7 @@ from launcher.config import Config
 from launcher.data.handlers import Part
 from launcher.data.pipeline import Pipeline
 from launcher.data.plan import Plan
-from launcher.data.prepared import is_shifted, prepared_batches, samples_in
+from launcher.data.prepared import prepared_batches, samples_in
 from launcher.data.rows import IGNORED
 from launcher.data.samples import Ids
 from launcher.data.source import open_source
@@ -41,8 +41,8 @@ def preview(config: Config, rows: int, scan: int | None) -> Iterator[Text]:
         batches = prepared_batches(plan, source)
 
     encoder, shown, width = Encoder(plan.tokenizer), 0, 0
+    shifted = not plan.model_shifts
     for batch in batches:
-        shifted = is_shifted(plan, batch)
         for place, samples in enumerate(islice(samples_in(batch, shifted=shifted), rows - shown)):
             shown += 1
             yield _row(shown, samples, len(batch["input_ids"][place]), encoder)

@@ -183,6 +183,8 @@ def test_a_handler_of_ones_own(job, tmp_path, answers):
         ([], [ALPACA], "the data has no rows"),
         (LONG[2:], [ALPACA], "none of the 1 rows read is left"),
         ([HELLO], [], "no handler makes it"),
+        ([{"input_ids": [5, 6, 7], "labels": [5, 6, 7]}], [], "must be shifted once"),
+        ([{"input_ids": [5, 6, 7], "labels": [6, 7]}], [], "differ in length"),
         ([HELLO], [{"type": "AlpacaInstructHandler"}], "did you mean AlpacaInst"),
         ([HELLO], [ALPACA | {"seq_lenght": 9}], "did you mean seq_length"),
         ([HELLO], [ALPACA | {"tokenizer": {"paddingside": "left"}}], "did you mean padding_side"),
@@ -196,6 +198,16 @@ def test_a_handler_of_ones_own(job, tmp_path, answers):
 def test_jobs_that_cannot_give_right_rows_are_refused(job, rows, handlers, message):
     with pytest.raises(InputError, match=message):
         build_dataset(job(rows, *handlers))
+
+
+def test_shifted_rows_are_not_given_to_a_model_that_shifts(job):
+    with pytest.raises(InputError, match="input_sliced_sig"):
+        build_dataset(job([{"input_ids": [5, 6, 7], "labels": [6, 7, IGNORED]}], use_legacy=True))
+
+
+def test_streaming_is_refused_with_what_to_do(job):
+    with pytest.raises(InputError, match="remove streaming"):
+        job([HELLO], ALPACA, loader={"streaming": True, "size": 9})
 
 
 def test_checking_a_job_tries_its_first_rows(job):

@@ -88,6 +88,11 @@ def test_rows_under_a_key(read):
         read("a.json", text, field="rows")
 
 
+def test_a_wanted_column_is_found_as_people_type_it(read):
+    records = read("a.csv", "Max New Tokens;top-k;My Notes\n1;2;3", columns=frozenset({"max_new_tokens", "top_k"}))
+    assert fields(records) == [{"max_new_tokens": "1", "top_k": "2", "My Notes": "3"}]
+
+
 def test_a_single_column_needs_no_quotes(read):
     assert fields(read("a.csv", 'prompt\nHello, world\n"a\nb"\n')) == [{"prompt": "Hello, world"}, {"prompt": "a\nb"}]
 

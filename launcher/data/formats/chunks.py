@@ -88,11 +88,16 @@ def too_large(where: object) -> InputError:
     return InputError(f"a row is larger than {MAX_ROW_BYTES >> 20} MB", where, "split it into smaller rows")
 
 
+def plain(name: str) -> str:
+    """A column's name without the differences that come of typing it: Max New Tokens is max_new_tokens."""
+    return "_".join(name.lower().replace("-", " ").split())
+
+
 @lru_cache(maxsize=256)
 def respelt(names: tuple[str, ...], columns: frozenset[str]) -> tuple[str, ...]:
-    """The names, with those that differ from a wanted column only in case or outer spaces spelt as it is."""
-    absent = {column.lower(): column for column in columns if column not in names}
-    return tuple(name if name in columns else absent.pop(name.strip().lower(), name) for name in names)
+    """The names, with those that differ from a wanted column only as `plain` allows spelt as it is."""
+    absent = {plain(column): column for column in columns if column not in names}
+    return tuple(name if name in columns else absent.pop(plain(name), name) for name in names)
 
 
 def parse_nested(record: Record) -> Record:

@@ -16,6 +16,7 @@ from launcher.data.formats.chunks import (
     lines_of,
     open_text,
     parse_nested,
+    plain,
     position,
     respelt,
     runs,
@@ -47,10 +48,10 @@ def read(path: Path, options: ReadOptions) -> Iterator[Chunk]:
 def _find_header(top: list[str], path: Path, options: ReadOptions) -> tuple[int, str]:
     """The first line that names a wanted column, else the first with any text, and the separator that splits it."""
     delimiters = options.delimiter or ("\t,;|" if ".tsv" in path.name.lower() else ",;\t|")
-    wanted = {column.lower() for column in options.columns}
+    wanted = set(map(plain, options.columns))
 
     def cells(line: str, delimiter: str) -> list[str]:
-        return [name for cell in line.split(delimiter) if (name := cell.strip().strip('"').lower())]
+        return [name for cell in line.split(delimiter) if (name := plain(cell.replace('"', "")))]
 
     for number, line in enumerate(top):
         delimiter = max(delimiters, key=lambda mark: len(wanted.intersection(cells(line, mark))))
