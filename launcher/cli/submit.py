@@ -10,7 +10,7 @@ from launcher.cli.options import add_config, config_from
 from launcher.cli.status import progress
 from launcher.cluster import kubernetes
 from launcher.cluster.control import SCHEDULERS, watch
-from launcher.cluster.logs import LogReader, ending
+from launcher.cluster.logs import LogReader, ending, main_process
 from launcher.cluster.plan import cluster_problems, freeze, plan, submit
 from launcher.cluster.submission import Submission
 from launcher.config import Config
@@ -69,5 +69,6 @@ def _wait(job: Submission) -> None:
     if current.state == "cancelled":
         raise JobError("the job was cancelled")
     if current.state == "failed":
-        raise JobError(f"the job failed: {current.detail}\n{ending(job)}".rstrip())
+        unseen = "" if main_process(job) == "worker-0" else ending(job)
+        raise JobError(f"the job failed: {current.detail}\n{unseen}".rstrip())
     log.info("succeeded%s", f": {counts}" if (counts := progress(job)) else "")

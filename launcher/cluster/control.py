@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from launcher.cluster import kubernetes, local, slurm
-from launcher.cluster.submission import Status, Submission
+from launcher.cluster.submission import Status, Submission, is_locked
 from launcher.config import Config
 from launcher.config.cluster import Cluster
 from launcher.errors import InputError, JobError
@@ -40,15 +40,21 @@ SCHEDULERS: dict[str, Scheduler] = {"local": local, "slurm": slurm, "kubernetes"
 
 
 def find_submission(output_dir: Path) -> Submission:
-    if job := Submission.latest(output_dir.expanduser()):
-        return job
+    while job := Submission.latest(output_dir.expanduser()):
+        if job.id:
+            return job
+        if not is_locked(job.handover_lock):
+            return Submission.read(job.folder)  # its id may have come just now
+        time.sleep(TICK_SECONDS)
     raise InputError("no job was submitted here", output_dir, "give the output_dir of a job from `mindlaunch submit`")
 
 
 def status(job: Submission) -> Status:
     """The scheduler knows whether the job is over, and the job's own files know best how it ended."""
+    if not job.id:
+        return job.outcome() or Status("failed", "submit was killed before the scheduler answered")
     try:
-        reported = SCHEDULERS[job.scheduler].poll(job) if job.id else Status("failed", "submit did not finish")
+        reported = SCHEDULERS[job.scheduler].poll(job)
     except (InputError, JobError):
         if outcome := job.outcome():
             return outcome

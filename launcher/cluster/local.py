@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from launcher.cluster.shell import node_command, preamble
-from launcher.cluster.submission import Status, Submission
+from launcher.cluster.submission import Status, Submission, is_locked
 from launcher.config import Config
 from launcher.config.cluster import Cluster
 from launcher.errors import InputError
@@ -56,7 +56,7 @@ def start(job: Submission, cluster: Cluster) -> None:
 def poll(job: Submission) -> Status | None:
     missing = missing_nodes(job)
     waiting = f"waiting for `submit` on node {', '.join(map(str, missing))}" if missing else ""
-    if any(_is_alive(job, rank) for rank in range(job.nodes)):
+    if any(is_locked(_lock_file(job, rank)) for rank in range(job.nodes)):
         return Status("running", waiting)
     others_are_done = 0 < job.workers_done() == (job.nodes - len(missing)) * job.workers_per_node
     return Status("pending", waiting) if missing and others_are_done and not job.should_stop() else None
@@ -65,7 +65,7 @@ def poll(job: Submission) -> Status | None:
 def cancel(job: Submission) -> None:
     """Supervisors on every node see the cancel file. The signal is for a node here that has not reached them yet."""
     for rank in range(job.nodes):
-        if _is_alive(job, rank):
+        if is_locked(_lock_file(job, rank)):
             host, _, pid = _lock_file(job, rank).read_text().partition(" ")
             if host == socket.gethostname():
                 with suppress(ProcessLookupError):
@@ -78,14 +78,3 @@ def missing_nodes(job: Submission) -> list[int]:
 
 def _lock_file(job: Submission, rank: int) -> Path:
     return job.folder / f"node-{rank}.lock"
-
-
-def _is_alive(job: Submission, rank: int) -> bool:
-    try:
-        with _lock_file(job, rank).open() as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except FileNotFoundError:
-        pass
-    return False

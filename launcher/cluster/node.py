@@ -42,6 +42,7 @@ def run_node(job: Submission, rank: str, address: str, port: str | None = None) 
             [sys.executable, "-P", "-c", MSRUN, *(f"--{name}={value}" for name, value in options.items()), *worker],
             env=os.environ | variables,
             cwd=job.folder,
+            process_group=0,  # a signal to our group must not kill msrun before we have found its children
         ).wait()
     finally:
         _stop_descendants()

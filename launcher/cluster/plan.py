@@ -58,6 +58,8 @@ def cluster_problems(job: Submission, config: Config) -> list[InputError]:
         problems.append(InputError(cause, config.where(unused[0]), "set it to slurm, kubernetes or local"))
     elif unused:
         log.warning("not used by this %s job: %s", job.scheduler, ", ".join(unused))
+    if job.directory != job.directory.encode(errors="replace").decode():
+        problems.append(InputError("this directory's name is not UTF-8", ascii(job.directory), "submit from another"))
     if config.run_mode == "chat":
         problems.append(InputError("chat needs a terminal, so it cannot be queued", "run_mode", "use `mindlaunch run`"))
     if config.run_mode in ("finetune", "train") and job.workers > 1 and not job.on_ascend:
@@ -78,15 +80,17 @@ def submit(job: Submission, config: Config) -> Submission:
             for name in ("logs", "done"):
                 (job.folder / name).mkdir(parents=True, exist_ok=True)
             job.config_file.write_text(config.to_yaml(), encoding="utf-8")
-            job.save()
-            SCHEDULERS[job.scheduler].start(job, config.cluster)
+            with job.handover_lock.open("a") as handing_over:
+                fcntl.flock(handing_over, fcntl.LOCK_EX)
+                job.save()  # the workers may start before the scheduler answers
+                SCHEDULERS[job.scheduler].start(job, config.cluster)
+                job.save()
         except BaseException as error:
             # If the scheduler took the job after all, its workers find no folder and leave.
             shutil.rmtree(job.folder, ignore_errors=True)
             if isinstance(error, JobError):
                 raise InputError(f"the job was not queued. {error}", fix="check the cluster section") from None
             raise
-        job.save()
     return job
 
 
@@ -101,7 +105,7 @@ def _still_active(output_dir: Path) -> Submission | None:
 
 def _join(earlier: Submission, config: Config) -> Submission:
     """Add this machine to a local job on several nodes. Any other job that is still active is in the way."""
-    fix = f"wait for it, stop it with `mindlaunch cancel {shlex.quote(str(earlier.output_dir))}`, or use another output_dir"
+    fix = f"wait for it, use another folder, or run `mindlaunch cancel {shlex.quote(str(earlier.output_dir))}`"
     if earlier.scheduler != "local" or config.cluster.local.node_rank not in local.missing_nodes(earlier):
         raise InputError(f"{earlier.scheduler} job {earlier.id} is still active here", "output_dir", fix)
     same_node = {"cluster.local.node_rank": 0}

@@ -1,5 +1,6 @@
 """One submission of a job, and its folder under output_dir, through which its processes talk to each other."""
 
+import fcntl
 import signal
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -88,6 +89,11 @@ class Submission:
     def cancel_file(self) -> Path:
         return self.folder / "cancelled"
 
+    @property
+    def handover_lock(self) -> Path:
+        """Held by `submit` until the scheduler has answered."""
+        return self.folder / "submit.lock"
+
     def log(self, process: str) -> Path:
         """`process` is worker-N, scheduler (MindSpore's), or launch for what starts the workers."""
         return self.folder / "logs" / f"{process}.log"
@@ -124,6 +130,17 @@ class Submission:
         if self.workers_done() == self.workers:
             return Status("succeeded")
         return Status("cancelled") if self.cancel_file.exists() else None
+
+
+def is_locked(path: Path) -> bool:
+    try:
+        with path.open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
 
 
 def last_number(output_dir: Path) -> int:

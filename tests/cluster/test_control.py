@@ -1,3 +1,5 @@
+import fcntl
+
 import pytest
 
 from launcher.cluster import control, slurm
@@ -40,6 +42,21 @@ def test_waiting_gives_up_after_a_long_one(submission, answers, monkeypatch):
     answers += [RUNNING, DOWN]
     with pytest.raises(JobError, match="squeue failed"):
         list(control.watch(submission))
+
+
+def test_a_job_is_found_once_its_scheduler_has_answered(tmp_path, monkeypatch):
+    job = Submission(tmp_path / "submissions/1", "slurm", "answers", 1, 1, False, "python", ".")
+    job.save()
+    assert "submit was killed" in control.status(control.find_submission(tmp_path)).detail
+
+    def answer(seconds):
+        job.id = "7"
+        job.save()
+
+    monkeypatch.setattr(control.time, "sleep", answer)
+    with job.handover_lock.open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert control.find_submission(tmp_path).id == "7"
 
 
 def test_a_finished_job_needs_no_scheduler(submission, answers):

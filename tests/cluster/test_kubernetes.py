@@ -21,7 +21,7 @@ def kubernetes(tmp_path_factory):
 @pytest.fixture(scope="module")
 def ascend_jobs(kubernetes, fixtures):
     run("kubectl", "create", "-f", fixtures / "mindformers/ascendjob-crd.yaml", env=kubernetes)
-    run("kubectl", "wait", "--for=condition=Established", "crd/ascendjobs.mindxdl.gitee.com", env=kubernetes)
+    until(lambda: "ascendjobs" in run("kubectl", "api-resources", "--api-group=mindxdl.gitee.com", env=kubernetes))
 
 
 @pytest.fixture

@@ -27,6 +27,13 @@ def test_preprocessing_can_be_submitted(job):
     assert list(job.output.rglob("*.parquet"))
 
 
+def test_training_on_a_cpu_can_be_submitted(job):
+    job.train_on_ascend()
+    job.cluster(workers_per_node=1)
+    job.submit("--wait", "--device_target=CPU", "--lora.rank=2", "--batch_size=16", "--epochs=1")
+    assert (job.output / "adapter/adapter_model.safetensors").exists()
+
+
 def test_a_job_outlives_ctrl_c_until_it_is_cancelled(job):
     job.act("idle")
     waiting = subprocess.Popen([*COMMAND, "submit", "--config", job.write(), "--wait"], stderr=subprocess.PIPE)

@@ -117,6 +117,13 @@ def test_a_second_line_cannot_be_smuggled_into_a_directive(job):
     assert "one line of text" in job.submit(expect=2)
 
 
+def test_a_directory_whose_name_is_not_text_is_refused(job, monkeypatch):
+    job.folder = job.folder / "\udcff"
+    job.folder.mkdir()
+    monkeypatch.chdir(job.folder)
+    assert "name is not UTF-8" in job.submit("--predict_data=Hello", "--output_dir", job.output, expect=2)
+
+
 def test_training_on_a_cpu_takes_one_worker(job):
     job.train_on_ascend()
     assert "training on a CPU takes one worker, not 2" in job.submit("--device_target", "CPU", expect=2)
