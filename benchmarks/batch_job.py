@@ -1,6 +1,6 @@
 """What a file job costs: time to the first result, memory over a million rows, resuming, and throughput.
 
-    python -m benchmarks.batch_job [--rows 1000000] [--seconds 110] [--model FOLDER_OR_HUB_ID]
+    python -m benchmarks.batch_job [--rows 1000000] [--seconds 100] [--model FOLDER_OR_HUB_ID]
 
 A machine that cannot answer all the rows in `--seconds` is stopped there. The rest of the journal is then filled with
 placeholders, which the report counts, so that gathering and resuming are still measured at full size.
@@ -20,6 +20,7 @@ import orjson
 import psutil
 
 from launcher import LLM, load_config
+from launcher.checkpoint.folder import find_folder
 from launcher.data.prompts import Prompt
 from launcher.jobs import predict
 from launcher.jobs.journal import Journal, Share
@@ -67,10 +68,9 @@ def watch(job_file, seconds):
     return time.monotonic() - started, samples
 
 
-def at_scale(folder, rows, seconds):
-    model = write_model(write_tokenizer(folder / "tiny"))
+def at_scale(folder, model, rows, seconds):
     LLM(model).generate(["Hi"] * 64, max_new_tokens=2)  # the kernels compile once, and that is no part of a job
-    job_file = write_job(folder / "scale", model, (f"{number}?" for number in range(rows)), max_new_tokens=1)
+    job_file = write_job(folder, model, (f"{number}?" for number in range(rows)), max_new_tokens=1)
     config = load_config(job_file)
 
     elapsed, samples = watch(job_file, seconds)
@@ -100,7 +100,7 @@ def at_scale(folder, rows, seconds):
 def against_generate(folder, model, count):
     """Both use one loaded model. The job's time includes claiming, hashing the weights, journalling and gathering."""
     prompts = [f"Give {number} reasons why the number {number * 37} is of interest." for number in range(count)]
-    config = load_config(write_job(folder / "speed", model, prompts, max_new_tokens=32), {"cpu.prefix_caching": False})
+    config = load_config(write_job(folder, model, prompts, max_new_tokens=32), {"cpu.prefix_caching": False})
     llm, direct, through_file = LLM(config), [], []
     llm.generate(prompts[:8], max_new_tokens=2)
     for _ in range(ROUNDS):
@@ -115,19 +115,23 @@ def against_generate(folder, model, count):
         assert saved == [answer.text for answer in answers]
         shutil.rmtree(config.output_dir)
     ours, theirs = (32 * count / statistics.median(times) for times in (through_file, direct))
-    print(f"{model}, {count} prompts: file job {ours:,.0f} tokens/s, LLM.generate {theirs:,.0f}: {ours / theirs:.1%}")
+    rates = f"file job {ours:,.0f} tokens/s, LLM.generate {theirs:,.0f}"
+    print(f"{folder.name}, {count} prompts: {rates}: {ours / theirs:.1%}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--seconds", type=float, default=110)
+    parser.add_argument("--seconds", type=float, default=100)
     parser.add_argument("--model", default=SMOLLM2, help="for the comparison with LLM.generate")
-    parser.add_argument("--prompts", type=int, default=128, help="for the comparison with LLM.generate")
+    parser.add_argument("--prompts", type=int, default=96, help="for the comparison with LLM.generate")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        at_scale(Path(name), args.rows, args.seconds)
-        against_generate(Path(name), args.model, args.prompts)
+        folder = Path(name)
+        tiny = write_model(write_tokenizer(folder / "model"))
+        at_scale(folder / "scale", tiny, args.rows, args.seconds)
+        against_generate(folder / "tiny model", tiny, args.prompts * 16)
+        against_generate(folder / Path(args.model).name, find_folder(args.model, weights=True), args.prompts)
 
 
 if __name__ == "__main__":

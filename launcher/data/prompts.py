@@ -21,6 +21,7 @@ from launcher.tokenizer.conversation import Conversation
 SETTINGS = frozenset({*GenerationConfig.model_fields, "seed"})
 CONVERSATION_COLUMNS = (*conversation.TURN_COLUMNS, "instruction")
 CONTEXT_COLUMNS = ("system", "history", "tools")
+MORE_THAN_TEXT = frozenset({*CONVERSATION_COLUMNS, *CONTEXT_COLUMNS})
 OPTIONS = ReadOptions(columns=COLUMNS | SETTINGS | {"generation_config"})
 USABLE_WITHIN = 1000
 AS_A_PROMPT = "if this is a prompt, write it as a list of one: predict_data: ['...']"
@@ -168,6 +169,8 @@ def _prompt(row: Prompt, problem: InputError | None) -> Prompt:
 
 
 def _content(columns: dict[str, Any]) -> str | Conversation | list[int]:
+    if MORE_THAN_TEXT.isdisjoint(columns) and isinstance(text := columns.get("prompt"), str) and text:
+        return conversation.as_text(text, "prompt")
     filled = {name: value for name, value in columns.items() if not _is_blank(value)}
     if not filled.keys().isdisjoint(CONVERSATION_COLUMNS):
         return conversation.from_row(filled).without_answer()
@@ -191,6 +194,8 @@ def _content(columns: dict[str, Any]) -> str | Conversation | list[int]:
 
 def _settings(columns: dict[str, Any]) -> dict[str, Any]:
     """The row's own generation settings: columns, or an object under `generation_config`."""
+    if "generation_config" not in columns and SETTINGS.isdisjoint(columns):
+        return {}
     nested = _parsed(columns.get("generation_config"))
     if _is_blank(nested):
         nested = {}

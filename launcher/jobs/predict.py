@@ -139,7 +139,8 @@ def _fill(journal: Journal, output: Output, prompts: Prompts, total: int, leads:
             tokens += result.tokens
             if output.report(journal.done, total, journal.failed):
                 journal.sync()
-                rate = f"{tokens / (time.monotonic() - started):,.0f} tokens/s"
+                if (seconds := time.monotonic() - started) > 1:  # any sooner, most tokens are in unfinished answers
+                    rate = f"{tokens / seconds:,.0f} tokens/s"
             bar.advance(1, rate)
     output.report(journal.done, total, journal.failed, now=True)
     seconds = time.monotonic() - started

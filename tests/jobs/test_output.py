@@ -180,10 +180,10 @@ def test_a_job_keeps_the_date_on_which_it_began(job, monkeypatch):
 
 def test_no_secret_is_saved(job, monkeypatch, tmp_path):
     monkeypatch.setenv("PASSWORD", "swordfish")
-    (tmp_path / "job.yaml").write_text(f"output_dir: {job.target.parent}\nprocessor: {{token: '${{oc.env:PASSWORD}}'}}")
-    config = load_config(tmp_path / "job.yaml")
+    (tmp_path / "job.yaml").write_text("processor: {tokenizer: {token: '${oc.env:PASSWORD}'}}")
+    config = load_config(tmp_path / "job.yaml", {"output_dir": str(job.target.parent)})
     settings = settings_of(config, ["processor"])
-    assert settings == {"processor.token": "swordfish"}
+    assert settings == {"processor.tokenizer.token": "swordfish"}
     with claim(config, Job((job.target,), settings)):
         saved = "".join(path.read_text() for path in job.target.parent.rglob("*") if path.is_file())
     assert "oc.env:PASSWORD" in saved
