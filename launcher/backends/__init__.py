@@ -46,7 +46,7 @@ def workers_per_replica(config: Config) -> int:
         return 1
     from launcher.backends.ascend.parallel import Degrees
 
-    return Degrees.read(config).model_parallel
+    return Degrees.read(config, host.worker_count()).model_parallel
 
 
 def serve_as_scheduler(config: Config) -> None:

@@ -13,15 +13,47 @@ _KEYS = {
         profiler_level recompute_config register_path remote_save_url remove_redundancy reshard_worker_num
         resume_training runner_config runner_wrapper src_strategy_path_or_dir swap_config tensorboard
         train_dataset_task train_precision_sync trainer transform_process_num use_legacy_format use_parallel
+        calculate_per_token_loss check_for_nan_in_loss_and_grad data_simplification npu_num_per_node profile_output
+        resume_by_last_timestamp_ckpt transform_by_rank use_checkpoint_health_monitor use_graceful_exit
+        use_skip_data_by_global_norm with_stack
     """,
     "context": """
-        affinity_config affinity_cpu_list ascend_config compile_cache_path deterministic enable_compile_cache
+        affinity_config affinity_cpu_list ascend_config compile_cache_path dataset_broadcast_opt_level
+        deterministic enable_compile_cache
         enable_graph_kernel exclude_cann_cpu graph_kernel_flags infer_boost infer_precision_sync jit_config
         jit_syntax_level kernel_launch_capture kernel_launch_group max_call_depth max_device_memory
         memory_optimize_level mempool_block_size mode postprocess_use_numpy pynative_synchronize runtime_num_threads
         save_graphs save_graphs_path train_precision_sync variable_memory_max_size
     """,
+    "context.ascend_config": """
+        atomic_clean_policy conv_allow_hf32 exception_dump ge_options hccl_watchdog host_scheduling_max_threshold
+        jit_compile matmul_allow_hf32 op_debug_option op_precision_mode parallel_speed_up_json_path precision_mode
+        topo_order
+    """,
+    "context.jit_config": "infer_boost jit_level",
+    "parallel": """
+        all_reduce_fusion_config auto_parallel_search_mode auto_pipeline comm_fusion communi_parallel_mode
+        dataset_strategy device_num dump_device_local_norm dump_local_norm dump_local_norm_path enable_alltoall
+        enable_parallel_optimizer force_fp32_communication full_batch global_rank grad_accumulation_step
+        gradient_fp32_sync gradients_mean group_ckpt_save_file init_param_in_compile loss_repeated_mean
+        optimizer_weight_shard_aggregated_save optimizer_weight_shard_size parallel_mode parallel_optimizer_config
+        parameter_broadcast pipeline_config pipeline_result_broadcast pipeline_segments pipeline_stages search_mode
+        sharding_propagation strategy_ckpt_config strategy_ckpt_load_file strategy_ckpt_save_file
+    """,
+    "parallel.parallel_optimizer_config": """
+        gradient_accumulation_shard optimizer_level optimizer_weight_shard_size parallel_optimizer_threshold
+    """,
+    "parallel.pipeline_config": "pipeline_interleave pipeline_scheduler",
+    "parallel.strategy_ckpt_config": "load_file only_trainable_params save_file",
+    "checkpoint": """
+        async_save load_balanced load_path no_load_optim no_save_optim prefix reshard_worker_num
+        save_interleaved_steps save_max save_path save_remove_redundancy
+    """,
+    "trainer": "auto_register model_name type",
+    "train_dataset_task": "auto_register dataset_config type",
+    "processor": "audio_processor auto_register image_processor max_length padding return_tensors tokenizer type",
     "model": "arch",
+    "model.arch": "auto_register type",
     "runner_config": "num_classes sink_mode sink_size",
     "optimizer": "swap use_fused",
     "generation_config": "bos_token_id pad_token_id use_past",
@@ -105,6 +137,26 @@ _KEYS = {
     """,
 }
 KEYS = {section: set(names.split()) for section, names in _KEYS.items()}
+
+# The arguments of the classes that nearly every training job names with `type`.
+ARGUMENTS = {
+    "CheckpointMonitor": """
+        append_info async_save checkpoint_format config directory embedding_local_norm_threshold embedding_size enc_key
+        enc_mode exception_save global_batch_size health_ckpts_record_dir integrated_save keep_checkpoint_max
+        keep_checkpoint_per_n_minutes prefix remove_redundancy save_checkpoint_seconds save_checkpoint_steps
+        save_network_params save_optimizer save_trainable_params saved_network use_checkpoint_health_monitor
+        use_legacy_format
+    """,
+    "MFLossMonitor": """
+        calculate_per_token_loss check_for_nan_in_loss_and_grad dataset_size global_batch_size
+        gradient_accumulation_steps initial_epoch initial_step learning_rate micro_batch_interleave_num micro_batch_num
+        origin_epochs per_print_times print_separate_loss
+    """,
+    "MFTrainOneStepCell": """
+        calculate_per_token_loss global_norm_spike_threshold local_norm max_grad_norm print_separate_loss scale_sense
+        use_clip_grad use_skip_data_by_global_norm
+    """,
+}
 
 RENAMED = {"generation": "generation_config", "input_data": "predict_data"}
 FLAGS = {

@@ -13,6 +13,8 @@ from launcher.backends.ascend.model import Model
 from launcher.backends.ascend.staging import own_checkpoint, read_adapter
 from launcher.backends.ascend.training_plan import TrainingPlan
 from launcher.backends.cpu.plan import Plan as CpuPlan
+from launcher.backends.cpu.training import plan as cpu_training
+from launcher.checkpoint.adapter import Adapter
 from launcher.checkpoint.folder import model_folder, weights_path
 from launcher.checkpoint.spec import ModelSpec
 from launcher.checkpoint.weights import Weights
@@ -91,6 +93,8 @@ def _cpu_model(config: Config) -> str:
     folder = model_folder(config)
     spec = ModelSpec.read(folder)
     refuse_model_changes(config, read_json(folder / "config.json"))
+    if config.run_mode in ("finetune", "train"):
+        raise_together(cpu_training.find_problems(config))
     return _summary(spec.family, spec.tensor_shapes(), spec.context_length)
 
 
@@ -98,8 +102,6 @@ def _cpu_weights(config: Config) -> str:
     spec, weights = ModelSpec.read(model_folder(config)), Weights(weights_path(config))
     weights.check(spec)
     if config.adapter_dir:
-        from launcher.checkpoint.adapter import Adapter
-
         Adapter.read(Path(config.adapter_dir).expanduser(), spec)
     return f"{len(weights)} tensors fit config.json"
 
@@ -109,14 +111,18 @@ def _cpu_memory(config: Config) -> str:
     weights.check(spec)
     if config.cluster.scheduler != "local":
         return "not checked: the job runs on other machines"
+    if config.run_mode in ("finetune", "train"):
+        raise_together(cpu_training.find_problems(config))
+        adapter = cpu_training.starting_adapter(config, spec)
+        return f"the weights fit in {cpu_training.TrainingPlan.make(config, spec, weights, adapter, longest=1).storage}"
     plan = CpuPlan.make(config, spec, weights)
     return f"the weights fit in {plan.storage}, with room for a context of {plan.limits.context_length:,}"
 
 
 def _ascend_model(config: Config) -> str:
     model = Model.read(config)
-    if config.use_legacy:
-        return f"legacy, from {model.settings['type']}"
+    if not model.shapes:
+        return f"{model.family}, as model.model_config describes it"
     return _summary(model.family, model.shapes, model.context_length)
 
 
@@ -138,7 +144,7 @@ def _cards(config: Config) -> str:
 def _ascend_memory(config: Config) -> str:
     estimate = estimate_memory(_ascend_plan(config))
     if estimate is None:
-        return "not estimated for a legacy model"
+        return "not estimated: only MindFormers knows this model's tensors"
     estimate.check()
     return f"each card needs {estimate}"
 

@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from launcher.backends.ascend import runtime
+from launcher.backends.ascend import host, runtime
 from launcher.backends.ascend.batching import Capacity
 from launcher.backends.ascend.generation import Generation
 from launcher.backends.ascend.inference_plan import InferencePlan
 from launcher.backends.ascend.staging import stage_model
-from launcher.cluster.workers import Worker
 from launcher.config import Config
 from launcher.engine.sampler import Sampler, log_normalizers
 from launcher.engine.types import Event, FinishReason, Request
@@ -22,7 +21,7 @@ BATCHES_AHEAD = 4
 
 
 def load(config: Config, vocab_limit: int) -> "AscendBackend":
-    plan = InferencePlan.make(config, Worker.from_environment().count)
+    plan = InferencePlan.make(config, host.worker_count())
     settings = plan.settings | stage_model(config, plan.model, runtime.work_folder(config))
     return AscendBackend(runtime.load_network(config, settings), plan.capacity, vocab_limit)
 

@@ -35,7 +35,7 @@ def _glm4(settings: Settings, number: int) -> Shapes:
 
 
 def _glm4_moe(settings: Settings, number: int) -> Shapes:
-    return _attention(settings, qk_norm=settings.get("use_qk_norm", False)) | _deepseek_mlp(settings, number)
+    return _attention(settings) | _deepseek_mlp(settings, number)
 
 
 def _deepseek_v3(settings: Settings, number: int) -> Shapes:

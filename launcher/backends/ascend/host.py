@@ -30,6 +30,15 @@ def card_count() -> int:
     return len(list(DEVICES.glob("davinci[0-9]*")))
 
 
+def rank() -> int:
+    """This worker's place among those that msrun started, which is what MindFormers goes by."""
+    return int(os.environ.get("RANK_ID", "0"))
+
+
+def worker_count() -> int:
+    return int(os.environ.get("RANK_SIZE") or os.environ.get("MS_WORKER_NUM", "1"))
+
+
 def package_problem() -> InputError | None:
     """What is wrong with the installed MindFormers and MindSpore as a pair."""
     mindformers, mindspore = release("mindformers"), release("mindspore")

@@ -1,6 +1,6 @@
 """The MindFormers config for inference, worked out without importing it."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Self
 
 from launcher.backends.ascend.batching import Capacity
@@ -30,7 +30,6 @@ class InferencePlan:
             defaults = in_model(use_past=True, is_dynamic=True, use_flash_attention=True)
         else:
             defaults = {"parallel": {"parallel_mode": "MANUAL_PARALLEL", "full_batch": False}}
-        defaults["context"] = {"ascend_config": {"precision_mode": "must_keep_origin_dtype"}}
         settings = common_settings(config, model, defaults)
         raise_together(
             degrees.inference_problems(cards) + degrees.model_problems(model, training=False) + _refusals(settings)
@@ -43,7 +42,7 @@ class InferencePlan:
         fixed = {
             "run_mode": "predict",
             "use_parallel": degrees.model_parallel > 1,
-            "parallel_config": {"data_parallel": 1, "model_parallel": degrees.model_parallel},
+            "parallel_config": asdict(degrees) | {"data_parallel": 1},
             **in_model(
                 seq_length=_whole_blocks(capacity.context_length, capacity.block_size),
                 block_size=capacity.block_size,

@@ -23,7 +23,7 @@ PARAMETER = re.compile(r"decoder\.layers\.(\d+)\.\w+\.(\w+)\.lora_A\.weight$")
 
 
 def pet_config(config: Config, model: Model) -> Settings | None:
-    lora = getattr(config, "lora", None)
+    lora = config.lora
     if lora is None:
         return None
     if model.family != "qwen3":

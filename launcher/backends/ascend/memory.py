@@ -31,7 +31,7 @@ class Estimate:
 
 
 def estimate_memory(plan: InferencePlan | TrainingPlan) -> Estimate | None:
-    """None for a legacy model, whose tensors only MindFormers knows."""
+    """None where only MindFormers knows the model's tensors."""
     if not plan.model.shapes:
         return None
     parts = _inference(plan) if isinstance(plan, InferencePlan) else _training(plan)

@@ -2,23 +2,31 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any, Self
+from typing import Self
 
 from launcher.backends.ascend import families
 from launcher.backends.ascend.families import Settings, Shapes
 from launcher.checkpoint.folder import model_folder, weights_path
-from launcher.checkpoint.spec import FAMILIES, MAX_LAYERS, ModelSpec
-from launcher.checkpoint.spec import _rope_settings as rope_settings
+from launcher.checkpoint.spec import FAMILIES, MAX_LAYERS, ModelSpec, rope_settings
 from launcher.checkpoint.weights import Weights
 from launcher.config import Config
 from launcher.errors import InputError
-from launcher.files import read_json, write_json
+from launcher.files import read_json
 
 MAX_EXPERTS = 1024
+ANOTHER = "use another model of the family"
 RESTORE = "restore the model's own config.json"
 # MindFormers' config classes skip these keys or misread them, so what they say is restated under others.
 RESTATED = {"rope_parameters", "rope_scaling", "dtype", "layer_types", "sliding_window", "use_sliding_window"}
+# MindFormers builds its model as if these keys had these values. With use_qk_norm it never loads the norms' weights.
+ASSUMED = {
+    "mlp_only_layers": [],
+    "decoder_sparse_step": 1,
+    "use_sliding_window": False,
+    "use_qk_norm": False,
+    "scoring_func": "sigmoid",
+    "rope_interleave": True,
+}
 LEGACY_NAMES = {
     "num_heads": "num_attention_heads",
     "n_kv_heads": "num_key_value_heads",
@@ -33,7 +41,7 @@ class Model:
     """A config.json that MindFormers reads correctly, with `model.model_config` laid over it."""
     context_length: int
     shapes: Shapes = field(default_factory=dict)
-    """Empty for a legacy model, whose tensors only MindFormers knows."""
+    """Empty where only MindFormers knows them, as for a legacy model."""
 
     @classmethod
     def read(cls, config: Config) -> Self:
@@ -48,7 +56,9 @@ class Model:
 
         from_scratch = "model_type" in given and not config.pretrained_model_dir
         path = Path("model.model_config") if from_scratch else model_folder(config) / "config.json"
-        settings = given if from_scratch else read_json(path) | given
+        settings = (
+            {"max_position_embeddings": given.get("seq_length", 4096)} if from_scratch else read_json(path)
+        ) | given
         if isinstance(settings.get("architectures"), str):
             settings["architectures"] = [settings["architectures"]]
         if quantization := settings.get("quantization_config"):
@@ -57,6 +67,8 @@ class Model:
         if family not in FAMILIES and family not in families.LAYERS:
             fix = f"use one of {', '.join([*FAMILIES, *families.LAYERS])}, or a legacy config"
             raise InputError(f"model_type {family} is not supported on Ascend", path, fix)
+        if from_scratch and family not in FAMILIES:  # MindFormers' classes have defaults for what the YAML leaves out
+            return cls(settings | {"torch_dtype": None}, settings["max_position_embeddings"])
         try:
             return cls._dense(settings, path) if family in FAMILIES else cls._other(settings, path)
         except KeyError as error:
@@ -66,12 +78,7 @@ class Model:
 
     @classmethod
     def _dense(cls, settings: Settings, path: Path) -> Self:
-        with TemporaryDirectory() as scratch:
-            write_json(Path(scratch, "config.json"), settings)
-            try:
-                spec = ModelSpec.read(Path(scratch))
-            except InputError as error:
-                raise InputError(error.cause, path, error.fix) from None
+        spec = ModelSpec.parse(settings, path)
         settings = FAMILIES[spec.family].defaults | settings
         for key in ("attention_bias", "mlp_bias"):
             if getattr(spec, key) and spec.family != "qwen2":
@@ -98,11 +105,22 @@ class Model:
             settings["num_experts"] = settings.pop("num_local_experts")
         if settings["num_hidden_layers"] > MAX_LAYERS or expert_count(settings) > MAX_EXPERTS:
             raise InputError(f"more than {MAX_LAYERS} layers or {MAX_EXPERTS} experts", path, RESTORE)
-        ignored = {"mlp_only_layers": [], "decoder_sparse_step": 1, "use_sliding_window": False}
-        for key, neutral in (ignored | {"scoring_func": "sigmoid", "rope_interleave": True}).items():
-            if settings.get(key) not in (None, neutral):
-                raise InputError(f"MindFormers would ignore {key}: {settings[key]}", path, "use another model")
-        return cls(_restate(settings, path), settings["max_position_embeddings"], families.tensor_shapes(settings))
+        for key, assumed in ASSUMED.items():
+            if settings.get(key) not in (None, assumed):
+                raise InputError(f"MindFormers computes a model with {key}: {settings[key]} wrongly", path, ANOTHER)
+        settings = _restate(settings, path)
+        if settings["model_type"] == "deepseek_v3":
+            # transformers 5 saves these two, which follow from other keys, and MindFormers takes them for a conflict.
+            settings = {key: value for key, value in settings.items() if key not in ("head_dim", "qk_head_dim")}
+            yarn = settings.get("rope_scaling", {})
+            if not yarn.get("mscale") or yarn["mscale"] != yarn.get("mscale_all_dim"):
+                cause = "MindFormers scales this model's attention rightly only for yarn with mscale = mscale_all_dim"
+                raise InputError(cause, path, ANOTHER)
+        shapes, context_length = families.tensor_shapes(settings), settings["max_position_embeddings"]
+        for size in {context_length}.union(*shapes.values()):
+            if type(size) is not int or size < 1:
+                raise TypeError(f"{size!r:.40}")
+        return cls(settings, context_length, shapes)
 
     @property
     def family(self) -> str:
@@ -113,7 +131,7 @@ class Model:
 
     def open_weights(self, config: Config) -> Weights | None:
         """The job's Hugging Face weights, checked. None for a checkpoint of MindFormers' own, or for no weights."""
-        if config.use_legacy or not (config.pretrained_model_dir or config.load_checkpoint):
+        if not self.shapes or not (config.pretrained_model_dir or config.load_checkpoint):
             return None
         path, training = weights_path(config), config.run_mode in ("finetune", "train")
         if training and (is_training_checkpoint(path) or self._starts_from_scratch(config, path)):
@@ -124,6 +142,9 @@ class Model:
                 fix = "give the base model, and the adapter in adapter_dir"
                 raise InputError("MindFormers would leave out this checkpoint's LoRA matrices", path, fix)
             return None
+        if training and self.family == "deepseek_v3":
+            fix = "convert them with MindFormers' toolkit, and name the result in load_checkpoint"
+            raise InputError("MindFormers cannot train DeepSeek-V3 from Hugging Face weights", path, fix)
         # Layers past the last guess further tokens in training. They are optional.
         first = self.settings["num_hidden_layers"]
         spare = range(first, first + (self.settings.get("num_nextn_predict_layers") or 0))
@@ -148,8 +169,10 @@ def is_training_checkpoint(path: Path) -> bool:
 
 
 def _restate(settings: Settings, path: Path) -> Settings:
-    """The keys of transformers 4. MindFormers takes a missing `rope_theta` for 10000, whatever `rope_parameters` says."""
-    rope: Any = rope_settings(settings)
+    """The keys of transformers 4. MindFormers ignores `rope_parameters`, and takes `rope_theta` to be 10000."""
+    rope = rope_settings(settings)
+    if not isinstance(rope, dict):
+        raise InputError("rope_scaling and rope_parameters must be objects", path, RESTORE)
     restated = {key: value for key, value in settings.items() if key not in RESTATED}
     restated["torch_dtype"] = settings.get("dtype") or settings.get("torch_dtype")
     restated |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}

@@ -20,11 +20,11 @@ class Degrees:
     micro_batch_num: int = 1
 
     @classmethod
-    def read(cls, config: Config, cards: int = 1) -> Self:
+    def read(cls, config: Config, cards: int) -> Self:
         """Left out, `data_parallel` takes the cards that the other degrees leave."""
+        if cards == 1 and config.to_dict().get("use_parallel") is False:
+            return cls()  # as in MindFormers, whose own files for one card carry degrees for several
         section = config.to_dict().get("parallel_config") or {}
-        if not isinstance(section, dict):
-            raise InputError("expected keys and values under it", "parallel_config")
         given = {key.name: section[key.name] for key in fields(cls) if section.get(key.name) is not None}
         raise_together(
             [
@@ -74,21 +74,20 @@ class Degrees:
     def model_problems(self, model: Model, training: bool) -> list[InputError]:
         settings, ways = model.settings, self.model_parallel
         sizes = {name: settings.get(name) for name in ("num_attention_heads", "num_key_value_heads", "vocab_size")}
-        if not training and ways % (sizes["num_key_value_heads"] or 1) == 0:
+        sizes = {name: size for name, size in sizes.items() if isinstance(size, int)}
+        if not training and (kv_heads := sizes.get("num_key_value_heads")) and ways % kv_heads == 0:
             del sizes["num_key_value_heads"]  # inference copies a KV head to several cards
         divisions = [("model_parallel", ways, name, size) for name, size in sizes.items()]
         divisions.append(("expert_parallel", self.expert_parallel, "number of experts", expert_count(settings)))
-        if not settings.get("offset"):
-            divisions.append(("pipeline_stage", self.pipeline_stage, "num_hidden_layers", _layers(model)))
+        if not settings.get("offset") and not settings.get("num_nextn_predict_layers"):
+            divisions.append(
+                ("pipeline_stage", self.pipeline_stage, "num_hidden_layers", settings.get("num_hidden_layers"))
+            )
         return [
             InputError(f"{degree} does not divide the model's {name}, {size}", f"parallel_config.{key}", _fix(key))
             for key, degree, name, size in divisions
             if size and size % degree
         ]
-
-
-def _layers(model: Model) -> int:
-    return model.settings.get("num_hidden_layers", 0) + (model.settings.get("num_nextn_predict_layers") or 0)
 
 
 def _fix(key: str) -> str:

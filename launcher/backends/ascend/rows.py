@@ -7,6 +7,7 @@ from launcher.backends.ascend.families import Settings
 from launcher.backends.ascend.settings import in_model, overlay
 from launcher.backends.ascend.training_plan import TrainingPlan
 from launcher.config import Config
+from launcher.config.data import DataLoader
 from launcher.data import build_dataset
 from launcher.data.plan import Plan, data_loader
 from launcher.data.rows import COLUMNS
@@ -14,6 +15,8 @@ from launcher.errors import InputError
 from launcher.tokenizer.library import import_transformers
 
 KEY = "train_dataset.data_loader"
+SHORTEST_COMPRESSED = 2048
+"""MindFormers refuses to compress the mask of shorter rows."""
 
 
 def write_rows(config: Config, folder: Path) -> None:
@@ -41,10 +44,7 @@ def row_keys(config: Config, plan: TrainingPlan, folder: Path, written_at: Path 
     columns: list[str] = rows.column_names
     masking: dict[str, Any] = {}
     if "actual_seq_len" in first:
-        keys = plan.settings["model"]["model_config"]
-        # With use_attn_mask_compression the model throws a dense mask away, and samples would attend to each other.
-        wants_dense = loader.create_attention_mask and not loader.compresses_mask
-        is_dense = keys.get("use_flash_attention") is False or (wants_dense and not _drops_dense_mask(keys))
+        is_dense = _takes_dense_mask(loader, plan.settings["model"]["model_config"], len(first["input_ids"]))
         columns = [*COLUMNS[:4], "attention_mask" if is_dense else "actual_seq_len"]
         masking = {
             "create_attention_mask": True,
@@ -70,8 +70,12 @@ def row_keys(config: Config, plan: TrainingPlan, folder: Path, written_at: Path 
     )
 
 
-def _drops_dense_mask(keys: Settings) -> bool:
-    return bool(keys.get("use_attn_mask_compression") or keys.get("use_eod_attn_mask_compression"))
+def _takes_dense_mask(loader: DataLoader, keys: Settings, length: int) -> bool:
+    """Both masks keep packed samples apart. The dense one grows with the square of the length."""
+    if keys.get("use_attn_mask_compression") or keys.get("use_eod_attn_mask_compression"):
+        return False  # the model would throw a dense mask away
+    is_asked_for = loader.create_attention_mask and not loader.compresses_mask
+    return is_asked_for or length < SHORTEST_COMPRESSED or keys.get("use_flash_attention") is False
 
 
 def _check_count(count: int, plan: TrainingPlan) -> None:

@@ -3,22 +3,26 @@
 import logging
 import os
 import sys
+import textwrap
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from launcher.backends.ascend import host
 from launcher.backends.ascend.families import Settings
 from launcher.backends.ascend.parallel import Degrees
 from launcher.backends.ascend.staging import digest
 from launcher.config import Config
-from launcher.errors import InputError, JobError
+from launcher.errors import JobError
 from launcher.files import atomic
 from launcher.tokenizer.library import import_mindformers
 
 log = logging.getLogger(__name__)
+
+STDOUT, STDERR = 1, 2
 
 
 def work_folder(config: Config) -> Path:
@@ -35,7 +39,7 @@ def failure(doing: str, error: BaseException) -> JobError:
     from mindformers.tools.logger import get_logger
 
     get_logger().error("Failed while %s", doing, exc_info=error)
-    cause = next(iter(str(error).strip().splitlines()), "")[:500]
+    cause = textwrap.shorten(str(error).partition("\n---")[0], 500)
     logs = os.environ["LOG_MF_PATH"]
     return JobError(f"MindFormers failed while {doing}: {type(error).__name__}: {cause}\n  its logs are in {logs}")
 
@@ -43,7 +47,7 @@ def failure(doing: str, error: BaseException) -> JobError:
 @contextmanager
 def started(config: Config, settings: Settings, doing: str) -> Iterator[Any]:
     """Yield MindFormers' config, with its context built. What it prints meanwhile goes to a file."""
-    folder, rank = work_folder(config), os.environ.get("RANK_ID", "0")
+    folder = work_folder(config)
     logs = folder / "log"
     logs.mkdir(parents=True, exist_ok=True)
     # Both are read on import, which would otherwise make ./output.
@@ -57,20 +61,39 @@ def started(config: Config, settings: Settings, doing: str) -> Iterator[Any]:
     write_settings(settings, path := folder / f"config-{digest(settings)}.yaml")
     log.info("starting MindFormers, whose logs are in %s", logs)
 
-    with (logs / f"printed_{rank}.log").open("a", encoding="utf-8") as printed, redirect_stdout(printed):
-        mindformers = import_mindformers()
-        from mindformers.tools.logger import get_logger
+    printed = logs / f"printed_{host.rank()}.log"
+    with _diverted(STDOUT, printed):
+        with _diverted(STDERR, printed):
+            mindformers = import_mindformers()
+            from mindformers.tools.logger import get_logger
 
-        logger = get_logger()
-        logger.handlers = [handler for handler in logger.handlers if isinstance(handler, logging.FileHandler)]
+            logger = get_logger()
+            logger.handlers = [handler for handler in logger.handlers if isinstance(handler, logging.FileHandler)]
         try:
-            theirs = mindformers.MindFormerConfig(str(path))
-            mindformers.build_context(theirs)
+            with _diverted(STDERR, printed):
+                theirs = mindformers.MindFormerConfig(str(path))
+                mindformers.build_context(theirs)
             yield theirs
-        except InputError:
-            raise
         except Exception as error:
             raise failure(doing, error) from error
+
+
+@contextmanager
+def _diverted(descriptor: int, path: Path) -> Iterator[None]:
+    """By its descriptor, since MindSpore also prints from C++."""
+
+    def point_to(target: int) -> None:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os.dup2(target, descriptor)
+        os.close(target)
+
+    original = os.dup(descriptor)
+    point_to(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
+    try:
+        yield
+    finally:
+        point_to(original)
 
 
 def load_network(config: Config, settings: Settings) -> Any:
@@ -107,8 +130,9 @@ def _load_legacy(theirs: Any) -> Any:
 
 def introduce_workers(config: Config) -> None:
     """In msrun's scheduler process: serve the workers that will talk to each other, until they are done."""
-    training = config.run_mode in ("finetune", "train") and int(os.environ.get("MS_WORKER_NUM", "1")) > 1
-    if training or (config.run_mode in ("predict", "chat") and Degrees.read(config).model_parallel > 1):
+    workers = host.worker_count()
+    is_split = config.run_mode in ("predict", "chat") and Degrees.read(config, workers).model_parallel > 1
+    if is_split or (config.run_mode in ("finetune", "train") and workers > 1):
         import mindspore
         from mindspore.communication import init
 

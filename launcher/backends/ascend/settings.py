@@ -32,6 +32,7 @@ def given_settings(config: Config) -> Settings:
 
 def common_settings(config: Config, model: Model, defaults: Settings) -> Settings:
     base: Settings = {"trainer": {"type": "CausalLanguageModelingTrainer", "model_name": model.family}}
+    base["context"] = {"ascend_config": {"precision_mode": "must_keep_origin_dtype"}}
     if not config.use_legacy:
         dtype = "float16" if model.settings["torch_dtype"] == "float16" else "bfloat16"
         base |= in_model(compute_dtype=dtype, layernorm_compute_dtype="float32", softmax_compute_dtype="float32")

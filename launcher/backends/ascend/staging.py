@@ -9,6 +9,7 @@ from filelock import FileLock
 
 from launcher.backends.ascend.families import Settings
 from launcher.backends.ascend.model import Model
+from launcher.checkpoint.adapter import Adapter, write_merged
 from launcher.checkpoint.folder import model_folder, weights_path
 from launcher.checkpoint.spec import FAMILIES, ModelSpec
 from launcher.checkpoint.weights import INDEX, Weights
@@ -31,8 +32,6 @@ def write_model(config: Config, model: Model, folder: Path) -> None:
     folder.mkdir()
     weights, adapter = model.open_weights(config), read_adapter(config, model)
     if weights and adapter:
-        from launcher.checkpoint.adapter import write_merged
-
         write_merged(weights, adapter, folder)
     elif weights:
         _link(weights, folder)
@@ -61,14 +60,12 @@ def own_checkpoint(config: Config) -> Path | None:
     return Path(named) if named else None
 
 
-def read_adapter(config: Config, model: Model) -> "Adapter | None":
+def read_adapter(config: Config, model: Model) -> Adapter | None:
     if not config.adapter_dir:
         return None
     if model.family not in FAMILIES or model.open_weights(config) is None:
         cause = f"an adapter is merged into the Hugging Face weights of {', '.join(FAMILIES)} only"
         raise InputError(cause, "adapter_dir", "use those with use_legacy: False, or merge it with PEFT")
-    from launcher.checkpoint.adapter import Adapter
-
     return Adapter.read(Path(config.adapter_dir).expanduser(), ModelSpec.read(model_folder(config)))
 
 

@@ -1,27 +1,29 @@
 """`run_mode: finetune` and `train` on Ascend: MindFormers' Trainer, fed by our handlers."""
 
 import logging
+import shutil
 from pathlib import Path
 from typing import Any
 
-from launcher.backends.ascend import runtime
+from launcher.backends.ascend import host, runtime
 from launcher.backends.ascend.families import Settings
 from launcher.backends.ascend.lora import split_matrices
 from launcher.backends.ascend.rows import row_keys, write_rows
 from launcher.backends.ascend.settings import overlay
 from launcher.backends.ascend.staging import make_once, stage_model
 from launcher.backends.ascend.training_plan import TrainingPlan
-from launcher.cluster.workers import Worker
+from launcher.checkpoint.adapter import write_adapter
 from launcher.config import Config
 from launcher.data.plan import data_loader
+from launcher.files import atomic
 
 log = logging.getLogger(__name__)
 
 
 def train(config: Config, work: Path) -> None:
     """Every worker calls this. `work` is a folder that they share, and that no other job uses."""
-    worker, output = Worker.from_environment(), Path(config.output_dir).expanduser().resolve()
-    plan = TrainingPlan.make(config, worker.count)
+    output = Path(config.output_dir).expanduser().resolve()
+    plan = TrainingPlan.make(config, host.worker_count())
     model = stage_model(config, plan.model, runtime.work_folder(config))
     rows = work.resolve() / "rows"
     if data_loader(config).is_ours:
@@ -39,7 +41,7 @@ def train(config: Config, work: Path) -> None:
         trainer = Trainer(theirs)
         trainer.train()
     log.info("the checkpoints are in %s", output / "checkpoint")
-    if getattr(config, "lora", None) and worker.rank == 0:
+    if config.lora and host.rank() == 0:
         _save_adapter(config, plan, trainer.trainer.network, output / "adapter")
 
 
@@ -69,8 +71,8 @@ def _save_adapter(config: Config, plan: TrainingPlan, network: Any, folder: Path
     if plan.degrees.cards_per_replica > 1 or plan.settings["parallel"].get("enable_parallel_optimizer"):
         log.info("no card holds the whole adapter, so it is in the checkpoints only")
         return
-    from launcher.checkpoint.adapter import write_adapter
-
     trained = {parameter.name: parameter.asnumpy().astype("float32") for parameter in network.trainable_params()}
-    write_adapter(split_matrices(trained, plan.model, plan.settings["model"]["model_config"]), config, folder)
+    with atomic(folder) as draft:
+        write_adapter(split_matrices(trained, plan.model, plan.settings["model"]["model_config"]), config, draft)
+        shutil.rmtree(folder, ignore_errors=True)  # left by an attempt that was killed just before its end
     log.info("the adapter is in %s", folder)

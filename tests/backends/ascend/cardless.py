@@ -1,0 +1,88 @@
+"""The real MindFormers on a machine with no card. Only what a CPU cannot do is replaced.
+
+MindFormers keeps one context for the life of a process, so `without_a_card` runs a function in a process of its own.
+"""
+
+import pickle
+import runpy
+import subprocess
+import sys
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.commands import environment
+
+needs_mindformers = pytest.mark.skipif(not find_spec("mindformers"), reason="mindformers is not installed")
+
+
+def without_a_card(function, folder, /, **arguments):
+    """What the function returns, and the finished process."""
+    (folder / "call.pickle").write_bytes(pickle.dumps((function.__code__.co_filename, function.__name__, arguments)))
+    process = subprocess.run([sys.executable, __file__], cwd=folder, env=environment(), capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr[-2500:]
+    return pickle.loads((folder / "result.pickle").read_bytes()), process
+
+
+def pretend_to_have_a_card():
+    import mindspore
+    from mindspore.device_context.ascend import op_precision
+
+    from launcher.backends.ascend import host
+
+    mindspore.set_device("CPU")
+    host.obstacle = lambda: None
+    mindspore.set_device = op_precision.precision_mode = lambda *_, **__: None
+    mindspore.runtime.set_cpu_affinity = lambda *_, **__: None  # on two cores, pinned threads starve each other
+    mindspore.mint.argmax = lambda logits, axis: mindspore.Tensor(logits.asnumpy().argmax(axis))
+
+
+class PagedDecoder:
+    """Stands in for the compiled graph. Our CPU decoder gives the logits.
+
+    It knows a row's history only as a card does, through the slots and block tables that MindFormers hands over, so a
+    fault in padding, lengths or the cache's size changes the answers.
+    """
+
+    def __init__(self, engine):
+        self.logits = cache(lambda history: list(engine.logits(history))[-1][-1])
+        self.slots, self.batches = {}, []
+
+    def install(self):
+        from mindformers.generation.text_generator import GenerationMixin
+
+        def forward(network, model_inputs, prefill, **_):
+            return self.forward(network.config.block_size, model_inputs, prefill)
+
+        def legacy_forward(network, model_inputs, prefill, current_index, **_):
+            if not prefill:
+                network.slice_incremental_inputs(model_inputs, current_index)
+            return forward(network, model_inputs, prefill)
+
+        GenerationMixin._incremental_infer_mcore, GenerationMixin._incremental_infer = forward, legacy_forward
+
+    def forward(self, block_size, inputs, prefill):
+        from mindspore import Tensor
+
+        ids, slots, lengths, tables = (
+            np.asarray(value.asnumpy() if isinstance(value := inputs[name], Tensor) else value)
+            for name in ("input_ids", "slot_mapping", "batch_valid_length", "block_tables")
+        )
+        self.slots |= zip(slots.ravel().tolist(), ids.ravel().tolist(), strict=True)
+        if prefill:
+            self.batches.append(lengths.ravel().tolist())
+        rows = []
+        for length, table in zip(lengths.ravel(), tables, strict=True):
+            history = [self.slots[table[at // block_size] * block_size + at % block_size] for at in range(length)]
+            rows.append(self.logits(tuple(history)))
+        return Tensor(np.stack(rows))
+
+
+if __name__ == "__main__":
+    sys.path.pop(0)
+    file, name, arguments = pickle.loads(Path("call.pickle").read_bytes())
+    pretend_to_have_a_card()
+    Path("result.pickle").write_bytes(pickle.dumps(runpy.run_path(file)[name](**arguments)))

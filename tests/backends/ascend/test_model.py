@@ -1,0 +1,104 @@
+import json
+
+import pytest
+
+from launcher import InputError, load_config
+from launcher.backends.ascend.model import Model
+from launcher.backends.ascend.staging import stage_model
+from launcher.checkpoint.adapter import Adapter, Pair
+from launcher.checkpoint.spec import ModelSpec
+from launcher.checkpoint.weights import Weights
+from tests.backends.ascend.checkpoints import SAVED, write_family
+from tests.models import random_tensor, write_model
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "rope_theta": 5e5}
+
+
+def job(folder, **keys):
+    return load_config(None, {"pretrained_model_dir": folder, **keys})
+
+
+def staged(config, parent):
+    return stage_model(config, Model.read(config), parent)["load_checkpoint"]
+
+
+@pytest.mark.parametrize("family", SAVED)
+def test_the_tensors_are_those_that_transformers_saves(tmp_path, family):
+    model = Model.read(job(write_family(tmp_path, family)))
+    assert {name: list(shape) for name, shape in model.shapes.items()} == SAVED[family]["shapes"]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "named"),
+    [
+        ("llama", {"rope_parameters": LLAMA3}, "llama3 rope_scaling"),
+        ("llama", {"attention_bias": True}, "attention_bias"),
+        ("llama", {"model_type": "gemma"}, "model_type gemma"),
+        ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("qwen3_moe", {"num_local_experts": 10**9}, "1024 experts"),
+        ("qwen3_moe", {"hidden_size": "wide"}, "not a positive whole number"),
+        ("glm4", {"num_attention_heads": 0}, "not a positive whole number"),
+        ("glm4", {"rope_parameters": "yarn"}, "must be objects"),
+        ("glm4_moe", {"use_qk_norm": True}, "use_qk_norm"),
+        ("deepseek_v3", {"rope_parameters": {"rope_theta": 1e4}}, "mscale"),
+        ("deepseek_v3", {"quantization_config": {"quant_method": "fp8"}}, "fp8"),
+    ],
+)
+def test_a_model_that_mindformers_would_run_wrongly_is_refused(tmp_path, family, changes, named):
+    with pytest.raises(InputError, match=named) as refusal:
+        Model.read(job(write_family(tmp_path, family, **changes)))
+    assert refusal.value.where == tmp_path / "config.json"
+
+
+def test_a_sliding_window_becomes_the_context(tmp_path):
+    assert Model.read(job(write_family(tmp_path, "mistral"))).context_length == 256
+
+
+def test_a_missing_expert_is_named(tmp_path):
+    config = job(write_family(tmp_path, "qwen3_moe", num_local_experts=5))
+    with pytest.raises(InputError, match=r"model\.layers\.0\.mlp\.experts\.4\.gate_proj\.weight is missing"):
+        Model.read(config).open_weights(config)
+
+
+def test_a_layer_for_guessing_further_tokens_is_optional(tmp_path):
+    config = job(write_family(tmp_path, "deepseek_v3", num_hidden_layers=1, num_nextn_predict_layers=1))
+    assert "model.layers.1.mlp.gate.weight" in Model.read(config).open_weights(config)
+
+
+def test_deepseek_is_trained_from_converted_weights_only(tmp_path):
+    config = job(write_family(tmp_path, "deepseek_v3"), run_mode="finetune")
+    with pytest.raises(InputError, match="convert them"):
+        Model.read(config).open_weights(config)
+
+
+def test_use_legacy_needs_a_legacy_model(tiny_model):
+    with pytest.raises(InputError, match=r"needs model\.arch"):
+        Model.read(job(tiny_model, use_legacy=True))
+
+
+def test_staging_links_only_the_checkpoint_and_leaves_the_model_alone(tmp_path):
+    model = write_model(tmp_path / "model", shards=2)
+    (model / "consolidated.safetensors").write_text("another format's copy")
+    before = {file: file.stat().st_mtime_ns for file in model.iterdir()}
+    folder = tmp_path / staged(job(model), tmp_path / "stage")
+    assert sorted(file.resolve() for file in folder.glob("*.safetensors")) == sorted(model.glob("model-*"))
+    assert Weights(folder).shapes == Weights(model).shapes
+    assert {file: file.stat().st_mtime_ns for file in model.iterdir()} == before
+
+
+def test_rope_scaling_from_the_yaml_is_restated_too(tiny_model, tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0}
+    folder = tmp_path / staged(job(tiny_model, **{"model.model_config.rope_scaling": yarn}), tmp_path)
+    expected = {"type": "yarn", "factor": 4, "beta_fast": 32, "beta_slow": 1, "original_max_position_embeddings": 512}
+    assert json.loads((folder / "config.json").read_text())["rope_scaling"] == expected
+
+
+def test_an_adapter_is_merged_into_the_staged_weights_and_again_when_it_changes(tiny_model, tmp_path):
+    name = "model.layers.1.mlp.down_proj"
+    a, b = random_tensor("a", (2, 96), "float32"), random_tensor("b", (64, 2), "float32")
+    base = Weights(tiny_model)[f"{name}.weight"].astype("float32")
+    for alpha in (2, 16):
+        Adapter({name: Pair(a, b, alpha)}).write(tmp_path / "adapter")
+        weights = Weights(tmp_path / staged(job(tiny_model, adapter_dir=tmp_path / "adapter"), tmp_path))
+        weights.check(ModelSpec.read(tiny_model))
+        assert weights[f"{name}.weight"].astype("float32") == pytest.approx(base + alpha / 2 * b @ a, rel=2**-8)

@@ -1,0 +1,182 @@
+"""What MindFormers is told, and what is refused before it starts."""
+
+import json
+from importlib.metadata import files
+
+import pytest
+import yaml
+
+from launcher import InputError, load_config
+from launcher.backends.ascend.inference_plan import InferencePlan
+from launcher.backends.ascend.memory import GIB, estimate_memory
+from launcher.backends.ascend.training_plan import TrainingPlan
+from tests.backends.ascend.cardless import needs_mindformers
+from tests.backends.ascend.checkpoints import SAVED, write_family
+from tests.models import ROOT, TINY
+
+QWEN3_8B = TINY | {
+    "vocab_size": 151936,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+}
+
+
+@pytest.fixture
+def plan(tiny_model):
+    def make(kind, cards=1, **keys):
+        mode = "finetune" if kind is TrainingPlan else "predict"
+        return kind.make(load_config(None, {"pretrained_model_dir": tiny_model, "run_mode": mode, **keys}), cards)
+
+    return make
+
+
+@pytest.fixture
+def qwen3_8b(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3_8B))
+    return tmp_path
+
+
+def test_the_users_keys_are_handed_over_and_ours_are_not(plan):
+    keys = {"context.max_device_memory": "30GB", "model.model_config.rotary_dtype": "float32", "system_prompt": "Hi"}
+    settings = plan(InferencePlan, **keys).settings
+    assert settings["context"]["max_device_memory"] == "30GB"
+    assert settings["model"]["model_config"]["rotary_dtype"] == "float32"
+    assert settings["use_legacy"] is False
+    assert "system_prompt" not in settings
+
+
+def test_tensor_parallel_joins_the_workers_and_replicas_do_not(plan):
+    split, replicas = plan(InferencePlan, 4, parallel_config={"model_parallel": 4}), plan(InferencePlan, 4)
+    assert (split.settings["use_parallel"], split.settings["parallel"]["parallel_mode"]) == (True, "MANUAL_PARALLEL")
+    assert (replicas.settings["use_parallel"], replicas.settings["parallel_config"]["data_parallel"]) == (False, 1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "cards", "keys", "named"),
+    [
+        (InferencePlan, 1, {"parallel_config.model_parallel": 2}, "exactly that many workers, and the job has 1"),
+        (InferencePlan, 4, {"parallel_config.model_parallel": 2}, "exactly that many workers, and the job has 4"),
+        (InferencePlan, 3, {"parallel_config.model_parallel": 3}, "num_attention_heads, 4"),
+        (InferencePlan, 2, {"parallel_config.pipeline_stage": 2}, "pipeline_stage"),
+        (InferencePlan, 1, {"parallel_config.model_parallel": "two"}, "whole number"),
+        (InferencePlan, 1, {"postprocess_use_numpy": True}, "postprocess_use_numpy"),
+        (InferencePlan, 1, {"model.model_config": {"seq_length": 500, "num_blocks": 2}}, "num_blocks"),
+        (InferencePlan, 1, {"predict_batch_size": 0}, "predict_batch_size"),
+        (InferencePlan, 1, {"parallel": "yes"}, "parallel: expected keys"),
+        (TrainingPlan, 8, {"parallel_config": {"data_parallel": 2, "model_parallel": 2}}, "is 4, and the job has 8"),
+        (TrainingPlan, 4, {"parallel_config.model_parallel": 4}, "num_key_value_heads, 2"),
+        (TrainingPlan, 2, {"parallel_config.pipeline_stage": 2}, "micro_batch_num"),
+        (TrainingPlan, 1, {"lora.target_modules": ["q_proj", "v_proj"]}, "add k_proj"),
+        (TrainingPlan, 1, {"finetune.eval_split": 0.1}, "eval_split"),
+        (TrainingPlan, 1, {"train_dataset.drop_remainder": False}, "drop_remainder"),
+        (TrainingPlan, 1, {"callbacks": "MFLossMonitor"}, "callbacks"),
+        (TrainingPlan, 1, {"callbacks": [{"type": "CheckpointMonitor", "prefx": "a"}]}, "did you mean prefix"),
+        (TrainingPlan, 1, {"runner_wrapper.scale_sens": 2}, "did you mean scale_sense"),
+        (TrainingPlan, 1, {"optimizer.learning_rate": 1e-3}, "optimizer.learning_rate"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(plan, kind, cards, keys, named):
+    with pytest.raises(InputError, match=named):
+        plan(kind, cards, **keys)
+
+
+def test_a_family_that_mindformers_cannot_train_is_refused(plan, tmp_path):
+    with pytest.raises(InputError, match="cannot train"):
+        plan(TrainingPlan, pretrained_model_dir=write_family(tmp_path, "qwen2"))
+
+
+@pytest.mark.parametrize(("cards", "batch_size", "steps"), [(1, 6, 1), (2, 2, 3)])
+def test_gradient_accumulation_is_never_dropped(plan, cards, batch_size, steps):
+    runner = plan(TrainingPlan, cards, runner_config={"batch_size": 2, "gradient_accumulation_steps": 3})
+    assert runner.settings["runner_config"] == {
+        "epochs": 1,
+        "batch_size": batch_size,
+        "gradient_accumulation_steps": steps,
+    }
+
+
+def test_warm_up_steps_are_not_lost_to_a_ratio_of_zero(plan):
+    schedule = plan(TrainingPlan, lr_schedule={"type": "linear", "warmup_steps": 5, "warmup_ratio": 0})
+    assert schedule.settings["lr_schedule"]["type"] == "LinearWithWarmUpLR"
+    assert "warmup_ratio" not in schedule.settings["lr_schedule"]
+
+
+def test_memory_is_weights_and_cache_over_the_cards(plan, qwen3_8b):
+    estimate = estimate_memory(
+        plan(InferencePlan, 2, pretrained_model_dir=qwen3_8b, parallel_config={"model_parallel": 2})
+    )
+    assert estimate.parts["weights"] == pytest.approx(8.19e9, rel=1e-3)  # 8.19 billion parameters, 2 bytes, 2 cards
+    assert estimate.parts["KV cache"] == 2.25 * GIB  # 144 kB a token, 32,768 tokens, 2 cards
+
+
+def test_the_example_fits_its_cards_and_would_not_fit_one(qwen3_8b):
+    config = load_config(ROOT / "configs/qwen3/finetune_qwen3_ascend.yaml", {"pretrained_model_dir": qwen3_8b})
+    plan = TrainingPlan.make(config, config.cluster.workers_per_node)
+    assert plan.settings["parallel_config"]["data_parallel"] == 2
+    estimate_memory(plan).check()
+    with pytest.raises(InputError, match=r"each card would need 122\.1 of 58 GB"):
+        estimate_memory(TrainingPlan.make(config.override({"parallel_config.model_parallel": 1}), 1)).check()
+
+
+# These hold the arguments of a class of the user's choice. The training plan checks those of runner_wrapper.
+OPEN = (
+    "metric.",
+    "model.model_config.auto_map.",
+    "processor.tokenizer.",
+    "runner_wrapper.",
+    "train_dataset.data_loader.config.",
+    "train_dataset_task.dataset_config.",
+)
+
+
+def stock_files():
+    shipped = [file.locate() for file in files("mindformers") if file.match("configs/*/*.yaml")]
+    return [file for file in shipped if file.parent.name.startswith(("qwen", "glm4", "deepseek"))]
+
+
+def keys_of(tree, above=()):
+    for key, value in tree.items():
+        yield (*above, key)
+        if isinstance(value, dict):
+            yield from keys_of(value, (*above, key))
+
+
+@needs_mindformers
+def test_every_stock_qwen_glm4_and_deepseek_file_makes_a_plan(tmp_path):
+    sizes = {"num_attention_heads": 32, "num_key_value_heads": 32, "num_hidden_layers": 4, "n_routed_experts": 32}
+    assert len(stock_files()) == 16
+    for file in stock_files():
+        family = {"deepseek3": "deepseek_v3"}.get(file.parent.name, file.parent.name)
+        config = load_config(file)
+        if config.pretrained_model_dir and family in SAVED:
+            config = config.override({"pretrained_model_dir": write_family(tmp_path / family, family, **sizes)})
+        degrees, cards = config.to_dict()["parallel_config"], 1
+        for key in ("data_parallel", "model_parallel", "pipeline_stage"):
+            cards *= degrees.get(key, 1) if config.to_dict()["use_parallel"] else 1
+        plan = (InferencePlan if config.run_mode == "predict" else TrainingPlan).make(config, cards)
+        assert plan.settings["use_parallel"] == (cards > 1), file
+        estimate_memory(plan)
+
+
+@needs_mindformers
+def test_a_typo_in_a_key_of_a_stock_file_is_caught():
+    def refusal(file, keys):
+        with pytest.raises(InputError) as caught:
+            load_config(file, {f"{key}x": 1 for key in keys})
+        return str(caught.value)
+
+    tried = set()
+    for file in stock_files():
+        keys = {".".join(key) for key in keys_of(yaml.safe_load(file.read_text(encoding="utf-8")))}
+        keys = sorted(key for key in keys - tried if not key.startswith(OPEN))
+        tried.update(keys)
+        for start in range(0, len(keys), 25):
+            together = refusal(file, keys[start : start + 25])
+            for key in keys[start : start + 25]:
+                assert f"{key}x" in together or f"{key.rpartition('.')[2]}x" in refusal(file, [key])
+    assert len(tried) > 200

@@ -1,0 +1,79 @@
+"""Choosing the device, on machines that lack one thing or another."""
+
+import logging
+import subprocess
+import sys
+
+import pytest
+
+from launcher import InputError, load_config
+from launcher.backends import choose_device, workers_per_replica
+from launcher.backends.ascend import host
+from tests.commands import environment
+
+LACKS = {
+    "card": "no Ascend card was found",
+    "CANN": "source its set_env.sh",
+    "mindformers": r"pip install 'mindlaunch\[ascend\]'",
+    "matching mindspore": "mindformers 1.9 needs mindspore 2.9, and 2.10 is installed",
+}
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    def make(lacking=None):
+        monkeypatch.setattr(host, "DEVICES", tmp_path)
+        (tmp_path / ("davinci_manager" if lacking == "card" else "davinci3")).touch()
+        monkeypatch.delenv("ASCEND_OPP_PATH", raising=False)
+        monkeypatch.setenv("ASCEND_HOME_PATH", "" if lacking == "CANN" else str(tmp_path))
+        versions = {"mindspore": "2.10" if lacking == "matching mindspore" else "2.9", "mindformers": "1.9"}
+        monkeypatch.setattr(host, "release", (versions | {lacking: None}).get)
+
+    return make
+
+
+def on(target, **keys):
+    return load_config(None, {"context.device_target": target, **keys})
+
+
+def test_auto_takes_ascend_where_it_works(machine, caplog):
+    machine()
+    with caplog.at_level(logging.INFO, "launcher"):
+        assert choose_device(on("auto")) == "Ascend"
+    assert caplog.messages == ["device: Ascend"]
+    assert choose_device(on("CPU")) == "CPU"
+
+
+@pytest.mark.parametrize("lacking", LACKS)
+def test_auto_falls_back_and_a_named_device_does_not(machine, caplog, lacking):
+    machine(lacking)
+    with pytest.raises(InputError, match=LACKS[lacking]) as refusal:
+        choose_device(on("Ascend"))
+    with caplog.at_level(logging.INFO, "launcher"):
+        assert choose_device(on("auto", **{"parallel_config.model_parallel": 2})) == "CPU"
+    assert caplog.messages == [f"device: CPU ({refusal.value.cause})", "not used on a CPU: parallel_config"]
+
+
+def test_only_cards_share_a_replica(machine):
+    machine()
+    assert [workers_per_replica(on(target, parallel_config={"model_parallel": 4})) for target in ("auto", "CPU")] == [
+        4,
+        1,
+    ]
+
+
+def test_a_cpu_run_needs_no_mindformers(tiny_model, tmp_path):
+    script = "import sys; sys.modules['mindformers'] = None; from launcher.cli.main import main; sys.exit(main())"
+    keys = [
+        "--pretrained_model_dir",
+        tiny_model,
+        "--cpu.kernels",
+        "mindspore",
+        "--generation_config.max_new_tokens",
+        "2",
+    ]
+    command = [sys.executable, "-c", script, "run", *keys, "--predict_data", "Hello"]
+    process = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+    assert "device: CPU" in process.stderr
+    assert process.stdout.strip()
