@@ -62,7 +62,7 @@ def check_folder(folder: Path, trust_remote_code: bool = False) -> Report:
 def _check_vocabulary(report: Report, folder: Path, definition: Definition) -> None:
     vocabulary, settings, family = definition.vocabulary, definition.settings, definition.vocabulary.family
     report.family, report.format = family.name if family else None, vocabulary.format
-    check_spare_vocabularies(report, folder, definition.backend)
+    check_spare_vocabularies(report, folder, definition)
     label = settings.given.get("tokenizer_class", "")
     if family and CLASS_FAMILIES.get(label.removesuffix("Fast"), family.name) != family.name:
         cause = f"tokenizer_class is {label}, but the vocabulary is {family.name}'s: transformers may give other ids"
@@ -115,7 +115,7 @@ def _check_special_ids(report: Report, folder: Path, encoder: Encoder, pieces: l
                         "warning", folder / name, f"{key} is {number}, but texts start with {encoder.prefix}", fix
                     )
     eos = report.special_tokens["eos"]
-    name, ids = next(iter(eos["declared"].items()), (None, []))
+    name, ids = next(iter(eos["declared"].items()), ("", []))
     if name and eos["id"] not in (None, *ids):
         cause = f"eos_token_id lacks {eos['id']} ({eos['token']}): we stop there, but transformers runs past it"
         report.add("warning", folder / name, cause, f"set eos_token_id to {[*ids, eos['id']]}")

@@ -4,15 +4,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tokenizers import Tokenizer
-
 from launcher.checkpoint.embedding import vocabulary_tensors
 from launcher.checkpoint.weights import Weights
 from launcher.errors import InputError
 from launcher.files import read_json
+from launcher.tokenizer.definition import Definition
 from launcher.tokenizer.report import Report, Severity
 from launcher.tokenizer.settings import MODEL_CONFIGS, embedding_rows
-from launcher.tokenizer.vocabulary import file_start, read_merges, read_pieces, refuse_cut_merges, vocabulary_files
+from launcher.tokenizer.vocabulary import (
+    is_byte_level,
+    merge_lines,
+    merges_of,
+    read_pieces,
+    refuse_cut_merges,
+    vocabulary_files,
+)
 
 CONFIGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", *MODEL_CONFIGS)
 EXPORT = "`mindlaunch tokenizer export` writes a folder that other tools read correctly"
@@ -50,23 +56,18 @@ def check_weights(report: Report, folder: Path) -> None:
                 report.add("error", folder / "config.json", cause, "use the config.json that came with the weights")
 
 
-def check_spare_vocabularies(report: Report, folder: Path, backend: Tokenizer) -> None:
+def check_spare_vocabularies(report: Report, folder: Path, definition: Definition) -> None:
     """We read only the first vocabulary file. Converters and older tools read the others."""
-    spares = vocabulary_files(folder)[1:]
+    backend, family = definition.backend, definition.vocabulary.family
     added = backend.get_added_tokens_decoder()
-    learnt = backend.get_vocab(with_added_tokens=False) if spares else {}
-    for path in spares:
+    for path in vocabulary_files(folder)[1:]:
         with reporting(report, "warning"):
-            pieces = read_pieces(path)
-            if any(number not in added for _, number in pieces.items() ^ learnt.items()):
+            pieces, own = read_pieces(path), backend.get_vocab(with_added_tokens=False)
+            if pieces != own and any(number not in added for _, number in pieces.items() ^ own.items()):
                 cause = (
                     f"cut off, or another model's: its {len(pieces):,} pieces are not those of the vocabulary in use"
                 )
                 raise InputError(cause, path, EXPORT)
-            if path.name == "vocab.json":
-                merges = path.with_name("merges.txt")
-                last = max(number for number in learnt.values() if number not in added)
-                refuse_cut_merges(merges, read_merges(merges, pieces), backend.id_to_token(last))
-    if (folder / "merges.txt").exists():
-        with reporting(report, "warning"):
-            file_start(folder / "merges.txt")
+            if path.name == "vocab.json" and is_byte_level(backend):
+                last = backend.id_to_token(family.size - 1) if family else "".join([[], *merges_of(backend)][-1])
+                refuse_cut_merges(folder / "merges.txt", merge_lines(folder / "merges.txt"), last)

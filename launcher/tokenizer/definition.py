@@ -9,7 +9,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, processors
 
 from launcher.errors import InputError
-from launcher.tokenizer.sentence_piece import keep_leading_space
+from launcher.tokenizer.sentence_piece import keep_leading_space, mark_only_the_start
 from launcher.tokenizer.settings import FLAGS, NAMED_TEMPLATES, Settings, declared_ids, embedding_rows, read_settings
 from launcher.tokenizer.vocabulary import COPY_TOKENIZER, Vocabulary, read_vocabulary
 
@@ -98,9 +98,7 @@ def _mend_pipeline(vocabulary: Vocabulary, settings: Settings) -> None:
         elif backend.model.byte_fallback and not (step.split or backend.normalizer or step.prepend_scheme == "never"):
             keep_leading_space(backend, step.prepend_scheme)
     elif vocabulary.format == "SentencePiece" and settings.given.get("legacy") is False:
-        only_marks_spaces = backend.normalizer.normalize_str(" ａ  ") == "▁▁ａ▁▁"
-        if only_marks_spaces:  # such a model was trained with no space mark after its special tokens
-            keep_leading_space(backend, "first")
+        mark_only_the_start(backend)
 
 
 def _added_tokens(vocabulary: Vocabulary, settings: Settings) -> dict[int, AddedToken]:
@@ -139,8 +137,9 @@ def _roles(vocabulary: Vocabulary, settings: Settings, tokens: dict[int, AddedTo
             cause = f"{role} is {text}, but neither {vocabulary.path.name} nor added_tokens_decoder gives it an id"
             raise InputError(cause, settings.path, COPY_TOKENIZER)
     roles = {**(vocabulary.family.roles if vocabulary.family else {}), **vocabulary.roles, **settings.roles}
-    for role in ("bos_token", "eos_token"):
-        if not settings.given and role not in settings.roles:
+    # Qwen's config.json gives a BOS id that is never used, so that key counts only where no tokenizer config speaks.
+    for role in ("eos_token",) if settings.given else ("bos_token", "eos_token"):
+        if role not in settings.roles:
             declared = declared_ids(vocabulary.path.parent, f"{role}_id").values()
             if found := [tokens[ids[0]].content for ids in declared if ids[0] in tokens]:
                 roles[role] = found[0]

@@ -5,7 +5,6 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-import orjson
 from gguf import GGUFWriter, TokenType
 from tokenizers import Tokenizer
 
@@ -13,7 +12,7 @@ from launcher.errors import InputError
 from launcher.tokenizer.definition import copy_backend, surrounding_ids
 from launcher.tokenizer.families import FAMILIES
 from launcher.tokenizer.pieces import all_pieces
-from launcher.tokenizer.vocabulary import is_byte_level
+from launcher.tokenizer.vocabulary import is_byte_level, merges_of
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +27,7 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Any, stop_ids: Collection[int]
         raise InputError(cause, tokenizer.name_or_path, "use the tokenizer that belongs to these weights")
     pieces += [""] * (rows - len(pieces))
     kinds = [TokenType.NORMAL if piece else TokenType.UNUSED for piece in pieces]
-    merges = orjson.loads(backend.to_str())["model"].get("merges")
+    merges = merges_of(backend)
 
     if is_byte_level(backend):
         writer.add_tokenizer_model("gpt2")

@@ -38,9 +38,13 @@ def import_mindformers() -> ModuleType:
         os.environ["LOG_MF_PATH"] = scratch = tempfile.mkdtemp(prefix="mindformers-log-")
         atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     import_transformers()
-    with redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
-        import mindformers
-
+    disabled = logging.root.manager.disable
+    logging.disable(logging.WARNING)  # it warns of each optional part that is not installed
+    try:
+        with redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
+            import mindformers
+    finally:
+        logging.disable(disabled)
     return mindformers
 
 

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import re
 from collections.abc import Callable
 from datetime import datetime
 from functools import lru_cache
@@ -20,8 +19,6 @@ from launcher.tokenizer.encoder import Encoder
 from launcher.tokenizer.literal import Phrases
 from launcher.tokenizer.special import stop_ids
 from launcher.tokenizer.template import GENERATION_TAG, Template
-
-CALLS_NEED_NULL_CONTENT = re.compile(r"""content['"\]]* is none""")
 
 
 def apply_template(tokenizer: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -74,8 +71,6 @@ def _tidy(turn: Any, number: int, dialect: Dialect) -> dict[str, Any]:
         kept[dialect.reasoning_field or "reasoning_content"] = message.reasoning
     if message.tool_calls:
         kept["tool_calls"] = []
-        if not message.content and CALLS_NEED_NULL_CONTENT.search(source):
-            kept["content"] = None
     for call in message.tool_calls:
         arguments = call.arguments if dialect.takes_argument_objects else json.dumps(call.arguments, ensure_ascii=False)
         written = {"type": "function", "function": {"name": call.name, "arguments": arguments}}

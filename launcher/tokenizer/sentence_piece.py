@@ -17,7 +17,11 @@ def read_sentence_piece(path: Path) -> tuple[Tokenizer, dict[str, str]]:
     """The tokenizer, and the tokens that the file names as BOS, EOS, pad and unknown."""
     proto, reference = read_model(path)
     backend = _convert(proto)
-    if any(backend.encode(text).ids != reference.encode(text) for text in PROBES):
+    symbols = [piece.piece for piece in proto.pieces if piece.type == piece.USER_DEFINED]
+    if symbols:
+        mark_only_the_start(backend)
+    probes = [*PROBES, *(f"a{symbol}b {symbol} c" for symbol in symbols[:8])]
+    if any(backend.encode(text).ids != reference.encode(text) for text in probes):
         raise InputError("this kind of SentencePiece model cannot be converted exactly", path, COPY_TOKENIZER)
     ids = {"bos": reference.bos_id(), "eos": reference.eos_id(), "pad": reference.pad_id(), "unk": reference.unk_id()}
     return backend, {f"{role}_token": reference.id_to_piece(number) for role, number in ids.items() if number >= 0}
@@ -26,18 +30,23 @@ def read_sentence_piece(path: Path) -> tuple[Tokenizer, dict[str, str]]:
 def read_model(path: Path) -> tuple[Any, Any]:
     """The parsed file, and SentencePiece's own tokenizer for it."""
     from google.protobuf.message import DecodeError
-    from sentencepiece import SentencePieceProcessor
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 
     content = path.read_bytes()
     try:
-        proto = ModelProto.FromString(content)
+        proto = sentencepiece_model_pb2.ModelProto.FromString(content)  # type: ignore[attr-defined]
         if not proto.HasField("normalizer_spec"):  # it comes last, and a file cut between pieces still parses
             raise DecodeError
         reference = SentencePieceProcessor(model_proto=content)
     except (DecodeError, RuntimeError):
         raise InputError("cut off, or neither a SentencePiece nor a tiktoken file", path, DOWNLOAD_AGAIN) from None
     return proto, reference
+
+
+def mark_only_the_start(backend: Tokenizer) -> None:
+    """Put no space mark after added tokens, if marking spaces is all that the normalizer does."""
+    if backend.normalizer.normalize_str(" ａ  ") == "▁▁ａ▁▁":
+        keep_leading_space(backend, "first")
 
 
 def keep_leading_space(backend: Tokenizer, scheme: str) -> None:

@@ -109,12 +109,14 @@ def _chat_template(folder: Path, inline: Any) -> str | dict[str, str] | None:
         files["default"] = folder / "chat_template.jinja"
     for path in files.values():
         file_start(path)
-    templates = {name: read_text(path) for name, path in files.items()}
+    templates: Any = {name: read_text(path) for name, path in files.items()}
     templates = templates or inline or optional_json(folder, "chat_template.json").get("chat_template")
     if not templates or isinstance(templates, str):
         return templates or None
     try:
         named = templates if isinstance(templates, dict) else {item["name"]: item["template"] for item in templates}
+        if not all(isinstance(text, str) for pair in named.items() for text in pair):
+            raise TypeError
     except (KeyError, TypeError):
         cause = "each item of chat_template needs a name and a template"
         raise InputError(cause, folder / "tokenizer_config.json", DOWNLOAD_AGAIN) from None

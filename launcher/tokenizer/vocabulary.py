@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import orjson
 from tokenizers import Tokenizer, decoders, models
 
 from launcher.errors import InputError
@@ -73,6 +74,11 @@ def read_pieces(path: Path) -> dict[str, int]:
     return {piece.piece: number for number, piece in enumerate(read_model(path)[0].pieces)}
 
 
+def merges_of(backend: Tokenizer) -> list[list[str]]:
+    """The library shows a model's merges only in its JSON."""
+    return orjson.loads(backend.to_str())["model"].get("merges", [])
+
+
 def is_byte_level(backend: Tokenizer) -> bool:
     return isinstance(backend.model, models.BPE) and isinstance(backend.decoder, decoders.ByteLevel)
 
@@ -96,10 +102,10 @@ def file_start(path: Path) -> bytes:
 def merges_by_rank(pieces: dict[str, int], rank: Callable[[str], float]) -> list[tuple[str, str]]:
     """tiktoken and SentencePiece join whichever neighbours make the best-ranked piece, so each split is a merge."""
     return [
-        (piece[:cut], piece[cut:])
+        (left, right)
         for piece in sorted(pieces, key=rank)
         for cut in range(1, len(piece))
-        if piece[:cut] in pieces and piece[cut:] in pieces
+        if (left := piece[:cut]) in pieces and (right := piece[cut:]) in pieces
     ]
 
 
@@ -118,10 +124,10 @@ def _read_tokenizer_json(path: Path) -> Vocabulary:
 
 def _read_vocab_and_merges(path: Path) -> Vocabulary:
     pieces = _read_vocab(path)
-    merges = read_merges(path.with_name("merges.txt"), pieces)
-    backend = Tokenizer(models.BPE(pieces, merges))
+    lines = merge_lines(merges_path := path.with_name("merges.txt"))
+    backend = Tokenizer(models.BPE(pieces, _parse_merges(merges_path, lines, pieces)))
     family = _byte_level_family(backend, path)
-    refuse_cut_merges(path.with_name("merges.txt"), merges, backend.id_to_token(family.size - 1))
+    refuse_cut_merges(merges_path, lines, backend.id_to_token(family.size - 1))
     backend.model.ignore_merges = family.whole_words
     return Vocabulary(backend, path, "vocab.json + merges.txt", family)
 
@@ -136,12 +142,9 @@ def _read_vocab(path: Path) -> dict[str, int]:
     return pieces
 
 
-def read_merges(path: Path, pieces: dict[str, int]) -> list[tuple[str, str]]:
-    if not path.exists():
-        raise InputError("merges.txt is missing, and vocab.json is no use without it", path.parent, COPY_TOKENIZER)
-    file_start(path)
+def _parse_merges(path: Path, lines: list[str], pieces: dict[str, int]) -> list[tuple[str, str]]:
     merges = []
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+    for number, line in enumerate(lines, 1):
         left, _, right = line.strip().partition(" ")
         if left in pieces and right in pieces and left + right in pieces:
             merges.append((left, right))
@@ -151,10 +154,17 @@ def read_merges(path: Path, pieces: dict[str, int]) -> list[tuple[str, str]]:
     return merges
 
 
-def refuse_cut_merges(path: Path, merges: list[tuple[str, str]], last_piece: str) -> None:
-    """Merges come in the order of the pieces that they make, so a file that is cut anywhere lacks the last piece."""
-    if not any(left + right == last_piece for left, right in reversed(merges)):
-        raise InputError(f"cut off after {len(merges):,} merges", path, DOWNLOAD_AGAIN)
+def merge_lines(path: Path) -> list[str]:
+    if not path.exists():
+        raise InputError("merges.txt is missing, and vocab.json is no use without it", path.parent, COPY_TOKENIZER)
+    file_start(path)
+    return read_text(path).split("\n")
+
+
+def refuse_cut_merges(path: Path, lines: list[str], last_piece: str) -> None:
+    """A file that is cut anywhere lacks the merge for the piece that was learnt last."""
+    if not any(line.replace(" ", "") == last_piece for line in reversed(lines)):
+        raise InputError(f"cut off at line {len(lines):,}, or another model's", path, DOWNLOAD_AGAIN)
 
 
 def _read_tiktoken(path: Path) -> Vocabulary:
