@@ -27,7 +27,9 @@ def run(args: Namespace) -> int:
     _show("config", "valid")
     if device := device_of(config):
         obstacle = host.obstacle() if config.context.device_target != "CPU" else None
-        _show("device", device + (f"; on this machine {obstacle.cause}" if obstacle else ""))
+        _show("device", device + (f" (here, {obstacle.cause})" if obstacle else ""))
+        if obstacle and device == "CPU":
+            _show("", "--device_target Ascend checks the job for cards, and needs none")
     problems = []
     for finding in examine(config):
         if isinstance(finding.result, InputError):

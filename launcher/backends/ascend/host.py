@@ -18,7 +18,7 @@ MINDSPORE_FOR = {"1.9": "2.9", "2.0": "2.10", "2.1": "2.11"}
 def obstacle() -> InputError | None:
     """The first thing that keeps a model from running on Ascend here."""
     if not card_count():
-        cause = f"no Ascend card was found: there is no {DEVICES}/davinci0 or the like"
+        cause = f"no Ascend card was found in {DEVICES}"
         return InputError(cause, KEY, f"run on a machine with a card (a container needs --device), {USE_CPU}")
     if not os.environ.get("ASCEND_HOME_PATH") and not os.environ.get("ASCEND_OPP_PATH"):
         cause = "CANN is not set up: ASCEND_HOME_PATH is not set"

@@ -78,7 +78,13 @@ class Model:
 
     @classmethod
     def _dense(cls, settings: Settings, path: Path) -> Self:
-        spec = ModelSpec.parse(settings, path)
+        if settings.get("hidden_act") in ("swiglu", "fusedswiglu"):  # MindFormers' names for the same gate
+            settings["hidden_act"] = "silu"
+        try:
+            spec = ModelSpec.parse(settings, path)
+        except InputError as error:  # its advice is to run on Ascend
+            cause = error.cause.replace("the CPU decoder", "MindFormers").replace(", or run on Ascend", "")
+            raise InputError(cause, error.where, error.fix and RESTORE) from None
         settings = FAMILIES[spec.family].defaults | settings
         for key in ("attention_bias", "mlp_bias"):
             if getattr(spec, key) and spec.family != "qwen2":

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 import textwrap
 from collections.abc import Iterator
@@ -39,7 +40,7 @@ def failure(doing: str, error: BaseException) -> JobError:
     from mindformers.tools.logger import get_logger
 
     get_logger().error("Failed while %s", doing, exc_info=error)
-    cause = textwrap.shorten(str(error).partition("\n---")[0], 500)
+    cause = textwrap.shorten(re.sub(r"-{10,}", "", str(error).partition("- C++ Call Stack")[0]), 500)
     logs = os.environ["LOG_MF_PATH"]
     return JobError(f"MindFormers failed while {doing}: {type(error).__name__}: {cause}\n  its logs are in {logs}")
 
@@ -61,6 +62,9 @@ def started(config: Config, settings: Settings, doing: str) -> Iterator[Any]:
     write_settings(settings, path := folder / f"config-{digest(settings)}.yaml")
     log.info("starting MindFormers, whose logs are in %s", logs)
 
+    # MindFormers gives the root logger a handler, which would repeat each line that ours has shown.
+    ours = logging.getLogger("launcher")
+    ours.propagate = not ours.handlers
     printed = logs / f"printed_{host.rank()}.log"
     with _diverted(STDOUT, printed):
         with _diverted(STDERR, printed):

@@ -3,8 +3,10 @@
 MindFormers keeps one context for the life of a process, so `without_a_card` runs a function in a process of its own.
 """
 
+import os
 import pickle
 import runpy
+import socket
 import subprocess
 import sys
 from functools import cache
@@ -19,12 +21,23 @@ from tests.commands import environment
 needs_mindformers = pytest.mark.skipif(not find_spec("mindformers"), reason="mindformers is not installed")
 
 
-def without_a_card(function, folder, /, **arguments):
-    """What the function returns, and the finished process."""
+def without_a_card(function, folder, /, workers=1, **arguments):
+    """What the function returns, and the finished process. With several workers, a list of what each returns."""
     (folder / "call.pickle").write_bytes(pickle.dumps((function.__code__.co_filename, function.__name__, arguments)))
-    process = subprocess.run([sys.executable, __file__], cwd=folder, env=environment(), capture_output=True, text=True)
-    assert process.returncode == 0, process.stderr[-2500:]
-    return pickle.loads((folder / "result.pickle").read_bytes()), process
+    command = [sys.executable, __file__] if workers == 1 else [*msrun(workers), __file__]
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    variables = environment({"PATH": path, "CPU_AFFINITY": "False"})
+    process = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, timeout=900)
+    assert process.returncode == 0, (process.stderr or process.stdout)[-2500:]
+    results = [pickle.loads((folder / f"result_{rank}.pickle").read_bytes()) for rank in range(workers)]
+    return results[0] if workers == 1 else results, process
+
+
+def msrun(workers):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    options = {"worker_num": workers, "local_worker_num": workers, "master_addr": "127.0.0.1", "master_port": port}
+    return ["msrun", "--node_rank=0", "--join=True", *(f"--{name}={value}" for name, value in options.items())]
 
 
 def pretend_to_have_a_card():
@@ -85,4 +98,6 @@ if __name__ == "__main__":
     sys.path.pop(0)
     file, name, arguments = pickle.loads(Path("call.pickle").read_bytes())
     pretend_to_have_a_card()
-    Path("result.pickle").write_bytes(pickle.dumps(runpy.run_path(file)[name](**arguments)))
+    result = runpy.run_path(file)[name](**arguments)
+    if os.environ.get("MS_ROLE") != "MS_SCHED":
+        Path(f"result_{os.environ.get('RANK_ID', 0)}.pickle").write_bytes(pickle.dumps(result))

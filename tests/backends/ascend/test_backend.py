@@ -1,5 +1,6 @@
 """The Ascend backend against the real MindFormers: its config, context, model, weight loading and `generate` loop."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -163,6 +164,33 @@ def test_a_legacy_model_loads_and_answers(tmp_path):
     assert outcome(ascend) == outcome(cpu)
     weights = [tensor for name, tensor in parameters.items() if not name.endswith("_cache")]
     assert np.array_equal(all_values(weights), all_values(Weights(tmp_path / "model").values()))
+
+
+def predict_on_half_of_the_model():
+    from launcher.backends.ascend import runtime
+    from launcher.backends.cpu.backend import load
+    from launcher.jobs import predict
+
+    keys = {"pretrained_model_dir": "model", "predict_data": PROMPTS, "generation_config.max_new_tokens": 8}
+    networks, load_network = [], runtime.load_network
+
+    def load_and_replace_the_graph(*arguments):
+        networks.append(load_network(*arguments))
+        PagedDecoder(load(load_config(None, keys | {"cpu.kernels": "mindspore"}))).install()
+        return networks[0]
+
+    runtime.load_network = load_and_replace_the_graph
+    predict.run(load_config(None, keys | {"save_file": "answers.jsonl", "parallel_config.model_parallel": 2}))
+    return networks and parameters_of(networks[0])
+
+
+def test_two_workers_under_msrun_split_the_weights_and_write_each_answer_once(qwen3, tmp_path):
+    model = write_model(write_tokenizer(tmp_path / "model"), **TRANSFORMERS_5)
+    halves, _ = without_a_card(predict_on_half_of_the_model, tmp_path, workers=2)
+    parts = [half["model.decoder.layers.0.mlp.linear_fc2.weight"] for half in halves]
+    assert np.array_equal(np.hstack(parts), Weights(model)["model.layers.0.mlp.down_proj.weight"])
+    rows = [json.loads(line) for line in (tmp_path / "answers.jsonl").read_text().splitlines()]
+    assert [row["text"] for row in rows] == [answer.text for answer in qwen3["CPU"]["greedy"]]
 
 
 def test_the_logs_go_under_output_dir_only(qwen3):

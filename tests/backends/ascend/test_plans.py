@@ -148,7 +148,13 @@ def keys_of(tree, above=()):
 
 @needs_mindformers
 def test_every_stock_qwen_glm4_and_deepseek_file_makes_a_plan(tmp_path):
-    sizes = {"num_attention_heads": 32, "num_key_value_heads": 32, "num_hidden_layers": 4, "n_routed_experts": 32}
+    sizes = {
+        "num_attention_heads": 32,
+        "num_key_value_heads": 32,
+        "n_routed_experts": 32,
+        "num_hidden_layers": 4,
+        "layer_types": None,
+    }
     assert len(stock_files()) == 16
     for file in stock_files():
         family = {"deepseek3": "deepseek_v3"}.get(file.parent.name, file.parent.name)
