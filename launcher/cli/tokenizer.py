@@ -156,9 +156,11 @@ def _documents(path: Path, column: str) -> Iterator[str]:
     for fields, where, error in read_records(path, ReadOptions(columns=frozenset({column}))):
         if error:
             raise error
-        if fields.get(column) is None:
-            fix = suggest(column, fields.keys() - {column}) or "name the column with --column"
-            raise InputError(f"the row has no {column}; its columns are {', '.join(fields):.200}", where, fix)
+        if column not in fields:
+            fix = suggest(column, fields) or "name the column with --column"
+            raise InputError(f"the row has no {column}; its columns are {', '.join(fields) or 'none':.200}", where, fix)
+        if fields[column] is None:
+            raise InputError(f"{column} is null", where, 'remove the row, or write "" for an empty document')
         try:
             yield as_text(fields[column], column)
         except InputError as problem:

@@ -38,11 +38,10 @@ def check_folder(folder: Path, trust_remote_code: bool = False) -> Report:
         report.add_error(error, "warning" if isinstance(error, NeedsCodeError) else "error")
         return report
 
-    report.format = "Python code"
+    encoder, pieces = Encoder(tokenizer), all_pieces(tokenizer)
+    report.format, report.tokens, report.prefix_ids = "Python code", len(pieces), encoder.prefix
     if is_from_data(tokenizer):
         _check_vocabulary(report, folder, read_definition(folder))
-    encoder, pieces = Encoder(tokenizer), all_pieces(tokenizer)
-    report.tokens, report.prefix_ids = len(pieces), encoder.prefix
     _check_rows(report, folder, len(pieces))
     stops: frozenset[int] = frozenset()
     with reporting(report):
@@ -70,6 +69,9 @@ def _check_vocabulary(report: Report, folder: Path, definition: Definition) -> N
     if family and family.patterns and not family.splits_like(definition.backend):
         cause = f"it has {family.name}'s pieces but splits text otherwise, as when it was saved through the wrong class"
         report.add("warning", vocabulary.path, cause, f"unless the model was trained so, {COPY_TOKENIZER}")
+    if family and len(family.prefix) == 1 and "add_bos_token" not in settings.given and not report.prefix_ids:
+        cause = f"{family.name} models start a text with BOS, but no file asks for one: transformers 5 drops that key"
+        report.add("warning", settings.path, cause, "set add_bos_token to true, or to false if that is meant")
     for role in ("bos", "eos"):
         if settings.given.get(f"add_{role}_token") and f"{role}_token" not in definition.roles:
             cause = f"add_{role}_token is true, but no {role}_token is named"

@@ -12,6 +12,7 @@ from launcher.files import new_folder, write_json
 from launcher.tokenizer.definition import copy_backend, surrounding_ids
 from launcher.tokenizer.load import build_tokenizer, is_from_data
 from launcher.tokenizer.settings import FLAGS, MODEL_CONFIGS, ROLES
+from launcher.tokenizer.special import stop_ids
 from launcher.tokenizer.vocabulary import is_byte_level, read_pieces
 
 TOKENIZER_FILES = (
@@ -34,6 +35,12 @@ def export_tokenizer(folder: Path, output: Path) -> list[str]:
     with new_folder(output) as draft:
         write_tokenizer(tokenizer, folder, draft)
         write_model_configs(folder, draft)
+        if optional_json(draft, "config.json").get("auto_map"):
+            # transformers 5 would ask to run the model's code just to load the tokenizer.
+            (draft / "config.json").unlink()
+            generation = optional_json(draft, "generation_config.json")
+            stops = sorted(stop_ids(folder, tokenizer))
+            write_json(draft / "generation_config.json", generation | {"eos_token_id": stops})
         return sorted(path.name for path in draft.iterdir())
 
 

@@ -111,5 +111,10 @@ def test_what_harms_only_other_tools_is_a_warning(folder, capsys, damage, cause)
     assert [finding["severity"] for finding in report["findings"] if cause in finding["cause"]] == ["warning"]
 
 
+def test_a_bos_that_saving_has_lost(fixtures, tmp_path, capsys):
+    edit(copy(fixtures / "tokenizers/deepseek", tmp_path) / "tokenizer_config.json", add_bos_token=None)
+    assert "start a text with BOS" in run(capsys, "tokenizer", "check", tmp_path)[1]
+
+
 def test_no_such_folder(tmp_path, capsys):
     assert run(capsys, "tokenizer", "check", tmp_path / "absent")[0] == 2

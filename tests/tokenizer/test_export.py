@@ -3,7 +3,7 @@ from tokenizers import models
 
 from launcher import build_tokenizer
 from launcher.tokenizer.special import stop_ids
-from tests.tokenizer.folders import TEXTS, copy, read, run, stock, write_sentence_piece
+from tests.tokenizer.folders import TEXTS, copy, edit, read, run, stock, write_sentence_piece
 
 CHAT = [{"role": "user", "content": "Hi"}]
 
@@ -38,6 +38,14 @@ def test_a_bare_sentence_piece_model_becomes_a_whole_folder(tmp_path, capsys):
     assert stock(output)(TEXTS)["input_ids"] == reference.encode(TEXTS, add_bos=True)
     assert (output / "tokenizer.model").exists()
     assert not (output / "vocab.json").exists()
+
+
+def test_a_config_that_names_code_is_left_out_but_its_stop_ids_are_kept(tiny_model, tmp_path, capsys):
+    folder = copy(tiny_model, tmp_path / "model")
+    edit(folder / "config.json", auto_map={"AutoConfig": "configuration_own.OwnConfig"}, eos_token_id=0)
+    output = export(capsys, folder, tmp_path / "out")
+    assert not (output / "config.json").exists()
+    assert stop_ids(output, build_tokenizer(output)) == {0, 2}
 
 
 def test_named_templates_are_kept(tiny_model, tmp_path, capsys):

@@ -83,6 +83,7 @@ def test_a_text_file_from_windows_with_bos(tmp_path, capsys):
         ('{"text": "a"}\n{"text": \n{"text": "c"}\n', "corpus.jsonl:2"),
         ('{"text": "a"}\n{"body": "b"}\n', "corpus.jsonl:2: the row has no text; its columns are body"),
         ('{"text": ["a"]}\n', "must be text"),
+        ('{"text": null}\n', "text is null"),
         ("", "corpus.jsonl"),
     ],
 )
