@@ -14,6 +14,7 @@ import pytest
 
 SEARCH_PATH = os.pathsep.join([os.environ["PATH"], "/usr/sbin"])
 LOOPBACK = "127.0.0.1"
+PATIENCE = 300  # seconds: a worker may have to compile its kernels on a busy machine
 
 
 def require(*programs, root=False):
@@ -28,10 +29,10 @@ def give_up(reason):
     (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
 
-def until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
+def until(condition):
+    deadline = time.monotonic() + PATIENCE
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"still waiting after {seconds} s"
+        assert time.monotonic() < deadline, f"still waiting after {PATIENCE} s"
         time.sleep(0.1)
     return value
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.cluster.kubelet import get, kubectl, operator_pods, set_status, start_container
-from tests.cluster.servers import kubernetes_cluster, run, until
+from tests.cluster.servers import PATIENCE, kubernetes_cluster, run, until
 
 pytestmark = pytest.mark.cluster
 
@@ -54,7 +54,7 @@ def in_state(**state):
 def run_on_hosts(name, hosts):
     pods = operator_pods(get(name), scheduler_address=hosts[0][0])
     containers = [start_container(*pod, on_host) for pod, (_, on_host) in zip(pods, hosts, strict=True)]
-    return [container.wait(120) for container in containers]
+    return [container.wait(PATIENCE) for container in containers]
 
 
 def test_an_indexed_job_gives_the_results_of_one_process(job):
@@ -65,7 +65,7 @@ def test_an_indexed_job_gives_the_results_of_one_process(job):
     containers = [start_container(pod) for pod in pods]
     report(pods[0], phase="Running")
     assert job.status()["state"] == "running"
-    assert [container.wait(120) for container in containers] == [0, 0]
+    assert [container.wait(PATIENCE) for container in containers] == [0, 0]
     for pod in pods:
         report(pod, phase="Succeeded")
     assert job.until_ended() == "succeeded"
@@ -75,7 +75,7 @@ def test_an_indexed_job_gives_the_results_of_one_process(job):
 def test_a_failing_pod_ends_the_others(job):
     job.act("fail")
     pods = pods_of(job.submit().strip())
-    assert [container.wait(120) for container in [start_container(pod) for pod in pods]] == [143, 7]
+    assert [container.wait(PATIENCE) for container in [start_container(pod) for pod in pods]] == [143, 7]
     report(pods[1], phase="Failed")
     assert job.until_ended() == "failed"
     assert "the last words of worker 1" in job.command("status", job.output)[1]
@@ -88,11 +88,11 @@ def test_an_evicted_pod_is_replaced(job):
     container = start_container(pod)
     job.until_idle(times=1)
     container.terminate()
-    assert container.wait(120) == 143
+    assert container.wait(PATIENCE) == 143
     report(pod, phase="Failed", conditions=[{"type": "DisruptionTarget", "status": "True"}])
     waiting = [pod for pod in pods_of(name, count=3) if pod["status"]["phase"] == "Pending"]
     (job.folder / "go").touch()
-    assert [container.wait(120) for container in [start_container(pod) for pod in waiting]] == [0, 0]
+    assert [container.wait(PATIENCE) for container in [start_container(pod) for pod in waiting]] == [0, 0]
 
 
 def test_status_says_why_a_pod_does_not_start(job):
@@ -157,4 +157,4 @@ def test_a_failure_on_one_host_ends_the_other(job, ascend_jobs, two_hosts):
     job.act("fail")
     job.cluster(nodes=2, workers_per_node=1)
     assert run_on_hosts(job.submit().strip(), two_hosts) == [1, 1]
-    assert not job.processes()
+    until(lambda: not job.processes())
