@@ -22,7 +22,9 @@ from launcher.cluster.workers import Worker
 from launcher.config import Config
 from launcher.config.model_keys import refuse_model_changes
 from launcher.data import handover
+from launcher.data.plan import data_loader
 from launcher.data.prompts import Prompts
+from launcher.data.source import local_files
 from launcher.errors import InputError, raise_together
 from launcher.files import read_json
 
@@ -179,8 +181,10 @@ def _prompts(config: Config) -> str:
 
 def _training_rows(config: Config) -> str:
     raise_together(handover.find_problems(config))
-    if config.train_dataset and not config.train_dataset.data_loader.is_ours:
-        return f"not checked: only MindFormers reads those of {config.train_dataset.data_loader.type}"
+    if not (loader := data_loader(config)).is_ours:
+        return f"not checked: only MindFormers reads those of {loader.type}"
+    if not local_files(loader):
+        return "not read, as they are not in local files; the handlers and their tokenizer load"
     return "the first go through the tokenizer and the handlers"
 
 

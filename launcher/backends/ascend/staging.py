@@ -91,7 +91,7 @@ def _link(weights: Weights, folder: Path) -> None:
     if len(weights.files) == 1:
         (folder / "model.safetensors").symlink_to(weights.files[0].resolve())
         return
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for file in weights.files:
         (folder / file.name).symlink_to(file.resolve())
         weight_map |= dict.fromkeys(Weights(file), file.name)
