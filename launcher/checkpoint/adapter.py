@@ -12,7 +12,7 @@ import orjson
 from safetensors.numpy import save
 
 from launcher.checkpoint.spec import ModelSpec
-from launcher.checkpoint.weights import DTYPES, Weights
+from launcher.checkpoint.weights import DTYPES, Weights, dtype_named
 from launcher.config import Config
 from launcher.config.training import Lora
 from launcher.errors import InputError
@@ -157,8 +157,7 @@ def write_merged(weights: Weights, adapter: Adapter, folder: Path, dtype: str | 
     The safetensors library wants all tensors in memory at once. This holds one.
     """
     codes = {kind: code for code, kind in DTYPES.items()}
-    named = {kind.name: kind for kind in codes}
-    kinds = {name: named[dtype] if dtype else weights.dtype(name) for name in weights}
+    kinds = {name: dtype_named(dtype) if dtype else weights.dtype(name) for name in weights}
     names = sorted(kinds, key=lambda name: -kinds[name].itemsize)  # so that each tensor is aligned
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
@@ -206,7 +205,7 @@ def _open(folder: Path) -> tuple[dict[str, Any], Weights]:
 
 
 def _setting(settings: dict[str, Any], key: str, projection: str, path: Path) -> float:
-    """The rank or alpha of one projection: that of the first pattern to match the end of its name, or the common one."""
+    """One projection's rank or alpha: that of the first pattern to match the end of its name, or the common one."""
     table = {"r": "rank_pattern", "lora_alpha": "alpha_pattern"}[key]
     try:
         patterns = (settings.get(table) or {}).items()
@@ -214,7 +213,7 @@ def _setting(settings: dict[str, Any], key: str, projection: str, path: Path) ->
     except (AttributeError, re.error):
         raise InputError(f"{table} must map regular expressions to numbers", path, "save the adapter again") from None
     value = matches[0] if matches else settings.get(key)
-    if type(value) not in (int, float) or value <= 0:
+    if not isinstance(value, int | float) or value <= 0:
         raise InputError(f"{key} must be a positive number, not {value!r:.80}", path, "save the adapter again")
     return value
 

@@ -53,7 +53,7 @@ def run(config: Config) -> None:
 
 def describe(config: Config) -> Job:
     on_cpu, loader = device_of(config) == "CPU", data_loader(config)
-    names = (ADAPTER, METRICS, PLOT) if on_cpu else (ASCEND_CHECKPOINTS,)
+    names = (ADAPTER, METRICS, PLOT) if on_cpu else (ASCEND_CHECKPOINTS, *[ADAPTER] * bool(config.lora))
     settings = settings_of(config, KEYS + (CPU_KEYS if on_cpu else ASCEND_KEYS))
     has_weights = on_cpu or bool(config.load_checkpoint or config.pretrained_model_dir)
     files = model_files(config, weights=has_weights)
@@ -65,9 +65,12 @@ def describe(config: Config) -> Job:
 
 
 def _on_cpu(output: Output) -> None:
+    from launcher.backends.cpu.kernels.compiler import announcing_compilation
+
     config, folder = output.config, output.job.outputs[0]
-    trainer = Trainer(config, output.work)
-    adapter = trainer.train(output.report)
+    with announcing_compilation():
+        trainer = Trainer(config, output.work)
+        adapter = trainer.train(output.report)
 
     def gather() -> Summary:
         assert config.lora

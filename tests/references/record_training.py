@@ -36,7 +36,7 @@ UNEVEN = {
 PROMPT = list(range(3, 40, 3))
 
 
-def make_samples(vocab_size=300):
+def make_samples(vocab_size):
     """Ids and labels, shifted. Every third sample has unlabelled tokens between two answers."""
     random, samples = np.random.default_rng(0), []
     for number, length in enumerate([70, 2, 33, 45, 9, 32, 17, 24]):
@@ -131,7 +131,7 @@ def main():
                 if parameter.requires_grad:
                     short = key.removeprefix("base_model.model.").removesuffix(".default.weight")
                     gradients[f"{name}/{short}"] = parameter.grad.numpy().copy()
-        record["steps"] = list(train(load(Path(scratch, "qwen3")), make_samples()))
+        record["steps"] = list(train(load(Path(scratch, "qwen3")), make_samples(TINY["vocab_size"])))
 
         folder = write_model(Path(scratch, "uneven"))
         peft.LoraConfig(task_type="CAUSAL_LM", **UNEVEN).save_pretrained(folder)

@@ -1,4 +1,4 @@
-"""The operator set of stock MindSpore operators, in float32. It is the reference for the kernels, and differentiable."""
+"""The operator set of stock MindSpore operators, in float32: the reference for the kernels, and differentiable."""
 
 from collections.abc import Sequence
 from contextlib import suppress

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 def _cache_folder() -> str:
     """Outside the install, which may be read-only. Named after all the sources, as Numba would watch only one."""
-    sources = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
+    sources = b"".join(file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("kernels/*.py")))
     root = numba.config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return str(Path(root).expanduser() / "mindlaunch" / f"kernels-{blake2b(sources, digest_size=8).hexdigest()}")
 

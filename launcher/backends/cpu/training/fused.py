@@ -4,6 +4,7 @@ A Cell keeps its activations in memory of its own, which every pass reuses and i
 """
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 
 import numba
@@ -18,6 +19,7 @@ from launcher.backends.cpu.training.batch import Pass
 from launcher.backends.cpu.training.kernels import rows
 from launcher.backends.cpu.training.kernels.attention import Room, attention, attention_backward
 from launcher.backends.cpu.training.kernels.products import correlate, multiply
+from launcher.backends.cpu.training.low_rank import LowRank
 from launcher.backends.cpu.training.operators import TrainingOperators
 from launcher.backends.cpu.training.plan import LOSS_ROWS, TrainingPlan
 from launcher.checkpoint.adapter import Adapter
@@ -61,95 +63,90 @@ class Embedding(nn.Cell):
 
 
 class Linear(nn.Cell):
-    def __init__(
-        self, operators: "FusedOperators", parts: Sequence[Projection], norm: np.ndarray | None, gated: bool
-    ) -> None:
+    """Hands the adapter's parameters on as arguments, so that `bprop` can give their gradients."""
+
+    def __init__(self, function: "LinearFunction", low_rank: LowRank | None) -> None:
         super().__init__(auto_prefix=False)
-        # The halves of a gate each start on a whole vector.
-        widths = [padded(len(part.weight)) if gated else len(part.weight) for part in parts]
-        *starts, outputs = accumulate(widths, initial=0)
-        inputs = parts[0].weight.shape[1]
-        weight = np.zeros((outputs, inputs), np.result_type(*(part.weight for part in parts)))
-        bias = np.zeros(outputs, np.float32)
-        for part, start in zip(parts, starts, strict=True):
-            place = slice(start, start + len(part.weight))
-            weight[place], bias[place] = part.weight, 0 if part.bias is None else part.bias
-        self.low_rank = operators.low_rank(parts, starts, padded(inputs), padded(outputs))
-        rank = self.low_rank.a.shape[0] if self.low_rank is not None else 0
-        self.function = LinearFunction(operators, Frozen(operators, weight, [bias]), norm, gated, rank, inputs)
+        self.function, self.pair = function, (None, None) if low_rank is None else (low_rank.a, low_rank.b)
 
     def construct(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        a, b = (None, None) if self.low_rank is None else (self.low_rank.a, self.low_rank.b)
-        return self.function(x, residual, a, b)
+        return self.function(x, residual, *self.pair)
 
 
 class LinearFunction(nn.Cell):
-    """Takes the adapter's matrices as arguments, so that `bprop` can give their gradients."""
-
     def __init__(
-        self, operators: "FusedOperators", matrix: Frozen, norm: np.ndarray | None, gated: bool, rank: int, inputs: int
+        self, operators: "FusedOperators", matrix: Frozen, bypass: "Bypass | None", norm: Norm | None, gated: bool
     ) -> None:
         super().__init__()
-        self.operators, self.matrix, self.inputs, self.threads = operators, matrix, inputs, operators.plan.threads
-        self.norm = None if norm is None else Norm(operators, norm)
+        self.operators, self.matrix, self.bypass, self.norm = operators, matrix, bypass, norm
         self.sums = operators.own(matrix.forward.outputs)
         self.gated = operators.own(matrix.forward.outputs // 2) if gated else None
-        self.inner = operators.own(rank + -rank % WIDTH)
-        self.mask: np.ndarray | None = None
 
     def construct(self, x: Tensor, residual: Tensor | None, a: Tensor | None, b: Tensor | None) -> Tensor:
-        inputs = self._normed(x)
-        count, out = len(inputs), self.sums[: len(inputs)]
+        self.x = x.asnumpy()
+        inputs, out = self._normed(), self.sums[: len(self.x)]
         if residual is not None:
             out[:] = residual.asnumpy()
         self.matrix.forward.apply(inputs, out, add=residual is not None)
-        if a is not None and b is not None:
-            mask = self.operators.batch.draw_mask(count, self.inputs)
-            self.mask = None if mask is None else _widened(mask, inputs.shape[1], np.bool_)
-            multiply(self._dropped(inputs), self._transposed(a), self.inner[:count], False, self.threads)
-            multiply(self.inner[:count], b.asnumpy(), out, True, self.threads)
-        if self.gated is not None:
-            rows.gate(out, self.gated[:count])
-            out = self.gated[:count]
-        return Tensor.from_numpy(out)
+        if self.bypass:
+            self.bypass.forward(inputs, out)
+        if self.gated is None:
+            return Tensor.from_numpy(out)
+        rows.gate(out, self.gated[: len(out)])
+        return Tensor.from_numpy(self.gated[: len(out)])
 
     def bprop(
         self, x: Tensor, residual: Tensor | None, a: Tensor | None, b: Tensor | None, out: Tensor, of_out: Tensor
     ) -> tuple[Tensor | None, ...]:
-        of_sums, count = of_out.asnumpy(), len(x)
+        of_sums, (count, width) = of_out.asnumpy(), self.x.shape
         if self.gated is not None:
             rows.gate_backward(self.sums[:count], of_sums)
             of_sums = self.sums[:count]
         # The gradient of a normed input joins that of the residual, and MindSpore may keep either for the sum.
-        of_x = np.empty(x.shape, np.float32) if self.norm else self.operators.shared("gradient", x.shape[1])[:count]
-        of_pair = [None, None] if a is None or b is None else self._adapter_backward(x, a, b, of_sums, of_x)
-        self.matrix.backward.apply(of_sums, of_x, add=a is not None)
+        of_x = np.empty_like(self.x) if self.norm else self.operators.shared("gradient", width)[:count]
+        of_pair = map(Tensor.from_numpy, self.bypass.backward(self._normed(), of_sums, of_x)) if self.bypass else [a, b]
+        self.matrix.backward.apply(of_sums, of_x, add=bool(self.bypass))
         if self.norm:
-            self.norm.backward(x.asnumpy(), of_x)
+            self.norm.backward(self.x, of_x)
         return Tensor.from_numpy(of_x), None if residual is None else of_out, *of_pair
 
-    def _adapter_backward(self, x: Tensor, a: Tensor, b: Tensor, of_sums: np.ndarray, of_x: np.ndarray) -> list[Tensor]:
-        of_a, of_b = np.empty(a.shape, np.float32), np.empty(b.shape, np.float32)
-        inner = self.inner[: len(of_x)]
-        correlate(inner, of_sums, of_b, self.threads)
-        multiply(of_sums, self._transposed(b), inner, False, self.threads)  # from here on it holds its gradient
-        correlate(inner, self._dropped(self._normed(x)), of_a, self.threads)
-        multiply(inner, a.asnumpy(), of_x, False, self.threads)
-        if self.mask is not None:
-            of_x[:] = self._dropped(of_x)
-        return [Tensor.from_numpy(of_a), Tensor.from_numpy(of_b)]
+    def _normed(self) -> np.ndarray:
+        return self.norm.forward(self.x) if self.norm else self.x
 
-    def _normed(self, x: Tensor) -> np.ndarray:
-        return self.norm.forward(x.asnumpy()) if self.norm else x.asnumpy()
+
+class Bypass:
+    """The adapter's way past a frozen matrix."""
+
+    def __init__(self, operators: "FusedOperators", low_rank: LowRank, inputs: int) -> None:
+        self._operators, self._inputs, self._threads = operators, inputs, operators.plan.threads
+        self._a, self._b = low_rank.arrays
+        self._inner = operators.own(len(self._a) + -len(self._a) % WIDTH)
+        self._mask: np.ndarray | None = None
+
+    def forward(self, x: np.ndarray, out: np.ndarray) -> None:
+        """Add to `out`."""
+        mask, inner = self._operators.batch.draw_mask(len(x), self._inputs), self._inner[: len(x)]
+        self._mask = None if mask is None else _widened(mask, x.shape[1], np.bool_)
+        multiply(self._dropped(x), _widened(self._a.T, inner.shape[1]), inner, False, self._threads)
+        multiply(inner, self._b, out, True, self._threads)
+
+    def backward(self, x: np.ndarray, of_out: np.ndarray, of_x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Write `of_x`, and return the gradients of a and b."""
+        of_a, of_b = np.empty_like(self._a), np.empty_like(self._b)
+        inner = of_inner = self._inner[: len(x)]
+        correlate(inner, of_out, of_b, self._threads)
+        multiply(of_out, _widened(self._b.T, inner.shape[1]), of_inner, False, self._threads)
+        correlate(of_inner, self._dropped(x), of_a, self._threads)
+        multiply(of_inner, self._a, of_x, False, self._threads)
+        if self._mask is not None:
+            of_x[:] = self._dropped(of_x)
+        return of_a, of_b
 
     def _dropped(self, values: np.ndarray) -> np.ndarray:
-        if self.mask is None:
+        if self._mask is None:
             return values
-        out = np.multiply(values, self.mask, out=self.operators.shared("dropped", values.shape[1])[: len(values)])
-        return np.multiply(out, self.operators.batch.kept_gain, out=out)
-
-    def _transposed(self, matrix: Tensor) -> np.ndarray:
-        return _widened(matrix.asnumpy().T, self.inner.shape[1])
+        out = np.multiply(values, self._mask, out=self._operators.shared("dropped", values.shape[1])[: len(values)])
+        return np.multiply(out, self._operators.batch.kept_gain, out=out)
 
 
 class Attention(nn.Cell):
@@ -160,17 +157,17 @@ class Attention(nn.Cell):
         self.out = operators.own(padded(spec.heads * spec.head_dim))
         self.layer: tuple = ()
 
-    def construct(self, qkv: Tensor, rotations: np.ndarray, wanted_only: bool) -> Tensor:
-        batch, out = self.operators.batch, self.out[: len(qkv)]
-        self.layer = (qkv.asnumpy(), batch.bounds, rotations, *self.fixed)
+    def construct(self, qkv: Tensor, batch: Pass, wanted_only: bool) -> Tensor:
+        out = self.out[: len(batch.tokens)]
+        self.layer = (qkv.asnumpy(), batch.bounds, self.operators.rotations, *self.fixed)
         attention(self.layer, self.operators.room, out)
         return Tensor.from_numpy(out[batch.wanted] if wanted_only else out)
 
-    def bprop(self, qkv: Tensor, rotations: np.ndarray, wanted_only: bool, out: Tensor, of_out: Tensor) -> tuple:
+    def bprop(self, qkv: Tensor, batch: Pass, wanted_only: bool, out: Tensor, of_out: Tensor) -> tuple:
         gradient = of_out.asnumpy()
         if wanted_only:
-            gradient = np.zeros((len(qkv), gradient.shape[1]), np.float32)
-            gradient[self.operators.batch.wanted] = of_out.asnumpy()
+            gradient = np.zeros((len(batch.tokens), gradient.shape[1]), np.float32)
+            gradient[batch.wanted] = of_out.asnumpy()
         attention_backward(self.layer, self.operators.room, gradient)
         return Tensor.from_numpy(self.layer[0]), None, None
 
@@ -216,14 +213,15 @@ class FusedOperators(TrainingOperators):
         self._head_width = head = spec.head_dim + -spec.head_dim % WIDTH
         # With an odd number of vectors in a row, a column spreads over the sets of the CPU's caches.
         positions = (-(-plan.capacity // WIDTH) | 1) * WIDTH
-        shapes = Room(
-            heads=(spec.heads + 2 * spec.kv_heads, plan.capacity, head),
-            gradients=(3, spec.heads, plan.capacity, head),
-            columns=(plan.threads, 2, head, positions),
-            scores=(plan.threads, 2, WIDTH, positions),
-            block=(plan.threads, WIDTH, head),
+        zeros = partial(self.workspace.arena.zeros, dtype=np.float32)
+        room = Room(
+            heads=zeros((spec.heads + 2 * spec.kv_heads, plan.capacity, head)),
+            gradients=zeros((3, spec.heads, plan.capacity, head)),
+            columns=zeros((plan.threads, 2, head, positions)),
+            scores=zeros((plan.threads, 2, WIDTH, positions)),
+            block=zeros((plan.threads, WIDTH, head)),
         )
-        self.room = tuple(self.workspace.arena.zeros(shape, np.float32) for shape in shapes)
+        self.room = tuple(room)
 
     def own(self, width: int) -> np.ndarray:
         """A row for each token of the longest pass."""
@@ -235,7 +233,7 @@ class FusedOperators(TrainingOperators):
             self._shared[role, width] = self.own(width)
         return self._shared[role, width]
 
-    def prepare(self, batch: Pass) -> np.ndarray:
+    def prepare(self, batch: Pass) -> Pass:
         assert len(batch.tokens) <= self.plan.capacity
         numba.set_num_threads(min(self.plan.threads, numba.config.NUMBA_NUM_THREADS))
         return super().prepare(batch)
@@ -244,7 +242,20 @@ class FusedOperators(TrainingOperators):
         return Embedding(table)
 
     def adapted_linear(self, parts: Sequence[Projection], norm: np.ndarray | None, gated: bool) -> nn.Cell:
-        return Linear(self, parts, norm, gated)
+        # The halves of a gate each start on a whole vector.
+        widths = [padded(len(part.weight)) if gated else len(part.weight) for part in parts]
+        *starts, outputs = accumulate(widths, initial=0)
+        inputs = parts[0].weight.shape[1]
+        kinds = {part.weight.dtype for part in parts}
+        weight = np.zeros((outputs, inputs), kinds.pop() if len(kinds) == 1 else np.float32)
+        bias = np.zeros(outputs, np.float32)
+        for part, start in zip(parts, starts, strict=True):
+            place = slice(start, start + len(part.weight))
+            weight[place], bias[place] = part.weight, 0 if part.bias is None else part.bias
+        low_rank = self.low_rank(parts, starts, padded(inputs), padded(outputs))
+        bypass = None if low_rank is None else Bypass(self, low_rank, inputs)
+        normer = None if norm is None else Norm(self, norm)
+        return Linear(LinearFunction(self, Frozen(self, weight, [bias]), bypass, normer, gated), low_rank)
 
     def attention(self, layer: int, q_norm: np.ndarray | None, k_norm: np.ndarray | None) -> nn.Cell:
         gains = (

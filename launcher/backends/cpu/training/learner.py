@@ -1,11 +1,12 @@
 """The loss of samples under an adapter, and its gradient."""
 
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import mindspore
 import numpy as np
 
-from launcher.backends.cpu.decoder import Decoder
+from launcher.backends.cpu.decoder import Decoder, Operators
 from launcher.backends.cpu.stock import use_cpu
 from launcher.backends.cpu.training.batch import Sample, count_labels, passes
 from launcher.backends.cpu.training.operators import StockOperators, TrainingOperators
@@ -33,7 +34,7 @@ class Learner:
             use_cpu(plan.threads)
             operators = StockOperators(spec, adapter)
         self._adapter, self._plan, self._low_ranks = adapter, plan, operators.low_ranks
-        self._decoder = Decoder(spec, weights, operators)
+        self._decoder = Decoder(spec, weights, cast(Operators, operators))  # for a Pass in place of a Batch
         self._parameters = [matrix for low_rank in self._low_ranks for matrix in (low_rank.a, low_rank.b)]
         self._differentiate = mindspore.value_and_grad(lambda batch: self._decoder(batch), None, self._parameters)
 

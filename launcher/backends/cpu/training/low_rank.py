@@ -9,7 +9,7 @@ from launcher.checkpoint.adapter import Pair
 
 
 class LowRank(nn.Cell):
-    """The Cell adds x @ a.T @ b to its outputs. `a` stacks the projections' A, and `b` has their scaled B on its diagonal."""
+    """Holds the a and b of x @ a.T @ b: `a` stacks the projections' A, and `b` has their scaled B on its diagonal."""
 
     def __init__(self, pairs: Mapping[str, Pair], starts: Mapping[str, int], inputs: int, outputs: int) -> None:
         """`starts` has the first output of each projection that has a pair."""
@@ -23,9 +23,10 @@ class LowRank(nn.Cell):
             Parameter(Tensor(np.zeros((rank, width), np.float32)), name=f"{min(starts)}.{letter}")
             for letter, width in (("a", inputs), ("b", outputs))
         )
+        self.arrays = self.a.asnumpy(), self.b.asnumpy()  # they share the parameters' memory
 
     def load(self, pairs: Mapping[str, Pair]) -> None:
-        a, b = self.a.asnumpy(), self.b.asnumpy()
+        a, b = self.arrays
         for name, (in_a, in_b) in self.places.items():
             a[in_a], b[in_b] = pairs[name].a, pairs[name].b.T * pairs[name].scale
 

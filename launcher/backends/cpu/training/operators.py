@@ -1,5 +1,6 @@
 """What the two operator sets for training share, and the one of stock MindSpore operators."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
@@ -14,22 +15,23 @@ from launcher.checkpoint.adapter import Adapter
 from launcher.checkpoint.spec import OUTPUT, ModelSpec
 
 
-class TrainingOperators:
+class TrainingOperators(ABC):
     """With one of these the decoder takes a Pass, and gives the sum of its labels' losses in place of logits."""
 
     free_rows = 0
     batch: Pass
     """The pass under way."""
+    rotations: np.ndarray
+    """Its tokens' cosines and sines. They are no argument, since MindSpore prints an array that a `bprop` takes."""
 
     def __init__(self, spec: ModelSpec, adapter: Adapter) -> None:
         self.spec, self._adapter = spec, adapter
         self.low_ranks: list[LowRank] = []
         self._frequencies = spec.rope.frequencies(spec.head_dim)
 
-    def prepare(self, batch: Pass) -> np.ndarray:
-        """Each token's cosines and sines."""
-        self.batch = batch
-        return np.stack(self.spec.rope.rotations(batch.positions, self._frequencies), 1)
+    def prepare(self, batch: Pass) -> Pass:
+        self.batch, self.rotations = batch, np.stack(self.spec.rope.rotations(batch.positions, self._frequencies), 1)
+        return batch
 
     def linear(self, parts: Sequence[Projection], norm: np.ndarray | None = None, gated: bool = False) -> nn.Cell:
         if f"{parts[0].name}.weight" == OUTPUT:
@@ -45,11 +47,13 @@ class TrainingOperators:
         self.low_ranks.append(LowRank(pairs, adapted, inputs, outputs))
         return self.low_ranks[-1]
 
-    def loss(self, output: Projection, norm: np.ndarray) -> nn.Cell:
-        raise NotImplementedError
-
+    @abstractmethod
     def adapted_linear(self, parts: Sequence[Projection], norm: np.ndarray | None, gated: bool) -> nn.Cell:
-        raise NotImplementedError
+        """As the decoder's `linear`, with the adapter's share added."""
+
+    @abstractmethod
+    def loss(self, output: Projection, norm: np.ndarray) -> nn.Cell:
+        """`cell(x)` gives the summed cross-entropy of the wanted rows."""
 
 
 class Linear(stock.Linear):
@@ -76,8 +80,8 @@ class Attention(stock.Heads):
         super().__init__(operators.spec, layer, q_norm, k_norm)
         self.operators = operators
 
-    def construct(self, qkv: Tensor, rotations: np.ndarray, wanted_only: bool) -> Tensor:
-        batch = self.operators.batch
+    def construct(self, qkv: Tensor, batch: Pass, wanted_only: bool) -> Tensor:
+        rotations = self.operators.rotations
         heads = self.split(qkv, stock.tensor(rotations[:, :1]), stock.tensor(rotations[:, 1:]))
         samples = [[kind[start:end] for kind in heads] for start, end in pairwise(batch.bounds.tolist())]
         mixed = ops.cat([stock.attend(queries, keys, values, self.window) for queries, keys, values in samples])

@@ -34,7 +34,8 @@ def write_plot(path: Path, history: History) -> None:
     shapes.append(f'<text x="{(LEFT + RIGHT) // 2}" y="{BOTTOM + 40}" text-anchor="middle">step</text>')
     for number, (key, points) in enumerate(curves.items()):
         name, colour = CURVES[key]
-        means = [group.mean(0) for group in np.array_split(np.array(points), min(len(points), MOST_POINTS))]
+        groups: list[np.ndarray] = np.array_split(np.array(points), min(len(points), MOST_POINTS))
+        means = [group.mean(0) for group in groups]
         line = " ".join(f"{x(step)},{y(loss)}" for step, loss in means)
         shapes.append(f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="2"/>')
         if len(points) <= MOST_MARKED:

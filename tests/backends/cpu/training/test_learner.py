@@ -24,7 +24,7 @@ def learn(tmp_path):
     def learn(case, dropout=0.0, seed=(0,), dtype="float32", **cpu):
         folder = tmp_path / str(len(list(tmp_path.iterdir())))
         samples = [Sample(*pair) for pair in reference.write_case(case, folder)]
-        config = load_config(None, {"model.model_config.compute_dtype": dtype, "cpu": cpu})
+        config = load_config(None, {"model.model_config.compute_dtype": dtype, "cpu": {"threads": 1} | cpu})
         spec, weights = ModelSpec.read(folder), Weights(folder)
         adapter = Adapter.read(folder / "adapter", spec)
         learner = Learner(spec, weights, adapter, TrainingPlan.make(config, spec, weights, adapter, longest=70))

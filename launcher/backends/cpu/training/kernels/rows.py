@@ -73,7 +73,7 @@ def _gate_row_backward(halves: Array, gradient: Array) -> None:
 
 @routine
 def softmax(scores: Array, scale: float) -> float:
-    """Replace rows of scores, which together are one distribution, with probabilities. Returns the log of the divisor."""
+    """Turn rows of scores, together one distribution, into probabilities. Returns the log of their divisor."""
     peaks, sums = splat(-np.inf), splat(0)
     for row in range(len(scores)):
         for start in range(0, scores.shape[1], WIDTH):

@@ -1,0 +1,105 @@
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from launcher import LLM, load_config
+from launcher.backends.cpu.backend import load
+from launcher.checkpoint.adapter import SETTINGS, TENSORS, Adapter
+from launcher.checkpoint.spec import ModelSpec
+from launcher.config.training import Lora
+from launcher.errors import InputError
+from tests.models import write_model, write_tokenizer
+from tests.references import record_training as reference
+
+PEFT = json.loads(reference.FILE.read_text())["uneven"]
+Q = "base_model.model.model.layers.0.self_attn.q_proj"
+
+
+@pytest.fixture
+def spec(tmp_path):
+    return ModelSpec.read(write_model(tmp_path))
+
+
+@pytest.fixture
+def folder(tmp_path, spec):
+    """With the settings file that PEFT wrote: rank-stabilized, and with patterns for rank and alpha."""
+    return reference.write_uneven_adapter(tmp_path, PEFT["settings"])
+
+
+@pytest.mark.parametrize("kernels", ["numba", "mindspore"])
+def test_an_adapter_of_pefts_gives_pefts_logits_and_text(folder, kernels):
+    job = {"pretrained_model_dir": write_tokenizer(folder.parent), "adapter_dir": folder}
+    config = load_config(None, job | {"model.model_config.compute_dtype": "float32", "cpu.kernels": kernels})
+    engine = load(config)
+    logits = np.concatenate([rows.copy() for rows in engine.logits(reference.PROMPT)])
+    assert logits[-1, :20].tolist() == pytest.approx(PEFT["logits"], abs=1e-4)
+    (answer,) = LLM(config, backend=engine).generate([reference.PROMPT], max_new_tokens=12, do_sample=False)
+    assert list(answer.token_ids) == PEFT["greedy"]
+
+
+def test_what_is_written_reads_back_the_same(folder, spec, tmp_path):
+    adapter = Adapter.read(folder, spec)
+    adapter.write(tmp_path / "copy")
+    copy = Adapter.read(tmp_path / "copy", spec)
+    assert np.array_equal(copy.flatten(), adapter.flatten())
+    assert [pair.scale for pair in copy.pairs.values()] == [pair.scale for pair in adapter.pairs.values()]
+    assert load_file(tmp_path / "copy" / TENSORS).keys() == load_file(folder / TENSORS).keys()
+    assert json.loads((tmp_path / "copy" / SETTINGS).read_text()).keys() <= PEFT["settings"].keys()
+
+
+def test_a_new_adapter_changes_nothing_and_follows_the_seed(spec):
+    lora = Lora(rank=2, target_modules="q_proj, up_proj")
+    adapter, weight = Adapter.new(spec, lora, seed=1), np.ones((96, 64), np.float32)
+    assert [name.rpartition(".")[2] for name in adapter.pairs] == ["q_proj", "up_proj"] * 2
+    assert np.array_equal(adapter.merge("model.layers.0.mlp.up_proj.weight", weight), weight)
+    assert np.array_equal(adapter.flatten(), Adapter.new(spec, lora, seed=1).flatten())
+    assert not np.array_equal(adapter.flatten(), Adapter.new(spec, lora, seed=2).flatten())
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"use_dora": True}, "only plain LoRA is supported, and use_dora is True"),
+        ({"init_lora_weights": "pissa"}, "init_lora_weights is 'pissa'"),
+        ({"alora_invocation_tokens": [5]}, "alora_invocation_tokens"),
+        ({"peft_type": "IA3"}, "peft_type is 'IA3'"),
+        ({"r": 5}, r"has shape \[4, 64\], and should be \[5, 64\]"),
+        ({"lora_alpha": "16"}, "lora_alpha must be a positive number"),
+        ({"rank_pattern": {"(": 2}}, "rank_pattern must map regular expressions"),
+        ({"alpha_pattern": [1]}, "alpha_pattern must map regular expressions"),
+    ],
+)
+def test_settings_that_would_give_other_answers_than_peft_are_refused(folder, spec, changes, message):
+    (folder / SETTINGS).write_text(json.dumps(PEFT["settings"] | changes))
+    with pytest.raises(InputError, match=message):
+        Adapter.read(folder, spec)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({f"{Q}.lora_B.weight": None}, "lora_B.weight is missing"),
+        ({f"{Q}.lora_A.weight": np.full((4, 64), np.nan, np.float32)}, "NaN"),
+        ({f"{Q.replace('.0.', '.7.')}.lora_A.weight": np.ones((4, 64), np.float32)}, "no place for .*layers.7"),
+        ({"base_model.model.lm_head.weight": np.ones((320, 64), np.float32)}, "has base_model.model.lm_head.weight"),
+    ],
+)
+def test_no_tensor_is_left_out_in_silence(folder, spec, changes, message):
+    tensors = load_file(folder / TENSORS) | changes
+    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, folder / TENSORS)
+    with pytest.raises(InputError, match=message):
+        Adapter.read(folder, spec)
+
+
+def test_a_wrong_folder_or_a_broken_file_is_named(folder, spec):
+    for near in (folder.parent, folder / TENSORS):
+        with pytest.raises(InputError, match=f"fix: give {folder}"):
+            Adapter.read(near, spec)
+    (folder / TENSORS).write_bytes((folder / TENSORS).read_bytes()[:-5])
+    with pytest.raises(InputError, match="cut off"):
+        Adapter.read(folder, spec)
+    (folder / TENSORS).rename(folder / "adapter_model.bin")
+    with pytest.raises(InputError, match="safe_serialization"):
+        Adapter.read(folder, spec)

@@ -1,0 +1,54 @@
+import json
+
+import pytest
+from safetensors import safe_open
+
+from launcher import LLM, load_config
+from launcher.cli.main import main
+from tests.models import CHATML, write_model, write_tokenizer
+from tests.references import record_training as reference
+
+PEFT = json.loads(reference.FILE.read_text())["uneven"]
+
+
+@pytest.fixture
+def model(tmp_path):
+    folder = write_model(write_tokenizer(tmp_path / "model"), shards=2)
+    (folder / "generation_config.json").write_text('{"eos_token_id": 0, "top_k": 7}')
+    reference.write_uneven_adapter(folder, PEFT["settings"])
+    return folder
+
+
+def export(model, output, *overrides):
+    return main(["export", "merged", "--output", *map(str, [output, "--pretrained_model_dir", model, *overrides])])
+
+
+def test_the_folder_answers_as_peft_does_with_the_adapter(model, tmp_path):
+    from transformers import AutoTokenizer
+
+    merged = tmp_path / "merged"
+    assert export(model, merged, "--adapter_dir", model / "adapter", "--model.model_config.compute_dtype=float32") == 0
+    llm = LLM(load_config(None, {"pretrained_model_dir": merged}))
+    assert list(llm.generate([reference.PROMPT], max_new_tokens=12, do_sample=False)[0].token_ids) == PEFT["greedy"]
+    assert AutoTokenizer.from_pretrained(merged).chat_template == CHATML
+    assert json.loads((merged / "generation_config.json").read_text()) == {"eos_token_id": [0, 2], "top_k": 7}
+    assert json.loads((merged / "config.json").read_text())["torch_dtype"] == "float32"
+
+
+def test_a_training_config_names_its_own_result_and_the_weights_keep_their_type(model, tmp_path):
+    assert export(model, tmp_path / "merged", "--run_mode", "finetune", "--output_dir", model) == 0
+    with safe_open(tmp_path / "merged/model.safetensors", "numpy") as file:
+        assert {file.get_slice(name).get_dtype() for name in file.keys()} == {"BF16"}  # noqa: SIM118
+
+
+def test_refusals_write_nothing(model, tmp_path, capsys):
+    training = ["--run_mode", "finetune", "--output_dir"]
+    for output, overrides, message in [
+        (tmp_path / "merged", [], "no adapter is named"),
+        (tmp_path / "merged", [*training, tmp_path], "has not left its adapter yet"),
+        (tmp_path / "merged", [*training, model, "--adapter_dir", "other"], "but this job's result is"),
+        (model, ["--adapter_dir", model / "adapter"], "is not an empty folder"),
+    ]:
+        assert export(model, output, *overrides) == 2
+        assert message in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == [model]
