@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 from launcher.backends import choose_device, serve_as_scheduler
+from launcher.backends.ascend import host
 from launcher.backends.cpu.training.plan import find_problems
 from launcher.backends.cpu.training.trainer import METRICS, PLOT, Trainer
 from launcher.cluster.workers import Worker
@@ -33,11 +34,7 @@ def run(config: Config) -> None:
         return
     config = worker.take_resources(config)
     on_cpu = choose_device(config) == "CPU"
-    if on_cpu and worker.count > 1:
-        cause = f"training on a CPU takes one worker, and this is one of {worker.count}"
-        raise InputError(cause, fix="start one process, which uses every core, or train on Ascend")
-    if on_cpu:
-        raise_together(find_problems(config))
+    _check(config, worker, on_cpu)
     with claim(config, describe(config), worker) as output:
         if output.summary is not None:
             log.info("this job has finished already")
@@ -62,6 +59,16 @@ def describe(config: Config) -> Job:
         settings = {name: value for name, value in settings.items() if not name.startswith(KEY)} | dict(data.settings)
         files = dict(data.files) | files
     return Job(tuple(Path(config.output_dir) / name for name in names), settings, files)
+
+
+def _check(config: Config, worker: Worker, on_cpu: bool) -> None:
+    if on_cpu and worker.count > 1:
+        cause = f"training on a CPU takes one worker, and this is one of {worker.count}"
+        raise InputError(cause, fix="start one process, which uses every core, or train on Ascend")
+    if on_cpu:
+        raise_together(find_problems(config))
+    elif worker.count != host.worker_count():  # each would train alone, into the same checkpoints
+        raise InputError("training on several cards needs msrun", fix="start the job with `mindlaunch submit`")
 
 
 def _on_cpu(output: Output) -> None:

@@ -234,6 +234,18 @@ def test_an_ascend_job_is_described_without_a_card(job):
     assert {"rows.jsonl", "model.safetensors"} <= {path.name for path in described.files.values()}
 
 
+def test_an_ascend_job_goes_to_mindformers_unless_its_workers_cannot_meet(job, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("launcher.backends.ascend.host.obstacle", lambda: None)
+    monkeypatch.setattr("launcher.backends.ascend.train.train", lambda _, work: (tmp_path / "out/checkpoint").mkdir())
+    assert main(job("out", {"lora": None})) == 0
+    assert main(job("out", {"lora": None})) == 0
+    assert "finished already" in capsys.readouterr().err
+    monkeypatch.setenv("JOB_COMPLETION_INDEX", "0")
+    monkeypatch.setenv("MINDLAUNCH_WORKERS", "2")
+    assert main(job("other")) == 2
+    assert "needs msrun" in capsys.readouterr().err
+
+
 def test_the_shipped_example_has_its_data(smollm2, monkeypatch):
     monkeypatch.chdir(ROOT)
     config = load_config("configs/smollm2/finetune_smollm2.yaml", {"pretrained_model_dir": smollm2})
