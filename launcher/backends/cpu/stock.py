@@ -23,6 +23,12 @@ def use_cpu(threads: int) -> None:
     mindspore._c_expression.disable_multi_thread()
 
 
+def start_operators() -> None:
+    """Under NumPy 2, MindSpore 2.10 fails the first tensor method of a process, and none after it."""
+    with suppress(SystemError):
+        _ = tensor(np.ones(1)) * tensor(np.ones(1))
+
+
 def tensor(values: np.ndarray) -> Tensor:
     return Tensor.from_numpy(np.array(values, np.float32, order="C"))
 
@@ -129,6 +135,7 @@ class StockOperators:
     def __init__(self, spec: ModelSpec, blocks: int) -> None:
         self.spec = spec
         self._blocks = blocks
+        start_operators()
         self._frequencies = spec.rope.frequencies(spec.head_dim)
 
     def embedding(self, table: np.ndarray) -> Embedding:

@@ -7,7 +7,7 @@ import mindspore
 import numpy as np
 
 from launcher.backends.cpu.decoder import Decoder, Operators
-from launcher.backends.cpu.stock import use_cpu
+from launcher.backends.cpu.stock import start_operators, use_cpu
 from launcher.backends.cpu.training.batch import Sample, count_labels, passes
 from launcher.backends.cpu.training.operators import StockOperators, TrainingOperators
 from launcher.backends.cpu.training.plan import TrainingPlan
@@ -32,6 +32,7 @@ class Learner:
             operators: TrainingOperators = FusedOperators(spec, adapter, plan)
         else:
             use_cpu(plan.threads)
+            start_operators()
             operators = StockOperators(spec, adapter)
         self._adapter, self._plan, self._low_ranks = adapter, plan, operators.low_ranks
         self._decoder = Decoder(spec, weights, cast(Operators, operators))  # for a Pass in place of a Batch
