@@ -1,0 +1,66 @@
+"""An answer depends on its own request alone: not on the batch, the chunks, the caches, the guesses or the threads."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from launcher import load_config
+from launcher.backends.cpu.backend import load
+from launcher.engine.types import Request, Sampling
+from tests.engine.toy import run
+from tests.models import write_model
+
+ALONE = {"max_batch_size": 1, "prefix_caching": False, "speculation": False, "threads": 1}
+BLOCK_GB = 20480e-9  # one block of the tiny model's cache in bfloat16
+
+# Few distinct tokens and a common start, so that prefixes are shared and guesses are made.
+prompts = st.builds(
+    lambda shared, own: [5, 6, 7] * shared + own,
+    st.sampled_from([0, 11, 25]),
+    st.lists(st.integers(3, 8), min_size=1, max_size=60),
+)
+samplings = st.builds(
+    Sampling,
+    max_new_tokens=st.integers(1, 60),
+    temperature=st.sampled_from([0, 0.3, 1]),
+    top_k=st.sampled_from([0, 3]),
+    top_p=st.sampled_from([1, 0.8]),
+    repetition_penalty=st.sampled_from([1, 0.5]),
+    logprobs=st.just(True),
+)
+requests = st.lists(st.builds(Request, prompts, samplings, st.integers(0, 99)), min_size=1, max_size=8)
+schedules = st.fixed_dictionaries(
+    {
+        "max_batch_size": st.integers(1, 8),
+        "max_step_tokens": st.sampled_from([1, 7, 32, 50, 512]),
+        "prefix_caching": st.booleans(),
+        "speculation": st.booleans(),
+        "threads": st.integers(1, 5),
+        "kv_cache_gb": st.sampled_from([None, 7.5 * BLOCK_GB]),
+    }
+)
+
+
+@pytest.fixture(scope="module")
+def windowed_model(tmp_path_factory):
+    window = {"use_sliding_window": True, "sliding_window": 50, "max_window_layers": 1}
+    return write_model(tmp_path_factory.mktemp("windowed"), **window)
+
+
+@pytest.mark.parametrize("quantization", ["none", "int8"])
+@given(requests=requests, schedule=schedules)
+def test_tokens_and_log_probabilities_are_identical(windowed_model, quantization, requests, schedule):
+    def engine(cpu):
+        settings = {f"cpu.{key}": value for key, value in (cpu | {"quantization": quantization}).items()}
+        return load(load_config(None, settings | {"pretrained_model_dir": str(windowed_model)}))
+
+    assert run(engine(schedule), requests) == run(engine(ALONE), requests)
+
+
+def test_stock_operators_batch_and_share_prefixes_too(windowed_model):
+    def engine(kernels):
+        settings = {"cpu.kernels": kernels, "cpu.max_step_tokens": 64, "model.model_config.compute_dtype": "float32"}
+        return load(load_config(None, settings | {"pretrained_model_dir": str(windowed_model)}))
+
+    requests = [Request([5, 6, 7] * length + [length], Sampling(max_new_tokens=8)) for length in (12, 13, 50, 1)]
+    assert run(engine("mindspore"), requests) == run(engine("numba"), requests)

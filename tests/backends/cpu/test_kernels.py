@@ -1,0 +1,102 @@
+"""The kernels against NumPy in float64. test_other_cpus.py runs this file again for narrower instruction sets."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from launcher.backends.cpu.fused import FusedOperators
+from launcher.backends.cpu.kernels.instructions import CPU
+from launcher.backends.cpu.matrix import Matrix, Workspace, padded
+from launcher.checkpoint.spec import ModelSpec
+from launcher.checkpoint.weights import dtype_named
+from launcher.engine.batch import Batch, Span
+from tests.models import write_model
+
+NARROW = CPU.bfloat16 is not None
+
+
+def pad(x):
+    return np.pad(x, [(0, 0), (0, padded(x.shape[1]) - x.shape[1])]).astype(np.float32)
+
+
+def rms_norm(x, gain, eps):
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * gain
+
+
+@pytest.mark.parametrize(
+    ("storage", "narrow", "tolerance"),
+    [
+        ("float32", False, 2e-5),
+        ("float16", False, 2e-5),
+        ("bfloat16", NARROW, 0.04 if NARROW else 2e-5),
+        ("int8", False, 0.15),
+    ],
+)
+@given(
+    rows=st.integers(1, 40),
+    inputs=st.integers(16, 200),
+    outputs=st.integers(1, 150),
+    threads=st.integers(1, 3),
+    ending=st.sampled_from(["plain", "gate", "residual"]),
+)
+def test_linear(storage, narrow, tolerance, rows, inputs, outputs, threads, ending):
+    normal = np.random.default_rng(rows).standard_normal
+    dtype = ml_dtypes.bfloat16 if storage in ("bfloat16", "int8") else storage
+    parts = [(normal((outputs, inputs)) / inputs**0.5).astype(dtype) for _ in range(1 + (ending == "gate"))]
+    biases, x, gain, residual = (
+        normal((len(parts), outputs)),
+        normal((rows, inputs)),
+        normal(inputs),
+        normal((rows, outputs)),
+    )
+    settings = {"narrow": narrow, "biases": list(biases), "norm": (gain, 1e-5), "gated": ending == "gate"}
+
+    out = Matrix(parts, storage, Workspace(threads), **settings).apply(pad(x), pad(residual), add=ending == "residual")
+
+    y = [rms_norm(x, gain, 1e-5) @ part.astype(np.float64).T + bias for part, bias in zip(parts, biases, strict=True)]
+    expected = {"plain": y[0], "gate": y[0] / (1 + np.exp(-y[0])) * y[-1], "residual": y[0] + residual}[ending]
+    np.testing.assert_allclose(out, pad(expected), atol=tolerance, rtol=tolerance)
+
+
+def test_int8_products_are_exact_at_the_ends_of_the_range():
+    weights, x = (np.random.default_rng(seed).choice([-127, 127, 127, 3], (64, 128)) for seed in (0, 1))
+    matrix = Matrix([weights.astype(ml_dtypes.bfloat16)], "int8", Workspace(2))
+    assert (matrix.apply(pad(x), np.zeros((64, 64), np.float32)) == x @ weights.T).all()
+
+
+@pytest.fixture(scope="module")
+def tiny_spec(tmp_path_factory):
+    return ModelSpec.read(write_model(tmp_path_factory.mktemp("spec")))
+
+
+@pytest.mark.parametrize(("cache", "tolerance"), [("float32", 2e-5), ("bfloat16", 0.04)])
+@given(
+    length=st.integers(1, 150),
+    size=st.sampled_from([8, 32, 80]),
+    sharers=st.sampled_from([1, 2, 7]),
+    window=st.sampled_from([1, 33, 500]),
+)
+def test_attention(tiny_spec, cache, tolerance, length, size, sharers, window):
+    shape = {"given_head_dim": size, "heads": 2 * sharers, "use_sliding_window": True, "max_window_layers": 0}
+    spec = tiny_spec.model_copy(update=shape | {"sliding_window": window})
+    normal = np.random.default_rng(length).standard_normal
+    heads, gains = normal((length, 2 * sharers + 4, size)), 1 + normal((2, size)) / 10
+    operators = FusedOperators(spec, 8, cache, dtype_named(cache), threads=2)
+    step = operators.prepare(Batch([Span([0] * length, 0, [5, 2, 7, 0, 3], wanted=0)]))
+
+    out = operators.attention(1, *gains)(pad(heads.reshape(length, -1)), step, False)
+
+    def rotated(x, gain):
+        first, second = np.split(rms_norm(x, gain, spec.norm_eps), 2, -1)
+        turned = (first + 1j * second) * np.exp(
+            1j * np.arange(length)[:, None, None] * 1e4 ** -np.arange(0, 1, 2 / size)
+        )
+        return np.concatenate([turned.real, turned.imag], -1)
+
+    keys, values = (np.repeat(x, sharers, 1) for x in (rotated(heads[:, -4:-2], gains[1]), heads[:, -2:]))
+    weights = np.exp(np.einsum("qhd,khd->hqk", rotated(heads[:, :-4], gains[0]), keys) / size**0.5)
+    weights = np.triu(np.tril(weights), 1 - window)
+    expected = np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), values)
+    np.testing.assert_allclose(out, pad(expected.reshape(length, -1)), atol=tolerance)

@@ -1,0 +1,39 @@
+import pytest
+
+from launcher import InputError, load_config
+from launcher.backends.cpu import plan
+from launcher.checkpoint.spec import ModelSpec
+from launcher.checkpoint.weights import Weights
+
+
+def make(folder, settings):
+    config = load_config(None, {"pretrained_model_dir": str(folder)} | settings)
+    return plan.Plan.make(config, ModelSpec.read(folder), Weights(folder))
+
+
+@pytest.mark.parametrize(
+    ("settings", "storage", "arithmetic"),
+    [
+        ({}, "bfloat16", "bfloat16"),
+        ({"model.model_config.compute_dtype": "float32"}, "bfloat16", "float32"),
+        ({"cpu.quantization": "int8"}, "int8", "bfloat16"),
+        ({"cpu.kernels": "mindspore"}, "float32", "float32"),
+    ],
+)
+def test_types(tiny_model, settings, storage, arithmetic):
+    made = make(tiny_model, settings)
+    assert (made.storage, made.arithmetic.name) == (storage, arithmetic)
+
+
+def test_a_model_that_does_not_fit_is_refused_before_it_loads(tiny_model, monkeypatch):
+    monkeypatch.setattr(plan, "available_memory", lambda: plan.WORKING_MEMORY + 100_000)
+    with pytest.raises(InputError, match=r"(?s)does not fit in memory.*int8"):
+        make(tiny_model, {})
+
+
+def test_the_context_is_the_least_of_the_model_the_setting_and_the_cache(tiny_model):
+    assert make(tiny_model, {}).limits.context_length == 512
+    assert make(tiny_model, {"model.model_config.seq_length": 100}).limits.context_length == 100
+    assert make(tiny_model, {"cpu.kv_cache_gb": 50e-6}).limits.context_length == 64
+    with pytest.raises(InputError, match=r"cpu\.kv_cache_gb: too small"):
+        make(tiny_model, {"cpu.kv_cache_gb": 1e-6})

@@ -1,0 +1,135 @@
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from launcher.engine.blocks import BLOCK, BlockPool
+from launcher.engine.engine import Engine
+from launcher.engine.scheduler import Limits
+from launcher.engine.types import Request, Sampling
+from tests.engine.toy import VOCABULARY, ToyModel, repeat_or_scramble, run
+
+
+def ask(prompt, new, **sampling):
+    return Request(prompt, Sampling(max_new_tokens=new, **sampling))
+
+
+def expected(request, context=10**6):
+    text = list(request.prompt)
+    while len(text) < min(len(request.prompt) + request.sampling.max_new_tokens, context):
+        text.append(repeat_or_scramble(text))
+        if text[-1] in request.sampling.stop_ids:
+            return text[len(request.prompt) :], [], "stop"
+    return text[len(request.prompt) :], [], "length"
+
+
+def noise(length, seed=0):
+    return random.Random(seed).choices(range(VOCABULARY), k=length)
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(
+        st.builds(
+            lambda shared, own, new, stops: ask(noise(shared) + own, new, stop_ids=stops),
+            st.sampled_from([0, 31, 63, 70]),
+            st.lists(st.integers(0, VOCABULARY - 1), min_size=1, max_size=40),
+            st.integers(1, 80),
+            st.frozensets(st.integers(0, VOCABULARY - 1), max_size=2),
+        ),
+        max_size=8,
+    ),
+    st.builds(
+        Limits,
+        context_length=st.just(4 * BLOCK),
+        blocks=st.integers(4, 20),
+        batch_size=st.integers(1, 8),
+        step_tokens=st.integers(1, 100),
+        prefix_caching=st.booleans(),
+        speculation=st.booleans(),
+    ),
+)
+def test_any_schedule_gives_the_plain_answer_within_its_limits(requests, limits):
+    model = ToyModel()
+    assert run(Engine(model, limits), requests) == [expected(request, limits.context_length) for request in requests]
+    assert all(len(batch.tokens) <= limits.step_tokens for batch in model.passes)
+    assert all(len(batch.spans) <= limits.batch_size for batch in model.passes)
+    assert all(block < limits.blocks for block, _ in model.cache)
+
+
+def test_a_small_cache_preempts_and_recomputes():
+    requests, model = [ask(noise(20, seed), 100) for seed in range(3)], ToyModel()
+    limits = Limits(4 * BLOCK, blocks=6, prefix_caching=False, speculation=False)
+    assert run(Engine(model, limits), requests) == [expected(request) for request in requests]
+    assert model.rows > 3 * 119
+
+
+def test_a_shared_prefix_is_computed_once_within_a_batch():
+    model = ToyModel()
+    run(Engine(model, Limits(512, 64)), [ask([*noise(64), last], 1) for last in range(5)])
+    assert (len(model.passes), model.rows) == (1, 64 + 5)
+
+
+def test_the_next_turn_of_a_chat_reads_only_what_is_new():
+    model = ToyModel()
+    engine = Engine(model, Limits(512, 64))
+    [(answer, _, _)] = run(engine, [ask(noise(50), 50)])
+    model.passes.clear()
+    run(engine, [ask([*noise(50), *answer, 1, 2], 1)])
+    assert model.rows == 102 - 3 * BLOCK
+
+
+def test_text_that_repeats_takes_few_passes():
+    model = ToyModel(lambda text: text[-7])
+    [(answer, _, _)] = run(Engine(model, Limits(512, 64)), [ask(list(range(7)), 210)])
+    assert answer == list(range(7)) * 30
+    assert len(model.passes) < 25
+
+
+def test_guessing_backs_off_when_it_does_not_pay():
+    model = ToyModel(lambda text: random.Random(str(text)).randrange(VOCABULARY))
+    run(Engine(model, Limits(512, 256)), [ask([seed], 200) for seed in range(16)])
+    assert model.rows < 16 * 200 * 1.05
+
+
+def test_a_cancelled_request_frees_its_place():
+    engine, dropped, kept = Engine(ToyModel(), Limits(64, 2, batch_size=1)), ask(noise(40), 20), ask(noise(41, 1), 5)
+    engine.submit(dropped)
+    engine.step()
+    assert not engine.has_room()
+    engine.cancel(dropped)
+    assert run(engine, [kept]) == [expected(kept)]
+
+
+def test_an_interrupted_pass_leaves_no_half_written_prefix():
+    model, request = ToyModel(), ask(noise(100), 5)
+    engine = Engine(model, Limits(512, 64))
+
+    def interrupt(batch):
+        raise KeyboardInterrupt
+
+    model.forward = interrupt
+    engine.submit(request)
+    with pytest.raises(KeyboardInterrupt):
+        engine.step()
+    engine.cancel(request)
+    del model.forward
+    assert run(engine, [request]) == [expected(request)]
+
+
+def test_ids_without_text_are_never_chosen():
+    engine = Engine(ToyModel(lambda text: VOCABULARY - 1), Limits(512, 64), vocab_limit=10)
+    [(answer, _, _)] = run(engine, [ask([1], 200, temperature=1.0)])
+    assert set(answer) == set(range(10))
+
+
+def test_old_prefixes_take_an_eighth_of_the_cache():
+    pool, used = BlockPool(800), set()
+    for number in range(5000):
+        used.add(block := pool.allocate())
+        pool.publish(block, str(number).encode())
+        pool.release([block])
+    assert len(used) == 101
+    assert pool.share(b"4999") is not None
+    assert pool.share(b"0") is None
