@@ -10,8 +10,8 @@ def test_references_follow_overrides_and_each_other(load):
 
 
 def test_a_whole_section_can_be_referred_to(load):
-    config = load("trainer:\n  copy: ${cpu}\ncpu:\n  threads: ${seed}\nseed: 2")
-    assert config.to_dict()["trainer"] == {"copy": {"threads": 2}}
+    config = load("metric:\n  copy: ${cpu}\ncpu:\n  threads: ${seed}\nseed: 2")
+    assert config.to_dict()["metric"] == {"copy": {"threads": 2}}
 
 
 def test_secrets_are_used_but_never_saved(load, monkeypatch):

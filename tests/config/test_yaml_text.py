@@ -35,7 +35,7 @@ def test_quoted_numbers_and_booleans_are_handed_on_as_such(load):
 
 
 def test_merge_keys_fill_in_what_a_mapping_leaves_out(load):
-    config = load("trainer: {a: &a {x: 1, y: 1}, b: &b {y: 2, z: 2}}\nchat_template_kwargs: {<<: [*a, *b], x: 3}")
+    config = load("metric: {a: &a {x: 1, y: 1}, b: &b {y: 2, z: 2}}\nchat_template_kwargs: {<<: [*a, *b], x: 3}")
     assert config.chat_template_kwargs == {"x": 3, "y": 1, "z": 2}
 
 
@@ -94,7 +94,7 @@ def test_what_is_not_a_file_is_refused(path):
 
 
 def doubling(line):
-    return "trainer:\n  k0: &k0 {a: b}\n" + "".join(f"  k{n + 1}: &k{n + 1} {line.format(n)}\n" for n in range(28))
+    return "metric:\n  k0: &k0 {a: b}\n" + "".join(f"  k{n + 1}: &k{n + 1} {line.format(n)}\n" for n in range(28))
 
 
 OVERSIZED = {
@@ -104,9 +104,9 @@ OVERSIZED = {
     "aliases": (doubling("[*k{0}, *k{0}]"), "counting each alias in full"),
     "merges": (doubling("{{<<: [*k{0}, *k{0}]}}"), "counting each alias in full"),
     "long aliases": (f"system_prompt: &a {'x' * 100_000}\npredict_data: [{'*a,' * 9_000}]", "counting each alias"),
-    "own alias": ("trainer: &a {b: *a}", "alias of its own anchor"),
-    "own merge": ("trainer: &a {<<: *a}", "alias of its own anchor"),
-    "references": (doubling("'${{trainer.k{0}}}${{trainer.k{0}}}'"), "more than 20,000 characters"),
+    "own alias": ("metric: &a {b: *a}", "alias of its own anchor"),
+    "own merge": ("metric: &a {<<: *a}", "alias of its own anchor"),
+    "references": (doubling("'${{metric.k{0}}}${{metric.k{0}}}'"), "more than 20,000 characters"),
 }
 
 
