@@ -67,7 +67,8 @@ class Attention(nn.Cell):
         super().__init__()
         spec, self.scratch = operators.spec, operators.workspace.scratch
         window = spec.windows[layer] or spec.context_length
-        self.fixed = (gains, operators.cache, spec.norm_eps, spec.heads, spec.kv_heads, layer * spec.kv_heads, window)
+        heads = (spec.head_dim, spec.heads, spec.kv_heads)
+        self.fixed = (gains, operators.cache, spec.norm_eps, *heads, layer * spec.kv_heads, window)
         self.row_shape = (padded(spec.heads * spec.head_dim),)
 
     def construct(self, qkv: np.ndarray, step: Step, wanted_only: bool) -> np.ndarray:
@@ -85,7 +86,7 @@ class FusedOperators:
         self.free_rows = 2 * ROWS if self._narrow or weights == "int8" else ROWS
         self.workspace = Workspace(threads)
         self._frequencies = spec.rope.frequencies(spec.head_dim)
-        self._groups = -(-spec.head_dim // WIDTH)
+        self._groups = padded(spec.head_dim) // WIDTH
         # With an odd number of slots, one head's blocks spread over the sets of the CPU's caches.
         shape = (blocks, spec.layers * spec.kv_heads | 1, 2, self._groups, WIDTH * WIDTH)
         self.cache = self.workspace.arena.zeros(shape, stand_in(cache))
@@ -107,7 +108,10 @@ class FusedOperators:
         return Linear(matrix, role=parts[0].name.rpartition(".")[2])
 
     def attention(self, layer: int, q_norm: np.ndarray | None, k_norm: np.ndarray | None) -> Attention:
-        return Attention(self, layer, np.array([[], []] if q_norm is None else [q_norm, k_norm], np.float32))
+        gains = self.workspace.arena.zeros((2, 0 if q_norm is None else len(q_norm)), np.float32)
+        if q_norm is not None:
+            gains[0], gains[1] = q_norm, k_norm
+        return Attention(self, layer, gains)
 
     def prepare(self, batch: Batch) -> Step:
         numba.set_num_threads(min(self.workspace.threads, numba.config.NUMBA_NUM_THREADS))
@@ -115,10 +119,13 @@ class FusedOperators:
         tables = np.zeros((len(spans), max(len(span.blocks) for span in spans)), np.int64)
         for table, span in zip(tables, spans, strict=True):
             table[: len(span.blocks)] = span.blocks
+        rotations = self.workspace.scratch.rows("rotations", len(batch.tokens), (2, self._groups // 2 * WIDTH))
+        half = len(self._frequencies)
+        rotations[:, 0, :half], rotations[:, 1, :half] = self.spec.rope.rotations(batch.positions, self._frequencies)
         return Step(
             np.stack([batch.positions, np.repeat(np.arange(len(spans)), counts)], 1),
             tables,
-            np.stack(self.spec.rope.rotations(batch.positions, self._frequencies), 1),
+            rotations,
             tuple(self._room(tables.shape[1])),
             self._askers(np.arange(len(batch.tokens)), counts),
             self._askers(batch.wanted, [span.wanted for span in spans]),
@@ -139,8 +146,7 @@ class FusedOperators:
             return flat.reshape(threads, count, ROWS, WIDTH)
 
         return Room(
-            head=self.workspace.scratch.rows("head", threads, (self._groups * WIDTH,)),
-            staged=self.workspace.scratch.rows("staged", threads, (WIDTH,), self.cache.dtype),
+            staged=self.workspace.scratch.rows("staged", threads, (self._groups, 1, WIDTH), self.cache.dtype),
             queries=tiles("queries", self._groups, activations),
             scores=tiles("scores", blocks),
             weights=tiles("weights", blocks, activations),

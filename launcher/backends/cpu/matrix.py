@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from launcher.backends.cpu.kernels.linear import linear, pack, quantize
-from launcher.backends.cpu.kernels.tile import INT8_GROUP, INT8_RECORD, ROWS
+from launcher.backends.cpu.kernels.linear import Packed, Room, linear, pack, quantize
+from launcher.backends.cpu.kernels.tile import INT8_GROUP, ROWS
 from launcher.backends.cpu.kernels.vector import WIDTH
 from launcher.backends.cpu.memory import Arena, Scratch
 from launcher.checkpoint.weights import dtype_named
@@ -27,7 +27,26 @@ class Workspace:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self.arena, self.scratch = Arena(), Scratch()
-        self.sums = self.scratch.rows("sums", threads, (ROWS, WIDTH))
+        self._rooms: dict[tuple[int, str], tuple[np.ndarray, ...]] = {}
+
+    def spare_rows(self, width: int) -> np.ndarray:
+        return self.scratch.rows(("spare", width), self.threads, (width,))
+
+    def room(self, kind: tuple[int, str], rows: int) -> tuple[np.ndarray, ...]:
+        """What the linear kernel needs for at least this many rows of activations, of a width and a type."""
+        room = self._rooms.get(kind)
+        if room is None or len(room[1]) < rows:
+            (width, dtype), tiles = kind, 1 << (rows // ROWS).bit_length()
+            group = INT8_GROUP if dtype == "int8" else WIDTH
+            room = self._rooms[kind] = tuple(
+                Room(
+                    inputs=self.arena.zeros((tiles, width // group, ROWS, group), dtype),
+                    rescaling=self.arena.zeros((tiles * ROWS, 2), np.float32),
+                    row=self.spare_rows(width),
+                    sums=self.scratch.rows("sums", self.threads, (ROWS, WIDTH)),
+                )
+            )
+        return room
 
 
 class Matrix:
@@ -47,37 +66,33 @@ class Matrix:
         With `narrow`, activations are rounded to bfloat16 for the CPU's dot instruction.
         `norm` is a gain and an epsilon.
         """
-        self.workspace, self._gated = workspace, gated
+        self.workspace = workspace
         weights = _join(parts, gated)
         weights = _pad(weights, len(weights), padded(weights.shape[1]))
         self.outputs, inputs = len(weights) // (1 + gated), weights.shape[1]
 
-        self._affine = workspace.arena.zeros((2, len(weights)), np.float32)
-        self._affine[0] = 1
+        affine = workspace.arena.zeros((2, len(weights)), np.float32)
+        affine[0] = 1
         if biases:
-            self._affine[1] = _join([bias[:, None] for bias in biases], gated)[:, 0]
-        gain, self._eps = norm or (np.zeros(0), 0.0)
-        self._gain = workspace.arena.zeros((inputs,), np.float32)[: len(gain)]
-        self._gain[:] = gain
+            affine[1] = _join([bias[:, None] for bias in biases], gated)[:, 0]
+        values, eps = norm or (np.zeros(0), 0.0)
+        gain = workspace.arena.zeros((inputs,), np.float32)[: len(values)]
+        gain[:] = values
 
         if storage == "int8":
-            integers = np.empty(weights.shape, np.int8)
-            quantize(_read_only(weights.view(stand_in(weights.dtype))), integers, self._affine[0])
-            weights, self._records, self._record_type = integers, (inputs // INT8_GROUP, ROWS, INT8_RECORD), "int8"
+            source, weights = _read_only(weights.view(stand_in(weights.dtype))), np.empty(weights.shape, np.int8)
+            quantize(source, workspace.spare_rows(inputs), weights.reshape(len(weights), -1, INT8_GROUP), affine[0])
         else:
             weights = weights.astype(dtype_named(storage), copy=False)
-            self._records, self._record_type = (inputs // WIDTH, ROWS, WIDTH), "uint16" if narrow else "float32"
         words = _read_only(weights.view(np.int32))
         panels = workspace.arena.zeros((len(words) // WIDTH, words.shape[1], WIDTH), np.int32)
         pack(words, panels)
-        self._panels = panels.view(stand_in(weights.dtype))
-        self._role = (self._records, self._record_type)
+        self._packed = tuple(Packed(panels.view(stand_in(weights.dtype)), affine, gain, eps, gated))
+        self._activations = (inputs, "int8" if storage == "int8" else "uint16" if narrow else "float32")
 
     def apply(self, x: np.ndarray, out: np.ndarray, add: bool = False) -> np.ndarray:
         """Write or add the product to `out`. Both arrays are contiguous float32, with padded rows."""
-        workspace = self.workspace
-        inputs = workspace.scratch.rows(self._role, -(-len(x) // ROWS), self._records, self._record_type)
-        linear(x, self._gain, self._eps, inputs, self._panels, self._affine, self._gated, add, workspace.sums, out)
+        linear(x, self._packed, self.workspace.room(self._activations, len(x)), add, out)
         return out
 
 
@@ -95,7 +110,7 @@ def _join(parts: Sequence[np.ndarray], gated: bool) -> np.ndarray:
 
 def _pad(matrix: np.ndarray, rows: int, columns: int) -> np.ndarray:
     if matrix.shape == (rows, columns):
-        return np.require(matrix, requirements="CA")
+        return np.require(matrix, requirements=["C", "ALIGNED"])
     larger = np.zeros((rows, columns), matrix.dtype)
     larger[: len(matrix), : matrix.shape[1]] = matrix
     return larger

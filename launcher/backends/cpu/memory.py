@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 CACHE_LINE = 64
+SLACK = 128
+"""Zeros after each array, for the vector loads that start in its last elements."""
 CHUNK = 64 << 20
 
 
@@ -19,12 +21,13 @@ class Arena:
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        if size > len(self._free):
-            pages = mmap.mmap(-1, max(size, CHUNK), mmap.MAP_PRIVATE)
+        whole = size + -size % CACHE_LINE + SLACK
+        if whole > len(self._free):
+            pages = mmap.mmap(-1, max(whole, CHUNK), mmap.MAP_PRIVATE)
             with suppress(AttributeError, OSError):  # only Linux has them, and only if it was built with them
                 pages.madvise(mmap.MADV_HUGEPAGE)
             self._free = np.frombuffer(pages, np.uint8)
-        taken, self._free = self._free[:size], self._free[size + -size % CACHE_LINE :]
+        taken, self._free = self._free[:size], self._free[whole:]
         return taken.view(dtype).reshape(shape)
 
 

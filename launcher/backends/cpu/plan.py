@@ -42,7 +42,7 @@ class Plan:
         storage = "int8" if cpu.quantization == "int8" else stored if kept else arithmetic
 
         context = min(spec.context_length, config.model.settings.seq_length or spec.context_length)
-        head = spec.head_dim + -spec.head_dim % BLOCK
+        head = spec.head_dim + -spec.head_dim % (2 * BLOCK)
         block_bytes = 2 * (spec.layers * spec.kv_heads | 1) * head * BLOCK * dtype_named(arithmetic).itemsize
         blocks = _cache_blocks(config, _weight_bytes(spec, storage), block_bytes, context)
         if blocks * BLOCK < context:

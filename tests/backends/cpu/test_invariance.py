@@ -11,7 +11,7 @@ from tests.engine.toy import run
 from tests.models import write_model
 
 ALONE = {"max_batch_size": 1, "prefix_caching": False, "speculation": False, "threads": 1}
-BLOCK_GB = 20480e-9  # one block of the tiny model's cache in bfloat16
+BLOCK_GB = 40960e-9  # one block of the tiny model's cache in bfloat16
 
 # Few distinct tokens and a common start, so that prefixes are shared and guesses are made.
 prompts = st.builds(

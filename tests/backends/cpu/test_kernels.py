@@ -61,9 +61,11 @@ def test_linear(storage, narrow, tolerance, rows, inputs, outputs, threads, endi
 
 
 def test_int8_products_are_exact_at_the_ends_of_the_range():
-    weights, x = (np.random.default_rng(seed).choice([-127, 127, 127, 3], (64, 128)) for seed in (0, 1))
+    """A group with one value in it is rotated to 64 values of the largest size."""
+    signs = np.random.default_rng(0).choice([-1, 1], (2, 64, 2))
+    weights, x = (np.hstack([np.diag(own[:, 0]), np.diag(own[:, 1])]) for own in signs)
     matrix = Matrix([weights.astype(ml_dtypes.bfloat16)], "int8", Workspace(2))
-    assert (matrix.apply(pad(x), np.zeros((64, 64), np.float32)) == x @ weights.T).all()
+    np.testing.assert_allclose(matrix.apply(pad(x), np.zeros((64, 64), np.float32)), x @ weights.T, atol=1e-6)
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +88,10 @@ def test_attention(tiny_spec, cache, tolerance, length, size, sharers, window):
     operators = FusedOperators(spec, 8, cache, dtype_named(cache), threads=2)
     step = operators.prepare(Batch([Span([0] * length, 0, [5, 2, 7, 0, 3], wanted=0)]))
 
-    out = operators.attention(1, *gains)(pad(heads.reshape(length, -1)), step, False)
+    qkv = operators.workspace.arena.zeros((length, heads[0].size), np.float32)
+    qkv[:] = heads.reshape(length, -1)
+
+    out = operators.attention(1, *gains)(qkv, step, False)
 
     def rotated(x, gain):
         first, second = np.split(rms_norm(x, gain, spec.norm_eps), 2, -1)

@@ -34,6 +34,6 @@ def test_a_model_that_does_not_fit_is_refused_before_it_loads(tiny_model, monkey
 def test_the_context_is_the_least_of_the_model_the_setting_and_the_cache(tiny_model):
     assert make(tiny_model, {}).limits.context_length == 512
     assert make(tiny_model, {"model.model_config.seq_length": 100}).limits.context_length == 100
-    assert make(tiny_model, {"cpu.kv_cache_gb": 50e-6}).limits.context_length == 64
+    assert make(tiny_model, {"cpu.kv_cache_gb": 100e-6}).limits.context_length == 64
     with pytest.raises(InputError, match=r"cpu\.kv_cache_gb: too small"):
         make(tiny_model, {"cpu.kv_cache_gb": 1e-6})

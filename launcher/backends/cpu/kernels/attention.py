@@ -2,20 +2,25 @@
 
 The cache is [block][slot][keys or values][group] squares of 32 tokens by 32 dimensions, with a slot for each head of
 each layer. A square is a panel: its columns are tokens in the keys, and dimensions in the values.
+
+Rope pairs each dimension in the first half of a head with one in the second, so the groups alternate between the
+halves. A half that ends within a group is padded with zeros. Loading it reads on past its end, so every row of the
+arrays that hold heads or halves is followed by at least a vector's width of memory.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import prange
 
 from launcher.backends.cpu.kernels.compiler import kernel, routine
-from launcher.backends.cpu.kernels.linear import FEW_ROWS, LOG2_E, Array, inverse_rms, share
+from launcher.backends.cpu.kernels.linear import FEW_ROWS, LOG2_E, Array, share
 from launcher.backends.cpu.kernels.tile import STEP_BYTES, tile
 from launcher.backends.cpu.kernels.vector import (
     WIDTH,
     address,
+    between,
     exp2,
     largest,
     load,
@@ -38,11 +43,12 @@ class Layer(NamedTuple):
     tables: Array
     """Each span's blocks."""
     rotations: Array
-    """Each token's cosines and sines."""
+    """Each token's cosines and sines, padded to whole groups."""
     gains: Array
     """The RMS norms of the queries and of the keys: two rows, which are empty if there are none."""
     cache: Array
     eps: float
+    head_dim: int
     heads: int
     kv_heads: int
     first_slot: int
@@ -52,10 +58,8 @@ class Layer(NamedTuple):
 class Room(NamedTuple):
     """Scratch arrays, each with a part for every thread."""
 
-    head: Array
-    """One head in float32, padded to whole groups."""
     staged: Array
-    """The same in the cache's type."""
+    """One head's groups, in the cache's type."""
     queries: Array
     scores: Array
     weights: Array
@@ -83,40 +87,54 @@ def attention(layer: tuple, room: tuple, askers: Array, tiles: Array, out: Array
 
 @routine
 def _remember(layer: Layer, room: Room, thread: int, threads: int) -> None:
-    head, staged = room.head[thread], room.staged[thread]
-    paired = 4 // staged.itemsize - 1  # 1 where a word holds two inputs
-    first, last = share(len(layer.qkv), thread, threads)
-    for token in range(first, last):
-        position = layer.places[token, POSITION]
-        block, row = layer.tables[layer.places[token, SPAN], position // WIDTH], position % WIDTH
-        for number in range(2 * layer.kv_heads):
-            kind = number // layer.kv_heads
-            _read_head(layer, token, layer.heads + number, head)
-            for group, square in enumerate(layer.cache[block, layer.first_slot + number % layer.kv_heads, kind]):
-                store(staged, 0, load(head, group * WIDTH))
-                for dimension in range(WIDTH):
-                    k, column = (dimension, row) if kind == KEYS else (row, dimension)
-                    square[np.uintp((k & ~paired) * WIDTH + (column << paired) + (k & paired))] = staged[dimension]
+    """Head by head, so that consecutive tokens find their block in the CPU's cache."""
+    staged, tokens = room.staged[thread], len(layer.qkv)
+    first, last = share(layer.kv_heads * tokens, thread, threads)
+    for task in range(first, last):
+        kv_head, token = divmod(task, tokens)
+        span, position = layer.places[token, SPAN], layer.places[token, POSITION]
+        keys, values = layer.cache[layer.tables[span, position // WIDTH], layer.first_slot + kv_head]
+        row, per_word = position % WIDTH, 4 // staged.itemsize
+
+        _read_head(layer, token, layer.heads + kv_head, 1.0, staged, 0)
+        for group in range(len(staged)):
+            _scatter(staged[group, 0].view(np.int32), keys[group].view(np.int32)[row:], WIDTH)
+        _read_head(layer, token, layer.heads + layer.kv_heads + kv_head, 1.0, staged, 0)
+        for group in range(len(staged)):
+            _scatter(staged[group, 0], values[group, (row & -per_word) * WIDTH + (row & (per_word - 1)) :], per_word)
 
 
 @routine
-def _read_head(layer: Layer, token: int, number: int, head: Array) -> None:
-    """Copy out one head of a token. Queries and keys are normed and rotated."""
-    half = layer.rotations.shape[2]
-    source = layer.qkv[token, number * 2 * half :]
-    for index in range(2 * half):
-        head[index] = source[index]
-    if number >= layer.heads + layer.kv_heads:
-        return
-    gain = layer.gains[0 if number < layer.heads else 1]
-    if len(gain):
-        factor = inverse_rms(head, len(gain), layer.eps)
-        for index in range(len(gain)):
-            head[index] *= factor * gain[index]
-    cos, sin, upper = layer.rotations[token, 0], layer.rotations[token, 1], head[half:]
-    for index in range(half):
-        x, y = head[index], upper[index]
-        head[index], upper[index] = x * cos[index] - y * sin[index], y * cos[index] + x * sin[index]
+def _scatter(source: Array, target: Array, stride: int) -> None:
+    for index in range(len(source)):
+        target[np.uintp(index * stride)] = source[index]
+
+
+@routine
+def _halves(head: Array, half: int, start: int) -> tuple[Any, Any]:
+    return between(load(head, start), 0, half - start, 0), between(load(head, half + start), 0, half - start, 0)
+
+
+@routine
+def _read_head(layer: Layer, token: int, number: int, factor: float, groups: Array, row: int) -> None:
+    """Write one head of a token, times `factor`, to a row of `groups`. Queries and keys are normed and rotated."""
+    head, half = layer.qkv[token, number * layer.head_dim :], layer.head_dim // 2
+    gain, is_rotated = layer.gains[0 if number < layer.heads else 1], number < layer.heads + layer.kv_heads
+    if is_rotated and len(gain):
+        squares = splat(0)
+        for start in range(0, half, WIDTH):
+            x, y = _halves(head, half, start)
+            squares = squares + x * x + y * y
+        factor /= math.sqrt(total(squares) / layer.head_dim + layer.eps)
+    for start in range(0, half, WIDTH):
+        x, y = _halves(head, half, start)
+        if is_rotated:
+            if len(gain):
+                x, y = x * load(gain, start), y * load(gain, half + start)
+            cos, sin = load(layer.rotations[token, 0], start), load(layer.rotations[token, 1], start)
+            x, y = x * cos - y * sin, y * cos + x * sin
+        store(groups[start // WIDTH * 2, row], 0, x * factor)
+        store(groups[start // WIDTH * 2 + 1, row], 0, y * factor)
 
 
 @routine
@@ -133,16 +151,14 @@ def _take_turns(layer: Layer, room: Room, thread: int, askers: Array, tiles: Arr
 def _attend(
     layer: Layer, room: Room, thread: int, askers: Array, kv_head: int, first_row: int, rows: int, out: Array
 ) -> None:
-    head, queries, mixed = room.head[thread], room.queries[thread], room.mixed[thread]
+    queries, mixed = room.queries[thread], room.mixed[thread]
     scores, weights, totals = room.scores[thread], room.weights[thread], room.totals[thread]
-    sharers, size = layer.heads // layer.kv_heads, 2 * layer.rotations.shape[2]
+    sharers, size = layer.heads // layer.kv_heads, layer.head_dim
     cache, slot = layer.cache, layer.first_slot + kv_head
 
     for row in range(rows):
         asker, sharer = divmod(first_row + row, sharers)
-        _read_head(layer, askers[asker], kv_head * sharers + sharer, head)
-        for group in range(len(queries)):
-            store(queries[group, row], 0, load(head, group * WIDTH) * (LOG2_E / math.sqrt(size)))
+        _read_head(layer, askers[asker], kv_head * sharers + sharer, LOG2_E / math.sqrt(size), queries, row)
 
     earliest, latest = (
         layer.places[askers[first_row // sharers]],
@@ -166,23 +182,25 @@ def _attend(
 
     for row in range(rows):
         asker, sharer = divmod(first_row + row, sharers)
+        head = out[asker, (kv_head * sharers + sharer) * size :]
         for group in range(len(mixed)):
-            store(head, group * WIDTH, load(mixed[group, row], 0) * (1 / totals[row]))
-        target = out[asker, (kv_head * sharers + sharer) * size :]
-        for index in range(size):
-            target[index] = head[index]
+            start, result = group // 2 * WIDTH, mixed[group, row]
+            target, count = head[group % 2 * size // 2 + start :], size // 2 - start
+            store(target if count >= WIDTH else result, 0, load(result, 0) * (1 / totals[row]))
+            for index in range(count if count < WIDTH else 0):  # a whole vector would reach into another thread's head
+                target[index] = result[index]
 
 
 @routine
 def _softmax(scores: Array, row: int, start: int, end: int, weights: Array) -> np.float32:
     """Unnormalized weights and their total. Those outside start:end are exactly 0, and so change no sum."""
-    for index in range(start):
-        scores[index // WIDTH, row, index % WIDTH] = -np.inf
-    for index in range(end, len(scores) * WIDTH):
-        scores[index // WIDTH, row, index % WIDTH] = -np.inf
     peaks, sums = splat(-np.inf), splat(0)
     for block in range(len(scores)):
-        peaks = maximum(peaks, load(scores[block, row], 0))
+        seen = load(scores[block, row], 0)
+        if block * WIDTH < start or (block + 1) * WIDTH > end:
+            seen = between(seen, start - block * WIDTH, end - block * WIDTH, -np.inf)
+            store(scores[block, row], 0, seen)
+        peaks = maximum(peaks, seen)
     peak = largest(peaks)
     for block in range(len(scores)):
         weight = exp2(load(scores[block, row], 0) - peak)

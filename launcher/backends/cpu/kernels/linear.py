@@ -1,11 +1,10 @@
 """Matrix products, with RMS norm before them and bias, gate or residual after."""
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from numba import prange, types
-from numba.extending import overload
+from numba import prange
 
 from launcher.backends.cpu.kernels.compiler import kernel, routine
 from launcher.backends.cpu.kernels.instructions import CPU
@@ -15,6 +14,7 @@ from launcher.backends.cpu.kernels.vector import (
     absolute,
     address,
     exp2,
+    hadamard,
     largest,
     load,
     maximum,
@@ -32,32 +32,42 @@ FEW_ROWS = 8
 READ_AHEAD = 4096
 
 
-@kernel
-def linear(
-    x: Array,
-    gain: Array,
-    eps: float,
-    inputs: Array,
-    panels: Array,
-    affine: Array,
-    gated: bool,
-    add: bool,
-    sums: Array,
-    out: Array,
-) -> None:
-    """Write or `add` to `out` the product of x, normed unless `gain` is empty, and a packed matrix.
+class Packed(NamedTuple):
+    panels: Array
+    affine: Array
+    """A row of the columns' scales, and one of their biases."""
+    gain: Array
+    """Of the RMS norm before the product. It is empty if there is none, and else followed by zeros up to x's width."""
+    eps: float
+    gated: bool
+    """Whether the panels alternate between gate and up."""
 
-    `affine` is each column's scale and bias. With `gated`, panels alternate between gate and up.
-    `inputs` is room for x as tiles, and `sums` holds one tile of results for each thread.
+
+class Room(NamedTuple):
+    inputs: Array
+    """The activations, as tiles."""
+    rescaling: Array
+    """For each row, what to subtract from its sums and what to multiply them by."""
+    row: Array
+    """For each thread, one row of activations on its way to `inputs`."""
+    sums: Array
+    """For each thread, one tile of results."""
+
+
+@kernel
+def linear(x: Array, matrix: tuple, room: tuple, add: bool, out: Array) -> None:
+    """Write or `add` to `out` the product of x and a matrix.
+
+    `matrix` and `room` are the fields of a Packed and a Room, as plain tuples since Numba takes those in faster.
     """
-    threads = len(sums)
+    threads = len(room[-1])
     if len(x) <= FEW_ROWS:
-        _stage(x, gain, eps, inputs, np.intp(0), np.intp(1))
+        _stage(x, Packed(*matrix), Room(*room), np.intp(0), np.intp(1))
     else:
         for thread in prange(threads):
-            _stage(x, gain, eps, inputs, np.intp(thread), threads)
+            _stage(x, Packed(*matrix), Room(*room), np.intp(thread), threads)
     for thread in prange(threads):
-        _multiply(inputs, panels, affine, gated, add, sums[thread], out, np.intp(thread), threads)
+        _multiply(Packed(*matrix), Room(*room), add, out, np.intp(thread), threads)
 
 
 @routine
@@ -74,54 +84,51 @@ def inverse_rms(padded: Array, size: int, eps: float) -> np.float32:
 
 
 @routine
-def _stage(x: Array, gain: Array, eps: float, inputs: Array, thread: int, threads: int) -> None:
+def _stage(x: Array, matrix: Packed, room: Room, thread: int, threads: int) -> None:
+    gain, spare = matrix.gain, room.row[thread]
     first, last = share(len(x), thread, threads)
     for row in range(first, last):
-        factor = inverse_rms(x[row], len(gain), eps) if len(gain) else np.float32(1)
-        for group in range(inputs.shape[1]):
-            _write_record(inputs[row // ROWS, group, row % ROWS], x[row], group, gain, factor)
+        values, records = x[row], room.inputs[row // ROWS, :, row % ROWS]
+        if len(gain):
+            factor = inverse_rms(values, len(gain), matrix.eps)
+            for start in range(0, len(values), WIDTH):
+                store(spare, start, load(values, start) * factor * load(gain, start))
+            values = spare
+        if records.itemsize == 1:
+            scale, level = _quantize_row(values, spare, records, 0)
+            room.rescaling[row, 0], room.rescaling[row, 1] = INT8_OFFSET * level, scale
+        else:
+            for group in range(len(records)):
+                store(records[group], 0, load(values, group * WIDTH))
+            room.rescaling[row, 0], room.rescaling[row, 1] = 0, 1
 
 
 @routine
-def _normed(values: Array, start: int, gain: Array, factor: float) -> Any:
-    """Past the end of `gain`, which is followed by zeros, values are padding and zero as well."""
-    return load(values, start) * factor * load(gain, start) if len(gain) else load(values, start)
+def _quantize_row(values: Array, spare: Array, groups: Array, offset: int) -> tuple[np.float32, np.float32]:
+    """Round to int8 under one scale, and return the scale and the total of the integers.
 
-
-def _write_record(record: Array, values: Array, group: int, gain: Array, factor: float) -> None:
-    store(record, 0, _normed(values, group * WIDTH, gain, factor))
-
-
-def _write_int8_record(record: Array, values: Array, group: int, gain: Array, factor: float) -> None:
-    low = _normed(values, group * INT8_GROUP, gain, factor)
-    high = _normed(values, group * INT8_GROUP + WIDTH, gain, factor)
-    scale = (largest(maximum(absolute(low), absolute(high))) + np.float32(1e-30)) / np.float32(127)
-    low, high = rounded(low * (1 / scale)), rounded(high * (1 / scale))
-    store(record, 0, low)
-    store(record, WIDTH, high)
-    record[INT8_GROUP:].view(np.float32)[0] = scale
-    record[INT8_GROUP:].view(np.int32)[1] = -INT8_OFFSET * np.int32(total(low + high))
-
-
-@overload(_write_record, strict=False, jit_options={"_nrt": False, "error_model": "numpy"})
-def _choose_record(record: Any, values: Any, group: Any, gain: Any, factor: Any) -> Any:
-    return _write_int8_record if record.dtype == types.int8 else _write_record
+    One large value would cost all the others their precision, so each group is first rotated to spread it over 64.
+    Weights and activations get the same rotation, which leaves their products as they were.
+    """
+    peak, level = splat(1e-30), splat(0)
+    for start in range(0, len(values), INT8_GROUP):
+        low, high = hadamard(load(values, start)), hadamard(load(values, start + WIDTH))
+        store(spare, start, low + high)
+        store(spare, start + WIDTH, low - high)
+        peak = maximum(peak, absolute(low) + absolute(high))
+    step = largest(peak) / np.float32(127)
+    for start in range(0, len(values), WIDTH):
+        integers = rounded(load(spare, start) * (1 / step))
+        store(groups[start // INT8_GROUP], start % INT8_GROUP, integers + offset)
+        level = level + integers
+    return step / np.float32(math.sqrt(INT8_GROUP)), total(level)
 
 
 @routine
-def _multiply(
-    inputs: Array,
-    panels: Array,
-    affine: Array,
-    gated: bool,
-    add: bool,
-    sums: Array,
-    out: Array,
-    thread: int,
-    threads: int,
-) -> None:
+def _multiply(matrix: Packed, room: Room, add: bool, out: Array, thread: int, threads: int) -> None:
     """Each panel is read from memory once and stays in cache for all the rows, which meanwhile fetch the next."""
-    rows, parts, panel_bytes = len(out), 1 + gated, panels.strides[0]
+    panels, affine, sums = matrix.panels, matrix.affine, room.sums[thread]
+    rows, parts, panel_bytes = len(out), 1 + matrix.gated, panels.strides[0]
     tiles = (rows + ROWS - 1) // ROWS
     first, last = share(len(panels) // parts, thread, threads)
     for panel in range(first * parts, last * parts):
@@ -130,11 +137,11 @@ def _multiply(
             count = min(ROWS, rows - number * ROWS)
             ahead = READ_AHEAD if tiles == 1 else panel_bytes + number * panel_bytes // tiles
             pace = (STEP_BYTES + tiles - 1) // tiles
-            tile(inputs[number], panels[panel], sums, count, False, address(panels[panel]) + ahead, pace)
+            tile(room.inputs[number], panels[panel], sums, count, False, address(panels[panel]) + ahead, pace)
             scale, bias = load(affine[0], panel * WIDTH), load(affine[1], panel * WIDTH)
             for row in range(count):
-                target = out[number * ROWS + row]
-                result = load(sums[row], 0) * scale + bias
+                target, rescaling = out[number * ROWS + row], room.rescaling[number * ROWS + row]
+                result = (load(sums[row], 0) - rescaling[0]) * rescaling[1] * scale + bias
                 if add:
                     result = result + load(target, column)
                 elif panel % parts:
@@ -153,18 +160,9 @@ def pack(words: Array, panels: Array) -> None:
 
 
 @kernel
-def quantize(matrix: Array, integers: Array, scales: Array) -> None:
-    """Round each row to int8, under a scale of its own."""
-    for row in prange(len(matrix)):
-        scales[row] = _quantize_row(matrix[row], integers[row])
-
-
-@routine
-def _quantize_row(values: Array, integers: Array) -> np.float32:
-    peak = splat(1e-30)
-    for start in range(0, len(values), WIDTH):
-        peak = maximum(peak, absolute(load(values, start)))
-    scale = largest(peak) / np.float32(127)
-    for start in range(0, len(values), WIDTH):
-        store(integers, start, rounded(load(values, start) * (1 / scale)) + INT8_OFFSET)
-    return scale
+def quantize(matrix: Array, spare: Array, integers: Array, scales: Array) -> None:
+    """Round a matrix to [row][group] int8 values, with a scale for each row. `spare` has a row for each thread."""
+    for thread in prange(len(spare)):
+        first, last = share(len(matrix), np.intp(thread), len(spare))
+        for row in range(first, last):
+            scales[row], _ = _quantize_row(matrix[row], spare[thread], integers[row], np.intp(INT8_OFFSET))

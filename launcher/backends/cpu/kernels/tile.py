@@ -2,7 +2,7 @@
 
 Matrices, keys and values are all stored as panels: [step][column] words, so that a step is 128 consecutive bytes.
 Activations are stored as [group][row] records, so that all of a tile's rows are at fixed offsets. A record holds 32
-floats, or 64 int8 values followed by their float32 scale and the int32 at which their sums start.
+floats or 64 int8 values.
 """
 
 from typing import Any
@@ -31,12 +31,11 @@ from launcher.backends.cpu.kernels.vector import WIDTH, data_of
 ROWS = CPU.rows
 STEP_BYTES = 4 * WIDTH
 INT8_GROUP = 64
-INT8_RECORD = INT8_GROUP + 8
 
 
 @intrinsic
 def tile(_: Any, inputs: Any, panel: Any, sums: Any, rows: Any, resume: Any, ahead: Any, pace: Any) -> Any:
-    """Set sums[:rows] to inputs times panel, or with `resume` go on adding to them.
+    """Set sums[:rows] to inputs times panel, or with `resume`, which is for floats, go on adding to them.
 
     Each step also prefetches `pace` bytes from the address `ahead` on, so that memory works while we compute.
     """
@@ -70,42 +69,43 @@ def define_tile(module: ir.Module, cpu: Cpu, weights: str, inputs: str) -> ir.Fu
     return function
 
 
+def _load_here(b: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
+    """A volatile load. LLVM would hoist and merge plain ones until the sums no longer fit in registers."""
+    load = b.load(pointer, align=4)
+    load.descr = lambda text: text.append(f"load volatile {load.type}, ptr {pointer.get_reference()}, align 4\n")
+    return load
+
+
 class _Tile:
     def __init__(self, b: ir.IRBuilder, cpu: Cpu, weights: str, inputs: str, rows: int) -> None:
         self.b, self.cpu, self.weights, self.rows = b, cpu, weights, rows
         self.inputs, self.panel, self.out, self.groups, _, self.resume, self.ahead, self.pace = b.function.args
         self.quantized = weights == "int8"
-        self.multiply = {"float32": multiply_add, "uint16": cpu.bfloat16, "int8": cpu.int8}[inputs]
+        self.multiply: Any = {"float32": multiply_add, "uint16": cpu.bfloat16, "int8": cpu.int8}[inputs]
         self.widened = inputs == "float32" and weights != "float32"
         self.steps = 32 if weights == "float32" else 16
-        self.record = {"float32": 32, "uint16": 16, "int8": INT8_RECORD // 4}[inputs]  # in words
+        self.record = 32 if inputs == "float32" else 16  # in words
         self.columns = range(0, WIDTH, cpu.lanes)
         self.floats = ir.VectorType(F32, cpu.lanes)
         register = ir.VectorType(I32, cpu.lanes) if self.quantized else self.floats
         self.sums = {(row, column): cgutils.alloca_once(b, register) for row in range(rows) for column in self.columns}
+        # The shorter side of the tile stays in the spare registers while the longer one streams through.
+        self.order = sorted(self.sums, key=lambda place: place[rows < len(self.columns)])
 
     def emit(self) -> None:
         b = self.b
         for (row, column), register in self.sums.items():
-            out = self._out(row, column)
-            start = b.select(self.resume, b.load(out, align=4), ir.Constant(self.floats, None))
-            b.store(start, out if self.quantized else register, align=4)
-        with cgutils.for_range(b, self.groups) as group:
-            records = b.gep(self.inputs, [b.mul(group.index, I64(self.cpu.rows * self.record))])
-            if self.quantized:
-                for (row, _), register in self.sums.items():
-                    b.store(self._word(records, row, INT8_GROUP // 4 + 1), register)
-            with cgutils.for_range(b, I64(self.steps)) as step:
-                inputs = b.gep(records, [b.mul(step.index, I64(1 + self.widened))])
-                self._step(inputs, b.add(b.mul(group.index, I64(self.steps)), step.index))
-            if self.quantized:  # a group's integer sums are exact, and join the float sums under the group's scale
-                for (row, column), register in self.sums.items():
-                    out, scale = self._out(row, column), self._word(records, row, INT8_GROUP // 4)
-                    exact = b.sitofp(b.load(register), self.floats)
-                    b.store(multiply_add(b, b.load(out, align=4), exact, scale), out, align=4)
-        if not self.quantized:
-            for (row, column), register in self.sums.items():
-                b.store(b.load(register), self._out(row, column), align=4)
+            zeros = ir.Constant(register.allocated_type, None)
+            b.store(
+                zeros if self.quantized else b.select(self.resume, b.load(self._out(row, column), align=4), zeros),
+                register,
+            )
+        with cgutils.for_range(b, self.groups) as group, cgutils.for_range(b, I64(self.steps)) as step:
+            word = b.add(b.mul(group.index, I64(self.cpu.rows * self.record)), b.mul(step.index, I64(1 + self.widened)))
+            self._step(b.gep(self.inputs, [word]), b.add(b.mul(group.index, I64(self.steps)), step.index))
+        for (row, column), register in self.sums.items():
+            sums = b.load(register)
+            b.store(b.sitofp(sums, self.floats) if self.quantized else sums, self._out(row, column), align=4)
 
     def _step(self, inputs: ir.Value, number: ir.Value) -> None:
         b = self.b
@@ -114,12 +114,16 @@ class _Tile:
             call(b, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
         weights = b.gep(self.panel, [b.mul(number, I64(WIDTH))])
         for half in range(1 + self.widened):
-            for column in self.columns:
-                words = b.load(self._vector_at(weights, column, I32), align=4)
-                operand = self._widen(words, half) if self.widened else words
-                for row in range(self.rows):
-                    register = self.sums[row, column]
-                    b.store(self.multiply(b, b.load(register), operand, self._word(inputs, row, half)), register)
+            operands: dict[int, ir.Value] = {}
+            words: dict[int, ir.Value] = {}
+            for row, column in self.order:
+                if column not in operands:
+                    loaded = _load_here(b, self._vector_at(weights, column, I32))
+                    operands[column] = self._widen(loaded, half) if self.widened else loaded
+                if row not in words:
+                    words[row] = self._word(inputs, row, half)
+                register = self.sums[row, column]
+                b.store(self.multiply(b, b.load(register), operands[column], words[row]), register)
 
     def _widen(self, words: ir.Value, half: int) -> ir.Value:
         """The first or the second 16-bit float of each word."""
@@ -130,7 +134,7 @@ class _Tile:
         return b.fpext(recast(b, bits, ir.HalfType()), self.floats)
 
     def _word(self, records: ir.Value, row: int, offset: int) -> ir.Value:
-        word = self.b.load(self.b.gep(records, [I64(row * self.record + offset)]))
+        word = _load_here(self.b, self.b.gep(records, [I64(row * self.record + offset)]))
         return broadcast(self.b, word, self.cpu.lanes)
 
     def _out(self, row: int, column: int) -> ir.Value:

@@ -62,6 +62,18 @@ def store(_: Any, array: Any, start: Any, values: Any) -> Any:
     return types.void(array, types.intp, vector), emit
 
 
+@intrinsic
+def between(_: Any, values: Any, start: Any, end: Any, filler: Any) -> Any:
+    """The values in lanes start:end, and `filler` in the others."""
+
+    def emit(context: Any, b: ir.IRBuilder, _: Any, arguments: Any) -> ir.Value:
+        lanes = ir.Constant(WORDS, list(range(WIDTH)))
+        low, high, other = (broadcast(b, scalar, WIDTH) for scalar in arguments[1:])
+        return b.select(b.and_(b.icmp_signed(">=", lanes, low), b.icmp_signed("<", lanes, high)), arguments[0], other)
+
+    return vector(vector, types.int32, types.int32, types.float32), emit
+
+
 def _narrow(b: ir.IRBuilder, x: ir.Value, dtype: Any) -> ir.Value:
     if dtype == types.int8:
         return b.trunc(b.fptosi(_rounded(b, x), WORDS), ir.VectorType(I8, WIDTH))
@@ -107,6 +119,15 @@ def _exp2(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return b.fmul(series, b.bitcast(b.shl(exponent, like(exponent, 23)), FLOATS))
 
 
+def _hadamard(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """The Walsh-Hadamard transform of the lanes, not normalized."""
+    for bit in (1, 2, 4, 8, 16):
+        partners = b.shuffle_vector(x, x, ir.Constant(WORDS, [lane ^ bit for lane in range(WIDTH)]))
+        signs = ir.Constant(FLOATS, [-1.0 if lane & bit else 1.0 for lane in range(WIDTH)])
+        x = call(b, f"llvm.fmuladd.v{WIDTH}f32", FLOATS, x, signs, partners)
+    return x
+
+
 def _fold(b: ir.IRBuilder, x: ir.Value, combine: Callable[..., ir.Value]) -> ir.Value:
     while (half := x.type.count // 2) > 0:
         x = combine(b, _part(b, x, 0, half), _part(b, x, half, half))
@@ -131,6 +152,7 @@ def _operation(result: Any, build: Callable[..., ir.Value]) -> Any:
 splat = _operation(vector, lambda b, x: x)
 rounded = _operation(vector, _rounded)
 exp2 = _operation(vector, _exp2)
+hadamard = _operation(vector, _hadamard)
 absolute = _operation(vector, lambda b, x: call(b, f"llvm.fabs.v{WIDTH}f32", FLOATS, x))
 maximum = _operation(vector, _larger)
 total = _operation(types.float32, lambda b, x: _fold(b, x, ir.IRBuilder.fadd))
