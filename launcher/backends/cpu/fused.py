@@ -1,4 +1,7 @@
-"""The operator set of Numba kernels. Activations pass between its Cells as NumPy arrays, in memory that is reused."""
+"""The operator set of Numba kernels. Activations pass between its Cells as NumPy arrays, in memory that is reused.
+
+The busiest Cells are called without MindSpore's hooks and mode checks, which cost a small model dearly.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,6 +9,7 @@ from typing import NamedTuple
 import numba
 import numpy as np
 from mindspore import nn
+from numpy.typing import DTypeLike
 
 from launcher.backends.cpu.decoder import Projection
 from launcher.backends.cpu.kernels.attention import Room, attention
@@ -61,6 +65,8 @@ class Linear(nn.Cell):
             return matrix.apply(x, residual, add=True)
         return matrix.apply(x, matrix.workspace.scratch.rows(self.role, len(x), (matrix.outputs,)))
 
+    __call__ = construct
+
 
 class Attention(nn.Cell):
     def __init__(self, operators: "FusedOperators", layer: int, gains: np.ndarray) -> None:
@@ -76,6 +82,8 @@ class Attention(nn.Cell):
         out = self.scratch.rows("attention", len(askers.tokens), self.row_shape)
         attention((qkv, step.places, step.tables, step.rotations, *self.fixed), step.room, *askers, out)
         return out
+
+    __call__ = construct
 
 
 class FusedOperators:
@@ -141,12 +149,12 @@ class FusedOperators:
     def _room(self, blocks: int) -> Room:
         threads, activations = self.workspace.threads, np.uint16 if self._narrow else np.float32
 
-        def tiles(role: str, count: int, dtype: type = np.float32) -> np.ndarray:
+        def tiles(role: str, count: int, dtype: DTypeLike = np.float32) -> np.ndarray:
             flat = self.workspace.scratch.rows(role, threads * count, (ROWS, WIDTH), dtype)
             return flat.reshape(threads, count, ROWS, WIDTH)
 
         return Room(
-            staged=self.workspace.scratch.rows("staged", threads, (self._groups, 1, WIDTH), self.cache.dtype),
+            staged=tiles("staged", self._groups, self.cache.dtype),
             queries=tiles("queries", self._groups, activations),
             scores=tiles("scores", blocks),
             weights=tiles("weights", blocks, activations),

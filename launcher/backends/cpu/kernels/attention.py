@@ -25,6 +25,7 @@ from launcher.backends.cpu.kernels.vector import (
     largest,
     load,
     maximum,
+    prefetch,
     splat,
     store,
     take_ticket,
@@ -87,11 +88,12 @@ def attention(layer: tuple, room: tuple, askers: Array, tiles: Array, out: Array
 
 @routine
 def _remember(layer: Layer, room: Room, thread: int, threads: int) -> None:
-    """Head by head, so that consecutive tokens find their block in the CPU's cache."""
     staged, tokens = room.staged[thread], len(layer.qkv)
     first, last = share(layer.kv_heads * tokens, thread, threads)
     for task in range(first, last):
-        kv_head, token = divmod(task, tokens)
+        token, kv_head = divmod(task, layer.kv_heads)
+        for number in (layer.heads + kv_head, layer.heads + layer.kv_heads + kv_head):
+            prefetch(layer.qkv[token], layer.qkv.shape[1] + number * layer.head_dim, layer.head_dim)  # the next token's
         span, position = layer.places[token, SPAN], layer.places[token, POSITION]
         keys, values = layer.cache[layer.tables[span, position // WIDTH], layer.first_slot + kv_head]
         row, per_word = position % WIDTH, 4 // staged.itemsize
@@ -140,11 +142,27 @@ def _read_head(layer: Layer, token: int, number: int, factor: float, groups: Arr
 @routine
 def _take_turns(layer: Layer, room: Room, thread: int, askers: Array, tiles: Array, ticket: Array, out: Array) -> None:
     """Head by head, so that the tiles of a long prompt, or of prompts that share a prefix, find its keys in cache."""
-    task = take_ticket(ticket)
-    while task < layer.kv_heads * len(tiles):
+    task = upcoming = take_ticket(ticket)
+    tasks = layer.kv_heads * len(tiles)
+    while task < tasks:
+        # With tasks to spare, the next is claimed now so that its rows can arrive while this one is worked on.
+        is_early = task + 2 * len(room.queries) < tasks
+        if is_early:
+            upcoming = take_ticket(ticket)
+            _prefetch_rows(layer, askers, min(upcoming, tasks - 1), tiles, out)
         first_row, rows = tiles[task % len(tiles), 0], tiles[task % len(tiles), 1]
         _attend(layer, room, thread, askers, task // len(tiles), first_row, rows, out)
-        task = take_ticket(ticket)
+        task = upcoming if is_early else take_ticket(ticket)
+
+
+@routine
+def _prefetch_rows(layer: Layer, askers: Array, task: int, tiles: Array, out: Array) -> None:
+    first_row, rows = tiles[task % len(tiles), 0], tiles[task % len(tiles), 1]
+    sharers = layer.heads // layer.kv_heads
+    width = sharers * layer.head_dim
+    for asker in range(first_row // sharers, (first_row + rows - 1) // sharers + 1):
+        prefetch(layer.qkv[askers[asker]], task // len(tiles) * width, width)
+        prefetch(out[asker], task // len(tiles) * width, width)
 
 
 @routine

@@ -35,6 +35,11 @@ def call(b: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> i
     return b.call(cgutils.get_or_insert_function(b.module, signature, name), arguments)
 
 
+def prefetch_line(b: ir.IRBuilder, address: ir.Value) -> None:
+    """Start loading a line into the second-level cache. An address outside any array does no harm."""
+    call(b, "llvm.prefetch.p0", ir.VoidType(), b.inttoptr(address, I8.as_pointer()), I32(0), I32(2), I32(1))
+
+
 def like(vector: ir.Value, value: float) -> ir.Value:
     return ir.Constant(vector.type, [value] * vector.type.count)
 

@@ -18,6 +18,7 @@ from launcher.backends.cpu.kernels.vector import (
     largest,
     load,
     maximum,
+    prefetch,
     rounded,
     splat,
     store,
@@ -30,6 +31,8 @@ LOG2_E = math.log2(math.e)
 FEW_ROWS = 8
 """Up to here, waking the other threads costs more than a pass over the rows."""
 READ_AHEAD = 4096
+BAND_BYTES, BAND_ROWS = 400_000, 96
+"""The activations of a band fit in a second-level cache, unless it would be too low to hide reading the weights."""
 
 
 class Packed(NamedTuple):
@@ -126,28 +129,38 @@ def _quantize_row(values: Array, spare: Array, groups: Array, offset: int) -> tu
 
 @routine
 def _multiply(matrix: Packed, room: Room, add: bool, out: Array, thread: int, threads: int) -> None:
-    """Each panel is read from memory once and stays in cache for all the rows, which meanwhile fetch the next."""
-    panels, affine, sums = matrix.panels, matrix.affine, room.sums[thread]
-    rows, parts, panel_bytes = len(out), 1 + matrix.gated, panels.strides[0]
-    tiles = (rows + ROWS - 1) // ROWS
-    first, last = share(len(panels) // parts, thread, threads)
-    for panel in range(first * parts, last * parts):
-        column = panel // parts * WIDTH
-        for number in range(tiles):
-            count = min(ROWS, rows - number * ROWS)
-            ahead = READ_AHEAD if tiles == 1 else panel_bytes + number * panel_bytes // tiles
-            pace = (STEP_BYTES + tiles - 1) // tiles
-            tile(room.inputs[number], panels[panel], sums, count, False, address(panels[panel]) + ahead, pace)
-            scale, bias = load(affine[0], panel * WIDTH), load(affine[1], panel * WIDTH)
-            for row in range(count):
-                target, rescaling = out[number * ROWS + row], room.rescaling[number * ROWS + row]
-                result = (load(sums[row], 0) - rescaling[0]) * rescaling[1] * scale + bias
-                if add:
-                    result = result + load(target, column)
-                elif panel % parts:
-                    gate = load(target, column)
-                    result = result * gate / (exp2(gate * -LOG2_E) + 1)
-                store(target, column, result)
+    """A thread takes its own panels through one band of rows after another, so that both stay in its cache."""
+    parts, tiles = 1 + matrix.gated, (len(out) + ROWS - 1) // ROWS
+    first, last = share(len(matrix.panels) // parts, thread, threads)
+    bands = 1 + tiles // max(BAND_ROWS // ROWS, BAND_BYTES // room.inputs.strides[0])
+    for band in range(bands):
+        start, end = share(tiles, band, bands)
+        for panel in range(first * parts, last * parts):
+            _multiply_panel(matrix, room, room.sums[thread], add, out, panel, start, end)
+
+
+@routine
+def _multiply_panel(
+    matrix: Packed, room: Room, sums: Array, add: bool, out: Array, panel: int, start: int, end: int
+) -> None:
+    """The tiles from start to end share the work of fetching the next panel."""
+    weights, size, tiles = matrix.panels[panel], matrix.panels.strides[0], end - start
+    column, is_up = panel // (1 + matrix.gated) * WIDTH, matrix.gated and panel % 2 == 1
+    for number in range(start, end):
+        first, rows = number * ROWS, min(ROWS, len(out) - number * ROWS)
+        for row in range(first, first + rows):
+            prefetch(out[row], column, WIDTH)
+        ahead = READ_AHEAD if tiles == 1 else size + (number - start) * size // tiles
+        tile(room.inputs[number], weights, sums, rows, False, address(weights) + ahead, -(-STEP_BYTES // tiles))
+        scale, bias = load(matrix.affine[0], panel * WIDTH), load(matrix.affine[1], panel * WIDTH)
+        for row in range(first, first + rows):
+            result = (load(sums[row - first], 0) - room.rescaling[row, 0]) * room.rescaling[row, 1] * scale + bias
+            if add:
+                result = result + load(out[row], column)
+            elif is_up:
+                gate = load(out[row], column)
+                result = result * gate / (exp2(gate * -LOG2_E) + 1)
+            store(out[row], column, result)
 
 
 @kernel

@@ -15,15 +15,14 @@ from numba.extending import intrinsic
 from launcher.backends.cpu.kernels.instructions import (
     CPU,
     F32,
-    I8,
     I16,
     I32,
     I64,
     Cpu,
     broadcast,
-    call,
     like,
     multiply_add,
+    prefetch_line,
     recast,
 )
 from launcher.backends.cpu.kernels.vector import WIDTH, data_of
@@ -110,8 +109,7 @@ class _Tile:
     def _step(self, inputs: ir.Value, number: ir.Value) -> None:
         b = self.b
         for offset in (I64(0), b.lshr(self.pace, I64(1))):
-            line = b.inttoptr(b.add(b.add(self.ahead, offset), b.mul(number, self.pace)), I8.as_pointer())
-            call(b, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
+            prefetch_line(b, b.add(b.add(self.ahead, offset), b.mul(number, self.pace)))
         weights = b.gep(self.panel, [b.mul(number, I64(WIDTH))])
         for half in range(1 + self.widened):
             operands: dict[int, ir.Value] = {}

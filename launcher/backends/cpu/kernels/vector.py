@@ -7,9 +7,22 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-from launcher.backends.cpu.kernels.instructions import CPU, F32, I8, I16, I32, I64, BFloat, broadcast, call, like
+from launcher.backends.cpu.kernels.instructions import (
+    CPU,
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    BFloat,
+    broadcast,
+    call,
+    like,
+    prefetch_line,
+)
 
 WIDTH = 32
 FLOATS, WORDS, HALVES = (ir.VectorType(element, WIDTH) for element in (F32, I32, I16))
@@ -178,6 +191,19 @@ def address(_: Any, array: Any) -> Any:
         return b.ptrtoint(data_of(context, b, array, arguments[0]), I64)
 
     return types.intp(array), emit
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, start: Any, count: Any) -> Any:
+    """Start loading consecutive elements of a contiguous array."""
+
+    def emit(context: Any, b: ir.IRBuilder, _: Any, arguments: Any) -> None:
+        first = b.gep(data_of(context, b, array, arguments[0]), [arguments[1]])
+        bounds = b.ptrtoint(first, I64), b.ptrtoint(b.gep(first, [arguments[2]]), I64)
+        with cgutils.for_range_slice(b, *bounds, I64(64)) as (line, _):
+            prefetch_line(b, line)
+
+    return types.void(array, types.intp, types.intp), emit
 
 
 @intrinsic
