@@ -18,6 +18,7 @@ from benchmarks.inference.workloads import WORKLOADS, noise
 from launcher.checkpoint.folder import find_folder
 from tests.models import ROOT, SMOLLM2
 
+FAR_BEHIND = 2.2
 AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
 
 
@@ -54,7 +55,6 @@ def start(label, model, name, int8, options):
     if label == "OpenVINO":
         folder, python = prepare.openvino_model(model, name, int8, work), prepare.python_with("openvino", work)
         choices = [{"batched_tokens": 256}, {"batched_tokens": 1024, "KV_CACHE_PRECISION": "bf16"}]
-        choices += [{"batched_tokens": 512, "INFERENCE_PRECISION_HINT": "f32"}] * int8
         return [Engine(python, "openvino", folder, choice, options) for choice in choices]
     if label == "transformers":
         return [] if int8 else [Engine(prepare.python_with("torch", work), "transformers", model, {}, options)]
@@ -65,7 +65,7 @@ def start(label, model, name, int8, options):
 
 
 def measure(workload, int8, options):
-    """The first round tries every choice of settings, and the others each contender's best."""
+    """The first round tries every choice of settings, and the others each contender's best, unless it is far behind."""
     is_real = workload.model == "SmolLM2"
     model = (
         find_folder(SMOLLM2, weights=True)
@@ -87,6 +87,11 @@ def measure(workload, int8, options):
             if timed:
                 times, best[label] = timed[0]
                 runs[label].append(times | {"speed": report.speed(workload.measure, calls, times)})
+        labels = [
+            label
+            for label in labels
+            if label in best and runs[label][0]["speed"] * FAR_BEHIND > runs["mindlaunch"][0]["speed"]
+        ]
     for engine in best.values():
         engine.close()
     return report.Result(workload, int8, calls, prepare.parameters(model), runs)
@@ -100,7 +105,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--tokenizer", default="Qwen/Qwen3-0.6B", help="a folder or hub id with Qwen3's tokenizer")
-    parser.add_argument("--work", type=Path, default=Path.home() / ".cache/mindlaunch/benchmarks")
+    parser.add_argument("--work", type=Path, default=prepare.WORK)
     parser.add_argument("--chart", type=Path, help="an SVG file to draw the ratios in")
     options = parser.parse_args()
     options.work = options.work.resolve()
@@ -111,6 +116,7 @@ def main():
         for precision in options.precisions:
             print(name, precision, file=sys.stderr)
             results.append(measure(WORKLOADS[name], precision == "int8", options))
+            print(" ", report.row(results[-1]), file=sys.stderr)
     print(report.tables(results, machine_limits(options.threads)))
     if options.chart:
         options.chart.write_text(report.chart(results))

@@ -43,7 +43,7 @@ def llama_cpp(model, threads, settings):
     llama.llama_backend_init()
     weights = llama.llama_model_load_from_file(model.encode(), llama.llama_model_default_params())
     vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(weights))
-    batch, contexts = llama.llama_batch_init(CONTEXT, 0, 1), {}
+    batch, contexts, previous = llama.llama_batch_init(CONTEXT, 0, 1), {}, []
     lookup = LlamaPromptLookupDecoding(3, settings["guesses"]) if "guesses" in settings else None
 
     def context_for(sequences):
@@ -53,7 +53,6 @@ def llama_cpp(model, threads, settings):
             parameters.n_seq_max, parameters.flash_attn_type = sequences, int(settings["flash_attention"])
             parameters.n_threads = parameters.n_threads_batch = threads
             contexts[sequences] = llama.llama_init_from_model(weights, parameters)
-        llama.llama_memory_clear(llama.llama_get_memory(contexts[sequences]), False)
         return contexts[sequences]
 
     def greedy(context, rows):
@@ -67,8 +66,10 @@ def llama_cpp(model, threads, settings):
 
     def run(prompts, lengths, sampled):
         assert not sampled and len(set(lengths)) == 1
-        context = context_for(len(prompts))
-        rows = [(s, p, token, p == len(ids) - 1) for s, ids in enumerate(prompts) for p, token in enumerate(ids)]
+        context, kept = context_for(len(prompts)), len(prompts[0]) - 1 if prompts == previous else 0
+        previous[:] = prompts
+        llama.llama_memory_seq_rm(llama.llama_get_memory(context), -1, kept, -1)
+        rows = [(s, p, ids[p], p == len(ids) - 1) for s, ids in enumerate(prompts) for p in range(kept, len(ids))]
         texts = [[*ids, token] for ids, token in zip(prompts, greedy(context, rows), strict=True)]
         first = time.perf_counter()
         while (left := len(prompts[0]) + lengths[0] - len(texts[0])) > 0:

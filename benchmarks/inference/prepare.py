@@ -7,9 +7,10 @@ import sys
 from pathlib import Path
 
 from launcher.checkpoint.folder import find_folder
-from launcher.files import atomic
+from launcher.files import atomic, cache_folder
 from tests.models import write_model
 
+WORK = cache_folder() / "benchmarks"
 # llama-cpp-python compiles llama.cpp for this CPU. OpenVINO's exporter pins an older transformers, so it lives apart.
 PACKAGES = {
     "torch": ["torch==2.13.0", "transformers>=5", "peft", "datasets", "llama-cpp-python"],

@@ -51,17 +51,18 @@ class Result:
         return f"{2 * layers * self.median(OURS) / 1e9:,.0f} GFLOP/s" if self.workload.measure == "prefill" else ""
 
 
+def row(result):
+    others = [f"{label}: {result.figure(label)}" for label in result.runs if label not in (OURS, *PEERS)]
+    memory = f"{max(run['peak_bytes'] for run in result.runs[OURS]) / 1e9:.2f} GB"
+    cells = [result.workload.title, *map(result.figure, (OURS, *PEERS)), "; ".join(others), result.rate(), memory]
+    return f"| {' | '.join(cells)} |"
+
+
 def tables(results, limits):
     lines = []
     for precision in dict.fromkeys(result.precision for result in results):
         lines += [f"| {precision} | {OURS} | {' | '.join(PEERS)} | Others | Our rate | Our memory |", "|---" * 7 + "|"]
-        for result in (result for result in results if result.precision == precision):
-            others = [f"{label}: {result.figure(label)}" for label in result.runs if label not in (OURS, *PEERS)]
-            memory = f"{max(run['peak_bytes'] for run in result.runs[OURS]) / 1e9:.2f} GB"
-            figures = map(result.figure, (OURS, *PEERS))
-            lines.append(
-                f"| {' | '.join([result.workload.title, *figures, '; '.join(others), result.rate(), memory])} |"
-            )
+        lines += [row(result) for result in results if result.precision == precision]
         lines += [
             f"| The machine's limits | | | | | {limits['GB/s']:.0f} GB/s, {limits[precision]:,.0f} GFLOP/s | |",
             "",
@@ -86,6 +87,6 @@ def chart(results):
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 960 {y + 10}" font-family="sans-serif" font-size="12">\n'
         '<rect width="100%" height="100%" fill="white"/>\n'
-        '<text x="10" y="24" font-size="15">The speed of mindlaunch over each peer\'s. Left of the line is a loss.</text>\n'
+        '<text x="10" y="24" font-size="15">Our speed over that of each peer. Left of the line is a loss.</text>\n'
         f'<path d="M{level} 40V{y}" stroke="black"/>\n' + "\n".join(marks) + "\n</svg>\n"
     )

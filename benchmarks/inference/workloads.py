@@ -35,6 +35,11 @@ def batch(count, length, new, shared=0):
     return calls
 
 
+def same_long_prompt(rng):
+    """Only the tokens after the first are timed, so every engine may keep this prompt in its cache."""
+    return batch(1, 4096, 48)(random.Random(0x4096))
+
+
 def mixed(rng):
     """32 prompts, with lengths in and out spread evenly on a log scale."""
     order = random.Random(0).sample(range(32), 32)
@@ -80,8 +85,8 @@ WORKLOADS = {
         "Prefill of 512 tokens", "Q06", lambda rng: batch(1, 512, 1)(rng) + batch(1, 512, 1)(rng), EVERYONE, "prefill"
     ),
     "long-prefill": Workload("Prefill of 4,096 tokens", "Q06", batch(1, 4096, 1), FASTEST, "prefill"),
-    "stream": Workload("One stream at context 16", "Q06", batch(1, 16, 96), EVERYONE, "decode"),
-    "long-stream": Workload("One stream at context 4,096", "Q06", batch(1, 4096, 48), ("llama.cpp",), "decode"),
+    "stream": Workload("One stream at context 16", "Q06", batch(1, 16, 64), EVERYONE, "decode"),
+    "long-stream": Workload("One stream at context 4,096", "Q06", same_long_prompt, ("llama.cpp",), "decode"),
     "edits": Workload(
         "SmolLM2 edits or quotes a passage", "SmolLM2", edits, ("llama.cpp", "llama.cpp with lookup"), "rate"
     ),
