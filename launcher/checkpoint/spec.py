@@ -53,7 +53,7 @@ class ModelSpec(BaseModel):
     layers: int = Field(alias="num_hidden_layers", gt=0, le=MAX_LAYERS)
     heads: PositiveInt = Field(alias="num_attention_heads")
     given_kv_heads: PositiveInt | None = Field(None, alias="num_key_value_heads")
-    given_head_dim: PositiveInt | None = Field(None, alias="head_dim", multiple_of=2)
+    given_head_dim: PositiveInt | None = Field(None, alias="head_dim")
     max_position_embeddings: PositiveInt
     norm_eps: PositiveFloat = Field(1e-6, alias="rms_norm_eps")
     tied: bool = Field(False, alias="tie_word_embeddings")
@@ -83,6 +83,8 @@ class ModelSpec(BaseModel):
             raise_together([_problem(path, detail) for detail in error.errors()])
         if spec.heads % spec.kv_heads:
             raise InputError("num_attention_heads is not a multiple of num_key_value_heads", path, _RESTORE)
+        if spec.head_dim % 2:
+            raise InputError(f"head_dim comes to {spec.head_dim}, but rope turns dimensions in pairs", path, _RESTORE)
         if spec.layer_types and len(spec.layer_types) != spec.layers:
             raise InputError("layer_types does not have num_hidden_layers entries", path, _RESTORE)
         return spec
@@ -107,7 +109,8 @@ class ModelSpec(BaseModel):
         slides = [rule == "all"] * self.layers
         if rule == "upper" and self.use_sliding_window:
             slides = [layer >= self.max_window_layers for layer in range(self.layers)]
-            slides = [kind == "sliding_attention" for kind in self.layer_types] if self.layer_types else slides
+        if self.layer_types and (rule == "all" or (rule == "upper" and self.use_sliding_window)):
+            slides = [kind == "sliding_attention" for kind in self.layer_types]
         return tuple(self.sliding_window if sliding else None for sliding in slides)
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:

@@ -33,6 +33,7 @@ def test_tensor_shapes(name, tmp_path):
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"model_type": "llama", "architectures": None, "head_dim": None, "hidden_size": 100}, "head_dim comes to 25"),
     ],
 )
 def test_what_the_decoder_lacks_is_named(changes, named, tmp_path):
@@ -44,3 +45,9 @@ def test_yarn_added_by_hand_to_a_version_5_config_stretches_the_context(tmp_path
     saved = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}, "rope_theta": None}
     spec = read(tmp_path, **saved, rope_scaling={"type": "yarn", "factor": 4, "original_max_position_embeddings": 256})
     assert (spec.rope.rope_type, spec.rope.rope_theta, spec.context_length) == ("yarn", 1e6, 1024)
+
+
+def test_a_mistral_with_layer_types_slides_only_where_they_say(tmp_path):
+    mistral = {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "sliding_window": 8}
+    assert read(tmp_path, **mistral).windows == (8, 8)
+    assert read(tmp_path, **mistral, layer_types=["full_attention", "sliding_attention"]).windows == (None, 8)
