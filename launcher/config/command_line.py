@@ -1,5 +1,6 @@
 """What the words after `--key` mean."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,6 +9,10 @@ from launcher.config.keys import PROMPT_KEYS, types_at
 from launcher.config.scalars import Unquoted
 from launcher.config.yaml_text import read_value
 from launcher.errors import InputError, raise_together
+
+TOKEN_KEYS = {"stop_strings", "allowed_special_tokens"}
+BRACKETED_TOKEN = re.compile(r"""\[(?!\]$)[^,'"]*""")
+"""Such as [/INST], which YAML would read as a list and rob of its brackets."""
 
 
 def read_overrides(options: Iterable[tuple[str, list[str]]]) -> dict[str, Any]:
@@ -37,7 +42,7 @@ def _value(name: str, words: list[str]) -> Any:
     if len(words) > 1:
         return [Unquoted(word) for word in words]
     text = words[0]
-    if str in kinds and not item_kinds:
+    if (str in kinds and not item_kinds) or (key[-1] in TOKEN_KEYS and BRACKETED_TOKEN.fullmatch(text)):
         return Unquoted(text)
     if text.startswith(("[", "{")) and (text[0] == "[" or str not in item_kinds):
         return read_value(text, f"--{name}")

@@ -9,7 +9,6 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     NonNegativeInt,
-    PositiveFloat,
     PositiveInt,
     PrivateAttr,
     field_validator,
@@ -43,9 +42,9 @@ class GenerationConfig(Section):
     """Sample from the fewest tokens whose probabilities add up to this."""
     min_p: float | None = Field(None, ge=0, le=1)
     """Leave out tokens that are less likely than this fraction of the likeliest."""
-    repetition_penalty: PositiveFloat | None = None
+    repetition_penalty: float | None = Field(None, ge=0.001, le=1000)
     """Above 1, makes tokens of the prompt and the answer so far less likely."""
-    presence_penalty: float | None = None
+    presence_penalty: float | None = Field(None, ge=-1000, le=1000)
     """Taken from the logit of each token that is already in the answer."""
     stop_strings: OneOrMore[Text] | None = None
     """Text that ends the answer and is left out of it."""
@@ -66,9 +65,9 @@ class CpuConfig(Section):
     """What does the arithmetic: our Numba kernels, or stock MindSpore operators in float32."""
     quantization: Literal["none", "int8"] = "none"
     """int8 quantizes the matrices as they load. It needs the numba kernels."""
-    threads: PositiveInt | None = None
+    threads: int | None = Field(None, gt=0, le=4096)
     """Left out, every physical core that the process may use."""
-    kv_cache_gb: PositiveFloat | None = None
+    kv_cache_gb: float | None = Field(None, gt=0, le=100_000)
     """The most memory that the KV cache may take. Left out, 4 GB or one full context, within the free memory."""
     max_batch_size: PositiveInt = 64
     """The most requests that run at once."""
@@ -101,7 +100,7 @@ class ModelSettings(Section):
     compute_dtype: Literal["bfloat16", "float16", "float32"] | None = None
     """Left out, the checkpoint's."""
     seq_length: PositiveInt | None = None
-    """The length of training rows whose handler gives none."""
+    """The most tokens in a prompt and its answer, and the length of training rows whose handler gives none."""
 
 
 class ModelConfig(Section):

@@ -81,9 +81,14 @@ def test_a_path_stays_text(text):
     assert config("--output_dir", text).output_dir == text
 
 
-@pytest.mark.parametrize("text", ["10", ", ", "}", "{", "no"])
+@pytest.mark.parametrize("text", ["10", ", ", "}", "{", "no", "[/INST]", "[", "[END] "])
 def test_a_stop_string_stays_text(text):
     assert config("--generation_config.stop_strings", text).generation_config.stop_strings == (text,)
+
+
+@pytest.mark.parametrize(("text", "stops"), [("[a, b]", ("a", "b")), (r'["\n"]', ("\n",)), ("[]", ())])
+def test_stop_strings_in_brackets_are_a_list_with_a_comma_or_quotes(text, stops):
+    assert config("--generation_config.stop_strings", text).generation_config.stop_strings == stops
 
 
 def test_items_of_a_list_take_an_index():
@@ -109,6 +114,9 @@ def test_a_switch_needs_no_value():
         (["--options", "seed"], "expected KEY=VALUE"),
         (["--predict-data", "hi"], "did you mean predict_data"),
         (["--generation_config.eos_token_id", "[1,"], "not valid YAML"),
+        (["--generation_config.repetition_penalty", "1e-300"], "greater than or equal to 0.001"),
+        (["--generation_config.presence_penalty", "-1e300"], "greater than or equal to -1000"),
+        (["--cpu.kv_cache_gb", "1e300"], "less than or equal to"),
         (["--num_samples", "5"], "num_samples: not supported"),
         (["--modal_type", "image", "text"], "modal_type: not supported"),
         (["--base_config", "a.yaml"], "give --config again"),
