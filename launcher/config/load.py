@@ -42,7 +42,7 @@ def with_overrides(document: Document, overrides: Mapping[str, Any]) -> Config:
         except InputError as problem:
             problems.append(problem)
     raise_together(problems)
-    if "trust_remote_code" in overrides and document.tree["trust_remote_code"] in (False, None):
+    if "trust_remote_code" in overrides and not build_config(document).trust_remote_code:
         for _, section in walk(document.tree):
             if isinstance(section, dict) and "trust_remote_code" in section:
                 section["trust_remote_code"] = False

@@ -96,9 +96,10 @@ def test_a_copy_that_is_overridden_stays_its_own(load, order, own):
     assert (config.pretrained_model_dir, handler(config).pretrained_model_dir) == ("top", own)
 
 
-def test_distrust_in_an_override_wins_everywhere(load):
+@pytest.mark.parametrize("no", [False, "n", "${oc.env:NOT_SET,False}"])
+def test_distrust_in_an_override_wins_everywhere(load, no):
     assert handler(load(DOCUMENTED)).tokenizer.trust_remote_code
-    config = load(DOCUMENTED, {"trust_remote_code": False, f"{HANDLER}.trust_remote_code": True})
+    config = load(DOCUMENTED, {"trust_remote_code": no, f"{HANDLER}.trust_remote_code": True})
     assert (handler(config).trust_remote_code, handler(config).tokenizer.trust_remote_code) == (False, False)
     assert "true" not in config.to_yaml()
 
