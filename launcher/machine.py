@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 
 CGROUP = Path("/sys/fs/cgroup")
+OWN_GROUPS = Path("/proc/self/cgroup")
 
 
 def usable_cores() -> int:
@@ -38,7 +39,7 @@ def available_memory() -> int:
 def _groups(controller: str) -> list[Path]:
     """This process's control group and those above it, in version 1 or 2: each may set a limit."""
     groups: list[Path] = []
-    for line in _words(Path("/proc/self/cgroup")):
+    for line in OWN_GROUPS.read_text().splitlines() if OWN_GROUPS.exists() else ():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             own = Path(name.lstrip("/"))

@@ -31,3 +31,12 @@ def test_no_quota_leaves_the_affinity_mask(group, monkeypatch):
 def test_a_containers_limit_bounds_the_memory(group):
     (group / "memory.max").write_text("1000")
     assert machine.available_memory() < 1000
+
+
+def test_a_limit_on_a_group_above_counts_whatever_the_groups_are_called(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "CGROUP", tmp_path)
+    monkeypatch.setattr(machine, "OWN_GROUPS", tmp_path / "own")
+    (tmp_path / "own").write_text("0::/my jobs/task 1\n")
+    (tmp_path / "my jobs").mkdir()
+    (tmp_path / "my jobs/memory.max").write_text("1000")
+    assert machine.available_memory() < 1000
