@@ -104,6 +104,9 @@ class _Messages(logging.Handler):
 @contextmanager
 def _console() -> Iterator[None]:
     """UTF-8 answers whatever the locale, our messages on standard error, and a quiet end if either is closed."""
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:  # closed before we started, as some daemons leave them
+            setattr(sys, name, Path(os.devnull).open("r+", encoding="utf-8"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would say that PyTorch is missing

@@ -1,5 +1,7 @@
 import errno
+import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,7 +13,7 @@ from launcher.cli import init
 from launcher.cli.main import COMMANDS, main
 from launcher.errors import JobError
 from tests.commands import COMMAND, environment, mindlaunch
-from tests.models import ROOT
+from tests.models import ROOT, write_model
 
 
 @pytest.mark.parametrize(
@@ -76,6 +78,13 @@ def test_a_closed_pipe_ends_quietly():
     assert b"Error" not in result.stderr
 
 
+def test_a_closed_standard_error_keeps_messages_out_of_the_answers(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "stderr", None)
+    assert main(["sumbit"]) == 2
+    sys.stderr.close()
+    assert capsys.readouterr().out == ""
+
+
 def test_ctrl_c_ends_with_one_word(tmp_path):
     os.mkfifo(tmp_path / "job.yaml")
     command = [*COMMAND, "run", "--config", tmp_path / "job.yaml"]
@@ -109,3 +118,24 @@ def test_run_infer_prints_the_answer_alone_and_leaves_nothing(tiny_model, tmp_pa
     assert b"max_length is not used" in result.stderr
     assert b"`mindlaunch submit` starts the workers" in result.stderr
     assert not any(tmp_path.iterdir())
+
+
+def test_the_qwen3_command_runs_as_written_with_the_real_tokenizer(fixtures, tmp_path):
+    model, work = tmp_path / "model", tmp_path / "work"
+    shutil.copytree(fixtures / "tokenizers/qwen3", model, copy_function=shutil.copyfile)
+    model.chmod(0o755)
+    real = json.loads((model / "config.json").read_text())
+    small = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+    write_model(model, **real | small | {"max_position_embeddings": 48})  # random weights would talk for 512 tokens
+    work.mkdir()
+    for name in ("run_infer.py", "configs"):
+        (work / name).symlink_to(ROOT / name)
+    command = [sys.executable, "run_infer.py", "--config", "configs/qwen3/predict_qwen3.yaml"]
+    command += ["--load_checkpoint", model, "--run_mode", "predict", "--trust_remote_code", "False"]
+    command += ["--predict_data", "帮助我制定一份去上海的旅游攻略"]
+    variables = os.environ | {"HF_HUB_OFFLINE": "1"}
+    result = subprocess.run(command, cwd=work, env=variables, capture_output=True, encoding="utf-8")
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.strip()
+    assert "cut at 27 tokens" in result.stderr  # transformers makes 21 of this prompt, with thinking off
+    assert sorted(path.name for path in work.iterdir()) == ["configs", "run_infer.py"]
