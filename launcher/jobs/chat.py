@@ -20,7 +20,6 @@ FENCE = '"""'
 HELP = (
     f"/clear starts afresh, /exit or Ctrl-D leaves, Ctrl-C stops an answer, and {FENCE} opens and closes a long message"
 )
-PREDICT_KEYS = ("predict_data", "save_file", "save_token_ids")
 
 
 class _Stopped(Exception):
@@ -32,8 +31,10 @@ def run(config: Config) -> int:
         raise InputError("chat runs in one process", config.where("run_mode"), "start it alone, or use predict")
     if (config.generation_config.num_return_sequences or 1) > 1:
         raise InputError("chat gives one answer", config.where("generation_config.num_return_sequences"), "remove it")
-    if unused := [key for key in PREDICT_KEYS if getattr(config, key)]:
-        log.info("not used in a chat: %s", ", ".join(unused))
+    if config.generation_config.logprobs:
+        log.info("not used in a chat: generation_config.logprobs")
+    if not config.apply_chat_template:
+        log.info("not used in a chat, which always needs the template: apply_chat_template")
     return converse(LLM(config))
 
 

@@ -72,4 +72,4 @@ def checked_ids(ids: Sequence[Any], vocabulary: int) -> list[int]:
 
 def too_long(size: str, context_length: int) -> InputError:
     cause = f"the prompt is too long: it has {size}, and the model's context holds {context_length:,} tokens in all"
-    return InputError(cause, fix="shorten it, or use a model with a longer context")
+    return InputError(cause, fix="shorten it, raise model.model_config.seq_length if it is set, or use another model")

@@ -22,6 +22,16 @@ MAX_SAMPLES = 4096
 SAMPLING_KEYS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 """The keys that only sampling reads, with the values that change nothing."""
 MODEL_KEYS = ("do_sample", *SAMPLING_KEYS, "repetition_penalty", "presence_penalty", "max_new_tokens", "stop_strings")
+LACKING_KEYS = {
+    "num_beams": 1,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "no_repeat_ngram_size": 0,
+    "typical_p": 1,
+    "bad_words_ids": [],
+    "suppress_tokens": [],
+}
+"""Decoding that a model's file may ask for and we do not do, with the values that turn it off."""
 
 
 class RequestSettings(GenerationConfig):
@@ -36,6 +46,8 @@ class Settings:
     @classmethod
     def of_job(cls, config: Config, folder: Path | None) -> Self:
         file = optional_json(folder, "generation_config.json") if folder else {}
+        if lacking := [key for key, off in LACKING_KEYS.items() if file.get(key) not in (None, off)]:
+            _warn_once(f"not supported, so not used, from the model's generation_config.json: {', '.join(lacking)}")
         shipped = {key: file[key] for key in MODEL_KEYS if file.get(key) is not None}
         if shipped.get("top_k") == -1:  # vLLM's way to write "all"
             shipped["top_k"] = 0

@@ -65,3 +65,12 @@ def test_ctrl_c_stops_the_answer_and_not_the_chat(tiny_model, typing, capsys):
 def test_several_answers_at_once_are_refused_before_the_model_loads():
     with pytest.raises(InputError, match="chat gives one answer"):
         chat.run(load_config(None, {"generation_config.num_return_sequences": 2}))
+
+
+@pytest.mark.parametrize(("key", "value"), [("generation_config.logprobs", True), ("apply_chat_template", False)])
+def test_a_setting_that_a_chat_does_not_use_is_named(monkeypatch, typing, caplog, key, value):
+    monkeypatch.setattr(chat, "LLM", lambda config: None)
+    caplog.set_level("INFO")
+    typing(b"")
+    assert chat.run(load_config(None, {key: value})) == 0
+    assert key in caplog.text

@@ -55,6 +55,11 @@ def test_a_setting_that_greedy_decoding_ignores_is_named(tiny_model, caplog):
     assert "top_k, min_p: no effect" in caplog.text
 
 
+def test_decoding_that_the_models_file_asks_for_in_vain_is_named(shipping, caplog):
+    saying(shipping({"num_beams": 1, "no_repeat_ngram_size": 3}))
+    assert "generation_config.json: no_repeat_ngram_size\n" in caplog.text
+
+
 def test_a_bad_value_in_the_models_file_names_the_file(shipping):
     with pytest.raises(InputError, match=r"generation_config\.json: top_p"):
         saying(shipping({"top_p": 7}))
