@@ -61,7 +61,7 @@ class Layer(nn.Cell):
         self.mix = operators.linear(parts("self_attn.o"))
         self.gate_up = operators.linear(parts("mlp.gate", "mlp.up"), norm("post_attention_layernorm"), gated=True)
         self.down = operators.linear(parts("mlp.down"))
-        vars(self).update(self.name_cells())  # a Cell finds its children through __getattr__, which is slow
+        self.__dict__.update(self.name_cells())  # a Cell finds its children through __getattr__, which is slow
 
     def construct(self, x: Rows, step: Any, wanted: np.ndarray | None = None) -> Rows:
         attended = self.attention(self.qkv(x), step, wanted is not None)

@@ -93,6 +93,7 @@ class FusedOperators:
         self._narrow = cache.name == "bfloat16" and CPU.bfloat16 is not None
         self.free_rows = 2 * ROWS if self._narrow or weights == "int8" else ROWS
         self.workspace = Workspace(threads)
+        self._limit_threads()  # packing the weights runs on them too
         self._frequencies = spec.rope.frequencies(spec.head_dim)
         self._groups = padded(spec.head_dim) // WIDTH
         # With an odd number of slots, one head's blocks spread over the sets of the CPU's caches.
@@ -121,8 +122,12 @@ class FusedOperators:
             gains[0], gains[1] = q_norm, k_norm
         return Attention(self, layer, gains)
 
-    def prepare(self, batch: Batch) -> Step:
+    def _limit_threads(self) -> None:
+        """Numba keeps the count for each calling thread, and another model may have changed it."""
         numba.set_num_threads(min(self.workspace.threads, numba.config.NUMBA_NUM_THREADS))
+
+    def prepare(self, batch: Batch) -> Step:
+        self._limit_threads()
         spans, counts = batch.spans, [len(span.tokens) for span in batch.spans]
         tables = np.zeros((len(spans), max(len(span.blocks) for span in spans)), np.int64)
         for table, span in zip(tables, spans, strict=True):

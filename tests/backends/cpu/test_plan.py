@@ -37,3 +37,15 @@ def test_the_context_is_the_least_of_the_model_the_setting_and_the_cache(tiny_mo
     assert make(tiny_model, {"cpu.kv_cache_gb": 100e-6}).limits.context_length == 64
     with pytest.raises(InputError, match=r"cpu\.kv_cache_gb: too small"):
         make(tiny_model, {"cpu.kv_cache_gb": 1e-6})
+
+
+def test_the_thread_count_holds_before_any_weight_is_packed(tiny_model):
+    import numba
+
+    from launcher.backends.cpu.fused import FusedOperators
+
+    made, most = make(tiny_model, {"cpu.threads": 1}), numba.config.NUMBA_NUM_THREADS
+    numba.set_num_threads(most)
+    FusedOperators(ModelSpec.read(tiny_model), 1, made.storage, made.arithmetic, made.threads)
+    assert numba.get_num_threads() == 1
+    numba.set_num_threads(most)
