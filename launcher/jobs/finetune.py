@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 ADAPTER, ASCEND_CHECKPOINTS = "adapter", "checkpoint"
 KEYS = ("seed", "model", "lora", "runner_config", "optimizer", "lr_schedule", "runner_wrapper", "finetune.eval_split")
+BATCH_KEYS = tuple(f"train_dataset.{key}" for key in ("batch_size", "drop_remainder", "repeat", "seed"))
 CPU_KEYS = ("cpu.kernels",)
 ASCEND_KEYS = ("use_legacy", KEY, "parallel_config", "moe_config", "grouped_lr_schedule", "lr_scale", "layer_decay")
 
@@ -51,7 +52,7 @@ def run(config: Config) -> None:
 def describe(config: Config) -> Job:
     on_cpu, loader = device_of(config) == "CPU", data_loader(config)
     names = (ADAPTER, METRICS, PLOT) if on_cpu else (ASCEND_CHECKPOINTS, *[ADAPTER] * bool(config.lora))
-    settings = settings_of(config, KEYS + (CPU_KEYS if on_cpu else ASCEND_KEYS))
+    settings = settings_of(config, KEYS + BATCH_KEYS + (CPU_KEYS if on_cpu else ASCEND_KEYS))
     has_weights = on_cpu or bool(config.load_checkpoint or config.pretrained_model_dir)
     files = model_files(config, weights=has_weights)
     if loader.is_ours or on_cpu:

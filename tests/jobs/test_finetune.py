@@ -264,3 +264,12 @@ def test_a_signal_during_the_backward_pass_gets_through_mindspore(job, monkeypat
         patch.setattr(fused, "attention_backward", interrupt)
         assert main(job("out")) == 130
     assert "the same command resumes the job" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("batch_size", 2), ("drop_remainder", False), ("repeat", 2), ("seed", 1), ("data_loader.shuffle", True)],
+)
+def test_other_batches_make_another_job(job, key, value):
+    one, other = (describe(load_config(job("out", change)[-1])) for change in ({}, {f"train_dataset.{key}": value}))
+    assert one.settings != other.settings
