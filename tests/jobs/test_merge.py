@@ -47,6 +47,7 @@ def test_refusals_write_nothing(model, tmp_path, capsys):
         (tmp_path / "merged", [], "no adapter is named"),
         (tmp_path / "merged", [*training, tmp_path], "has not left its adapter yet"),
         (tmp_path / "merged", [*training, model, "--adapter_dir", "other"], "but this job's result is"),
+        (tmp_path / "merged", [*training, model, "--model.model_config.rope_theta", 5], "the model's config.json"),
         (model, ["--adapter_dir", model / "adapter"], "is not an empty folder"),
     ]:
         assert export(model, output, *overrides) == 2
