@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import orjson
 from safetensors.numpy import save
 
 from launcher.checkpoint.spec import ModelSpec
-from launcher.checkpoint.weights import DTYPES, Weights, dtype_named
+from launcher.checkpoint.tensor_file import write_tensors
+from launcher.checkpoint.weights import Weights, dtype_named
 from launcher.config import Config
 from launcher.config.training import Lora
 from launcher.errors import InputError
@@ -152,24 +152,9 @@ def write_adapter(matrices: Mapping[str, tuple[np.ndarray, np.ndarray]], config:
 
 
 def write_merged(weights: Weights, adapter: Adapter, folder: Path, dtype: str | None = None) -> None:
-    """Write model.safetensors, in `dtype` or each tensor's own.
-
-    The safetensors library wants all tensors in memory at once. This holds one.
-    """
-    codes = {kind: code for code, kind in DTYPES.items()}
+    """Write model.safetensors, in `dtype` or each tensor's own."""
     kinds = {name: dtype_named(dtype) if dtype else weights.dtype(name) for name in weights}
-    names = sorted(kinds, key=lambda name: -kinds[name].itemsize)  # so that each tensor is aligned
-    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for name in names:
-        start, end = end, end + math.prod(weights.shapes[name]) * kinds[name].itemsize
-        entries[name] = {"dtype": codes[kinds[name]], "shape": weights.shapes[name], "data_offsets": [start, end]}
-    header = orjson.dumps(entries)
-    header += b" " * (-len(header) % 8)
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        for name in names:
-            file.write(adapter.merge(name, weights[name]).astype(kinds[name], copy=False).view(np.uint8).data)
+    write_tensors(folder / "model.safetensors", weights.shapes, kinds, Merged(weights, adapter).__getitem__)
 
 
 def _projections(spec: ModelSpec) -> dict[str, tuple[int, ...]]:

@@ -5,8 +5,8 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import save_file
 
+from launcher.checkpoint.tensor_file import write_tensors
 from launcher.checkpoint.weights import INDEX, Weights
 from launcher.errors import InputError
 from launcher.files import read_json, write_json
@@ -39,9 +39,9 @@ def grow_embedding(weights: Weights, rows: int, trained_rows: int, folder: Path)
             mean = old[:trained_rows].mean(axis=0, dtype=np.float64, keepdims=True).astype(old.dtype)
             tensors[name] = np.concatenate([old, mean.repeat(rows - len(old), axis=0)])
             added_bytes += tensors[name].nbytes - old.nbytes
-        save_file(tensors, folder / file.name, metadata={"format": "pt"})
-        shutil.copymode(folder / "tokenizer.json", folder / file.name)  # safetensors makes its files private
-    if len(weights.files) > 1 and (weights.path / INDEX).exists():
+        shapes, kinds = {name: tensors[name].shape for name in shard}, {name: shard.dtype(name) for name in shard}
+        write_tensors(folder / file.name, shapes, kinds, tensors.__getitem__)
+    if weights.files[0].name != "model.safetensors" and (weights.path / INDEX).exists():
         index = read_json(weights.path / INDEX)
         if isinstance(size := (index.get("metadata") or {}).get("total_size"), int):
             index["metadata"] = {"total_size": size + added_bytes}

@@ -104,3 +104,14 @@ def test_tokens_that_would_harm_the_tokenizer(tiny_model, tmp_path, capsys, args
 def test_the_source_is_never_written_over(tiny_model, capsys):
     assert run(capsys, "tokenizer", "add", tiny_model, "<|a|>", "--output", tiny_model)[0] == 2
     assert len(build_tokenizer(tiny_model)) == 300
+
+
+def test_the_index_of_a_single_shard_is_kept(tmp_path, capsys):
+    source, shard = (
+        write_model(write_tokenizer(tmp_path / "source"), vocab_size=300),
+        "model-00001-of-00001.safetensors",
+    )
+    (source / "model.safetensors").rename(source / shard)
+    edit(source / INDEX, weight_map=dict.fromkeys(Weights(source), shard))
+    add(capsys, source, tmp_path / "new", "<|a|>")
+    assert read(tmp_path / "new" / INDEX) == read(source / INDEX)
