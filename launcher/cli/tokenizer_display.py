@@ -16,8 +16,13 @@ SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold 
 PIECE_STYLES = [f"black on {colour}" for colour in ("light_sky_blue1", "pale_green1", "light_goldenrod1", "plum1")]
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # rich would exit with 1, which from `check` means a faulty tokenizer
+
+
 def print_report(report: Report) -> None:
-    console = Console(soft_wrap=True, highlight=False)
+    console = _Console(soft_wrap=True, highlight=False)
     console.print(Text(report.folder, "bold"))
     for name, value in _facts(report):
         console.print(Text.assemble((f"  {name:<13}", "dim"), value))
@@ -33,7 +38,7 @@ def print_report(report: Report) -> None:
 
 def print_pieces(tokenizer: Any, text: str) -> None:
     """The text in alternating colours, then a row for each token: its id, its piece, and what the piece spells."""
-    console = Console(soft_wrap=True, highlight=False)
+    console = _Console(soft_wrap=True, highlight=False)
     ids, encoder = tokenizer.encode(text), Encoder(tokenizer)
     pieces = [
         escape(piece) if isinstance(piece, str) else repr(piece) for piece in tokenizer.convert_ids_to_tokens(ids)

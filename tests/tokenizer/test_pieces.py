@@ -1,5 +1,6 @@
 """`tokenizer show` and `tokenizer encode`."""
 
+import io
 import json
 
 import pytest
@@ -7,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher import build_tokenizer
+from launcher.cli.main import PIPE_CLOSED, main
 from launcher.tokenizer.pieces import LINE_BREAKS, escape
 from tests.tokenizer.folders import TEXTS, run, write_sentence_piece
 
@@ -100,3 +102,13 @@ def test_nothing_is_written_over_unasked(tiny_model, tmp_path, capsys):
     assert encode(capsys, tiny_model, corpus, corpus, "--overwrite")[0] == 2
     assert (encode(capsys, tiny_model, corpus, output)[0], output.read_text()) == (2, "kept")
     assert encode(capsys, tiny_model, corpus, output, "--overwrite")[0] == 0
+
+
+@pytest.mark.parametrize(("command", "rest"), [("check", []), ("show", ["Hello"])])
+def test_a_closed_pipe_is_not_taken_for_a_faulty_tokenizer(tiny_model, monkeypatch, command, rest):
+    class Closed(io.StringIO):
+        def write(self, text):
+            raise BrokenPipeError
+
+    monkeypatch.setattr("sys.stdout", Closed())
+    assert main(["tokenizer", command, str(tiny_model), *rest]) == PIPE_CLOSED
