@@ -40,6 +40,22 @@ class PreTrainedTokenizerFast(_Base):
                 return self._encode_each(texts, isinstance(text, str), **options)
         return super().__call__(text, text_pair, *args, **options)
 
+    if hasattr(_Base, "encode_plus"):  # transformers 5 has neither of these
+
+        def encode_plus(self, text: Any, text_pair: Any = None, *args: Any, **options: Any) -> Any:
+            if text_pair is None and not args and self._would_repeat_prefix([text], options):
+                return self(text, **options)
+            return super().encode_plus(text, text_pair, *args, **options)
+
+        def batch_encode_plus(self, batch_text_or_text_pairs: Any, *args: Any, **options: Any) -> Any:
+            if not args and self._would_repeat_prefix(batch_text_or_text_pairs, options):
+                return self(batch_text_or_text_pairs, **options)
+            return super().batch_encode_plus(batch_text_or_text_pairs, *args, **options)
+
+        def _would_repeat_prefix(self, texts: Any, options: dict[str, Any]) -> bool:
+            adds = options.get("add_special_tokens", True) and not options.get("is_split_into_words")
+            return adds and any(self._has_prefix(text, options) for text in texts)
+
     def apply_chat_template(self, conversation: Any, tools: Any = None, *args: Any, **options: Any) -> Any:
         from launcher.tokenizer.messages import apply_template
 

@@ -28,6 +28,14 @@ def test_a_text_that_starts_with_bos_gets_no_second(with_bos):
     assert with_bos.encode("<|endoftext|>Hello") == with_bos("<|endoftext|>Hello")["input_ids"] == ids
 
 
+def test_nor_does_it_from_the_older_methods(with_bos):
+    if not hasattr(with_bos, "encode_plus"):
+        pytest.skip("transformers 5 has dropped them")
+    text, ids = "<|endoftext|>Hello", with_bos.encode("Hello")
+    assert with_bos.encode_plus(text)["input_ids"] == ids
+    assert with_bos.batch_encode_plus([text, "Hello"])["input_ids"] == [ids, ids]
+
+
 def test_a_batch_in_which_only_some_start_with_bos(with_bos):
     options = {"padding": True, "truncation": True, "max_length": 4, "return_tensors": "np"}
     mixed, plain = with_bos(["<|endoftext|>a", "q q q q"], **options), with_bos(["a", "q q q q"], **options)
