@@ -84,7 +84,10 @@ def write_model_configs(folder: Path, target_folder: Path, rows: int | None = No
             if isinstance(config.get("auto_map"), dict):
                 config["auto_map"].pop("AutoTokenizer", None)
             sizes = {key: rows for key in ("vocab_size", "padded_vocab_size") if rows and key in config}
-            write_json(target_folder / name, config | sizes)
+            try:
+                write_json(target_folder / name, config | sizes)
+            except orjson.JSONEncodeError:  # it reads deeper than it writes
+                raise InputError("nested over 255 levels deep", folder / name, "remove the nested value") from None
 
 
 def _settings(tokenizer: Any) -> dict[str, Any]:
