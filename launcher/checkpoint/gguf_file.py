@@ -1,5 +1,6 @@
 """A checkpoint as a GGUF file for llama.cpp, written one tensor at a time."""
 
+import errno
 import logging
 import math
 from collections.abc import Callable
@@ -67,6 +68,11 @@ def write_gguf(
                 bar.advance()
         if divisors is not None:
             writer.write_tensor_data(divisors)
+    except OSError as error:
+        if error.errno:
+            raise
+        # NumPy reports a short write with no cause.
+        raise OSError(errno.ENOSPC, f"the GGUF file could not be written in full ({error})", str(path.parent)) from None
     finally:
         writer.close()
 

@@ -149,3 +149,13 @@ def test_llama_cpp_computes_what_we_compute(tmp_path, tmp_path_factory, capsys, 
     llm = LLM(load_config(None, {"pretrained_model_dir": str(folder), "cpu.kernels": "mindspore"}))
     ours = [scores[-1] for scores in llm.score([[*prompt, token["id"]] for token in likeliest])]
     np.testing.assert_allclose([token["logprob"] for token in likeliest], ours, atol=0.08 if kind == "q8_0" else 0.03)
+
+
+def test_a_full_disk_is_explained(tiny_model, tmp_path, capsys, monkeypatch):
+    def write_short(writer, values):
+        raise OSError("16384 requested and 8496 written")  # as NumPy's tofile words it
+
+    monkeypatch.setattr("gguf.GGUFWriter.write_tensor_data", write_short)
+    status, _, err = run(capsys, "export", "gguf", tiny_model, "--output", tmp_path / "model.gguf")
+    assert (status, list(tmp_path.iterdir())) == (1, [])
+    assert "free some space" in err
