@@ -56,7 +56,6 @@ def chat_ids(text):
 
 def edits(rng):
     """Prose and code from Python's standard library, with a request that keeps most of it."""
-    import bisect
     import heapq
     import sched
     import shutil
@@ -64,7 +63,7 @@ def edits(rng):
     import textwrap
 
     prose = [heapq.__about__[1500:2300], sched.__doc__[:800], inspect.getdoc(statistics.median_grouped)[:800]]
-    code = [inspect.getsource(function) for function in (bisect.insort_right, textwrap.indent, shutil.copy)]
+    code = [inspect.getsource(function) for function in (textwrap.shorten, textwrap.indent, shutil.copy)]
     texts = [f"Fix any spelling mistakes in this text, and change nothing else:\n\n{text}" for text in prose[:2]]
     texts += [f"Quote this passage word for word:\n\n{prose[2]}"]
     texts += [f"Rename this function to `helper` and show the whole code:\n\n```python\n{text}```" for text in code]
