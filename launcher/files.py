@@ -69,6 +69,10 @@ def atomic(path: Path) -> Iterator[Path]:
             os.fsync(descriptor)
             os.close(descriptor)
         draft.replace(path)
+    except OSError as error:
+        if error.errno and (error.filename is None or draft.name in str(error.filename)):
+            error.filename = str(path)  # the draft's name means nothing to the user, and a failed write has none
+        raise
     finally:
         if draft.is_dir():
             shutil.rmtree(draft)

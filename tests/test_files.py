@@ -12,6 +12,12 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("file", "old")]
 
 
+def test_a_failed_write_names_the_file_that_was_asked_for(tmp_path):
+    with pytest.raises(FileNotFoundError) as raised, atomic(tmp_path / "out") as draft:
+        (draft / "inner").touch()
+    assert raised.value.filename == str(tmp_path / "out")
+
+
 def test_a_folder_appears_whole_and_only_once(tmp_path):
     with new_folder(tmp_path / "out") as draft:
         (draft / "file").touch()
