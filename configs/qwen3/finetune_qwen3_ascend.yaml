@@ -19,7 +19,8 @@ train_dataset:
         tokenizer: {padding_side: right}
       - type: PackingHandler  # the samples of a row do not attend to each other
 
-# lora: {rank: 8, alpha: 16}  # train an adapter instead; with it, the same job runs on a CPU
+# To train an adapter instead, with which the same job runs on a CPU:
+# lora: {rank: 8, alpha: 16, target_modules: [o_proj, down_proj]}
 runner_config: {epochs: 2, batch_size: 1, gradient_accumulation_steps: 4}
 optimizer: {type: AdamW, betas: [0.9, 0.95]}
 lr_schedule: {type: CosineWithWarmUpLR, learning_rate: 1.0e-5, warmup_ratio: 0.03}

@@ -7,7 +7,7 @@ from typing import Any
 
 from launcher.backends.ascend import host, runtime
 from launcher.backends.ascend.families import Settings
-from launcher.backends.ascend.lora import split_matrices
+from launcher.backends.ascend.lora import adapter_matrices
 from launcher.backends.ascend.rows import row_keys, write_rows
 from launcher.backends.ascend.settings import overlay
 from launcher.backends.ascend.staging import make_once, stage_model
@@ -73,6 +73,6 @@ def _save_adapter(config: Config, plan: TrainingPlan, network: Any, folder: Path
         return
     trained = {parameter.name: parameter.asnumpy().astype("float32") for parameter in network.trainable_params()}
     with atomic(folder) as draft:
-        write_adapter(split_matrices(trained, plan.model, plan.settings["model"]["model_config"]), config, draft)
+        write_adapter(adapter_matrices(trained), config, draft)
         shutil.rmtree(folder, ignore_errors=True)  # left by an attempt that was killed just before its end
     log.info("the adapter is in %s", folder)

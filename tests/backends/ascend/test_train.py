@@ -25,6 +25,7 @@ EXAMPLE = ROOT / "configs/qwen3/finetune_qwen3_ascend.yaml"
 ROWS = [("Hello", "world"), ("the user asks", "the assistant answers"), ("as the", "system says"), ("and", "Hello")]
 WIDTH, SHORT, PAD = 2048, 80, 2
 SEQ_LENGTH = "train_dataset.data_loader.handler.0.seq_length"
+FUSED_LORA = {"pet_type": "lora", "target_modules": "linear_qkv", "freeze_include": ["*"], "freeze_exclude": ["*lora*"]}
 
 
 def small_job(folder, **changes):
@@ -103,7 +104,8 @@ def train_twice_with_lora():
     os.environ["LOG_MF_PATH"] = "out/ascend/log"
     import_mindformers()
     runs = watch_training(compiles=1, then=learn_until_killed)
-    config = small_job(Path.cwd(), lora={"rank": 4, "alpha": 6}, **{"runner_config.stop_step": 2})
+    lora = {"rank": 4, "alpha": 6, "target_modules": ["o_proj", "down_proj"]}
+    config = small_job(Path.cwd(), lora=lora, **{"runner_config.stop_step": 2})
     with pytest.raises(KeyboardInterrupt):
         finetune.run(config)
     finetune.run(config)
@@ -142,7 +144,7 @@ def exported(folder):
     loader = "train_dataset.data_loader"
     jobs = {
         "packed": {},
-        "short": {SEQ_LENGTH: SHORT},
+        "short": {SEQ_LENGTH: SHORT, "model.model_config.pet_config": FUSED_LORA},
         "unpacked": {
             f"{loader}.handler": [{"type": "AlpacaInstructDataHandler", "seq_length": SHORT, "padding": False}]
         },
@@ -235,13 +237,15 @@ def test_train_starts_from_random_numbers_where_there_are_no_weights(exported):
     assert len(run["batches"]) == 1
 
 
-def test_lora_trains_every_projection_and_nothing_else(ours):
+def test_lora_trains_its_projections_and_nothing_else(ours):
     (run, _), _ = ours
     assert {tuple(name.split(".")[-3:-1]) for name in run["trained"]} == {
-        (matrix, half)
-        for matrix in ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2")
-        for half in ("lora_A", "lora_B")
+        (matrix, half) for matrix in ("linear_proj", "linear_fc2") for half in ("lora_A", "lora_B")
     }
+
+
+def test_pet_config_adapts_a_fused_matrix(exported):
+    assert {name.split(".")[-3] for name in exported["short"]["trained"]} == {"linear_qkv"}
 
 
 def test_the_adapter_changes_each_row_as_mindformers_does(ours, folder):
@@ -254,7 +258,7 @@ def test_the_adapter_changes_each_row_as_mindformers_does(ours, folder):
         base = run["parameters"][name.replace("lora_A.", "")]
         theirs = base + 6 / 4 * run["learnt"][name.replace("lora_A", "lora_B")] @ run["learnt"][name]
         assert np.allclose([merged_row[bytes(row)] for row in base], theirs, atol=1e-6)
-    assert len(adapter.pairs) == 2 * 7
+    assert len(adapter.pairs) == 2 * 2
 
 
 def test_the_same_job_resumes_from_its_checkpoint(ours):
