@@ -26,6 +26,15 @@ def choose_device(config: Config) -> str:
     return "CPU"
 
 
+def device_of(config: Config) -> str | None:
+    """The device that the job would use, whether or not this machine has it. Preprocessing needs none."""
+    if config.run_mode == "preprocess":
+        return None
+    if config.context.device_target == "auto":
+        return "CPU" if host.obstacle() else "Ascend"
+    return config.context.device_target
+
+
 def load_backend(config: Config, vocab_limit: int) -> Backend:
     """The model, loaded on its device. Ids at or past `vocab_limit` are never sampled."""
     if choose_device(config) == "Ascend":

@@ -16,22 +16,25 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     config = config_from(args)
 
-    from launcher.backends import serve_as_scheduler
+    from launcher.backends import device_of, serve_as_scheduler
     from launcher.backends.ascend import host
+    from launcher.cluster.plan import freeze
     from launcher.cluster.workers import Worker
-    from launcher.jobs.check import device_of, examine
+    from launcher.jobs.check import examine
 
     if args.on_device and Worker.from_environment().is_scheduler:
         serve_as_scheduler(config)
         return 0
     _show("config", "valid")
+    if config.cluster.scheduler != "local" and not args.on_device:
+        config = freeze(config)  # this machine's cards say nothing of the cluster's
     if device := device_of(config):
         obstacle = host.obstacle() if config.context.device_target != "CPU" else None
         _show("device", device + (f" (here, {obstacle.cause})" if obstacle else ""))
         if obstacle and device == "CPU":
             _show("", "--device_target Ascend checks the job for cards, and needs none")
     problems = []
-    for finding in examine(config):
+    for finding in examine(config, download=args.on_device):
         if isinstance(finding.result, InputError):
             problems.append(finding.result)
         _show(finding.subject, "PROBLEM" if isinstance(finding.result, InputError) else finding.result)

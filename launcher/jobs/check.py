@@ -6,6 +6,7 @@ from importlib.metadata import PackageNotFoundError, version
 from math import prod
 from pathlib import Path
 
+from launcher.backends import device_of
 from launcher.backends.ascend import host
 from launcher.backends.ascend.inference_plan import InferencePlan
 from launcher.backends.ascend.memory import estimate_memory
@@ -15,7 +16,7 @@ from launcher.backends.ascend.training_plan import TrainingPlan
 from launcher.backends.cpu.plan import Plan as CpuPlan
 from launcher.backends.cpu.training import plan as cpu_training
 from launcher.checkpoint.adapter import Adapter
-from launcher.checkpoint.folder import model_folder, weights_path
+from launcher.checkpoint.folder import find_folder, model_folder, weights_path
 from launcher.checkpoint.spec import ModelSpec
 from launcher.checkpoint.weights import Weights
 from launcher.cluster.workers import Worker
@@ -40,30 +41,28 @@ class Finding:
 
 def find_problems(config: Config) -> list[InputError]:
     """Every reason not to start the job. It imports neither MindSpore nor MindFormers."""
-    problems = [finding.result for finding in examine(config) if isinstance(finding.result, InputError)]
+    problems = [finding.result for finding in examine(config, download=True) if isinstance(finding.result, InputError)]
     runs_here = device_of(config) == "Ascend" and config.cluster.scheduler == "local"
     if runs_here and (obstacle := host.obstacle()) and str(obstacle) not in map(str, problems):
         problems.append(obstacle)
     return problems
 
 
-def device_of(config: Config) -> str | None:
-    """The device that the job would use, whether or not this machine has it. Preprocessing needs none."""
-    if config.run_mode == "preprocess":
-        return None
-    if config.context.device_target == "auto":
-        return "CPU" if host.obstacle() else "Ascend"
-    return config.context.device_target
+def examine(config: Config, *, download: bool = False) -> Iterator[Finding]:
+    """The same findings come with a card and without. A fault that several checks meet is given once.
 
-
-def examine(config: Config) -> Iterator[Finding]:
-    """The same findings come with a card and without. A fault that several checks meet is given once."""
+    A hub model's weights are fetched only with `download`.
+    """
     device, seen = device_of(config), set()
     checks: dict[str, Callable[[Config], str]] = {"packages": _packages}
     if device == "CPU":
         checks |= {"model": _cpu_model, "weights": _cpu_weights, "memory": _cpu_memory}
     elif device == "Ascend":
         checks |= {"model": _ascend_model, "weights": _ascend_weights, "cards": _cards, "memory": _ascend_memory}
+    if device and not download and _weights_are_on_hub(config):
+        checks["weights"] = _undownloaded_weights
+        if device == "CPU":
+            del checks["memory"]
     if config.run_mode in ("predict", "chat"):
         checks["tokenizer"] = _tokenizer
     if config.run_mode != "chat":
@@ -89,6 +88,25 @@ def _packages(config: Config) -> str:
         except PackageNotFoundError:
             found.append(f"no {name}")
     return ", ".join(found)
+
+
+def _weights_are_on_hub(config: Config) -> bool:
+    """Whether they have yet to be downloaded."""
+    name = config.load_checkpoint or config.pretrained_model_dir
+    if Path(name).expanduser().exists():
+        return False
+    folder = None
+    try:
+        Weights(folder := find_folder(name))
+    except InputError:
+        return folder is not None  # a name that leads nowhere is for the checks to report
+    return False
+
+
+def _undownloaded_weights(config: Config) -> str:
+    if config.adapter_dir:
+        Adapter.read(Path(config.adapter_dir).expanduser(), ModelSpec.read(model_folder(config)))
+    return "not checked: `run` or `submit` will download them"
 
 
 def _cpu_model(config: Config) -> str:

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 
@@ -6,6 +7,8 @@ import pytest
 
 from launcher import load_config
 from launcher.backends.ascend import host
+from launcher.checkpoint import folder as folders
+from launcher.cli.main import main
 from launcher.jobs.check import examine, find_problems
 from tests.commands import environment
 from tests.models import write_model, write_tokenizer
@@ -31,7 +34,7 @@ def problems(config):
 @pytest.mark.parametrize("device", ["CPU", "Ascend"])
 def test_a_sound_job_has_no_problems(job, tmp_path, device):
     (tmp_path / "rows.jsonl").write_text(json.dumps({"instruction": "Hello", "output": "world"}))
-    data = {"train_dataset.data_loader.data_files": tmp_path / "rows.jsonl", "lora": {"rank": 2}}
+    data = {"train_dataset.data_loader.data_files": tmp_path / "rows.jsonl", "lora.target_modules": "o_proj"}
     assert problems(job(device_target=device)) == {}
     assert problems(job(device_target=device, **TRAINING, **data)) == {}
 
@@ -51,6 +54,30 @@ def test_all_problems_come_at_once(job, tmp_path):
 
 def test_a_missing_model_is_reported_once(job):
     assert list(problems(job(pretrained_model_dir="/no/such/model"))) == ["model"]
+
+
+@pytest.mark.parametrize("device", ["CPU", "Ascend"])
+def test_only_submit_downloads_a_hub_models_weights(job, tiny_model, tmp_path, monkeypatch, device):
+    def from_hub(name, key, weights):
+        left_out = shutil.ignore_patterns(*[] if weights else folders.WEIGHT_FILES)
+        return shutil.copytree(tiny_model, tmp_path / "snapshot", ignore=left_out, dirs_exist_ok=True)
+
+    def found():
+        return {finding.subject: finding.result for finding in examine(config)}
+
+    monkeypatch.setattr(folders, "_from_hub", from_hub)
+    config = job(pretrained_model_dir="some/model", device_target=device, cluster={"scheduler": "slurm"})
+    assert problems(config) == {}
+    assert found()["weights"].startswith("not checked")
+    assert not list(tmp_path.glob("snapshot/*.safetensors"))
+    assert find_problems(config) == []
+    assert found()["weights"] == "25 tensors fit config.json"
+
+
+def test_a_job_for_a_clusters_cards_is_checked_for_them(tiny_model, capsys):
+    cluster = ["--cluster.scheduler=slurm", "--cluster.slurm.gres=npu:2", "--cluster.workers_per_node=2"]
+    assert main(["check", f"--pretrained_model_dir={tiny_model}", "--predict_data=Hello", *cluster]) == 0
+    assert "cards      2 x 1" in capsys.readouterr().out
 
 
 def test_a_bad_training_row_is_found(job, tmp_path):
