@@ -74,6 +74,8 @@ def _job(config: Config) -> Job:
     if results.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx", ".gz"):
         raise InputError(f"results are JSON Lines, not {results.suffix}", config.where("save_file"), "name it .jsonl")
     settings, files = settings_of(config, ANSWER_KEYS), model_files(config, weights=True)
+    if backends.device_of(config) == "Ascend":  # or a rehearsal's answers would pass for the cards'
+        settings["the device"] = "Ascend"
     if file:
         return Job((results,), settings | {"predict_data": file.suffix.lower()}, files | {"the prompt file": file})
     return Job((results,), settings | {"predict_data": config.predict_data}, files)

@@ -53,6 +53,13 @@ def test_one_prompt_prints_its_answer_and_leaves_nothing(run, answers):
     assert not list(Path().iterdir())
 
 
+def test_a_rehearsal_on_a_cpu_does_not_pass_for_the_run_on_ascend(run):
+    assert run(write({"prompt": "Hello"}))[0] == 0
+    status, _, err = run("in.jsonl", "--device_target", "Ascend")
+    assert status == 2
+    assert "differs in the device" in err
+
+
 def test_a_list_prints_its_answers_in_order_and_leaves_nothing(run, answers):
     status, out, err = run(*PROMPTS)
     assert (status, out) == (0, "".join(answer.text + "\n\n" for answer in answers))
