@@ -51,7 +51,8 @@ def started(config: Config, settings: Settings, doing: str) -> Iterator[Any]:
     folder = work_folder(config)
     logs = folder / "log"
     logs.mkdir(parents=True, exist_ok=True)
-    # Both are read on import, which would otherwise make ./output.
+    # Without these, importing it makes ./output. It keeps a logger for each log path, so this holds even where a
+    # legacy tokenizer has imported it already.
     os.environ |= {"LOG_MF_PATH": str(logs), "LOCAL_DEFAULT_PATH": str(folder.parent)}
     if register_path := config.to_dict().get("register_path"):
         os.environ["REGISTER_PATH"] = str(Path(register_path).resolve())

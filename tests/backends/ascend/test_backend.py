@@ -9,6 +9,7 @@ import pytest
 from launcher import LLM, load_config
 from launcher.backends import load_backend
 from launcher.checkpoint.weights import Weights
+from launcher.tokenizer.library import import_mindformers
 from tests.backends.ascend.cardless import PagedDecoder, needs_mindformers, without_a_card
 from tests.backends.ascend.checkpoints import SAVED, all_values, write_family
 from tests.models import write_model, write_tokenizer
@@ -84,6 +85,7 @@ def run_current_models():
 
 
 def run_legacy_model():
+    import_mindformers()  # as a legacy tokenizer does, before the backend starts
     sizes = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 96, "num_layers": 2, "num_heads": 4}
     described = sizes | {"type": "LlamaConfig", "n_kv_heads": 2, "param_init_type": "float32", "num_blocks": 16}
     keys = {f"model.model_config.{name}": value for name, value in described.items()}
@@ -160,10 +162,11 @@ def test_each_family_gets_its_weights_and_the_rotations_of_transformers(qwen3, f
 
 def test_a_legacy_model_loads_and_answers(tmp_path):
     write_model(write_tokenizer(tmp_path / "model"), model_type="llama", architectures=None, head_dim=None)
-    (ascend, cpu, parameters), _ = without_a_card(run_legacy_model, tmp_path)
+    (ascend, cpu, parameters), process = without_a_card(run_legacy_model, tmp_path)
     assert outcome(ascend) == outcome(cpu)
     weights = [tensor for name, tensor in parameters.items() if not name.endswith("_cache")]
     assert np.array_equal(all_values(weights), all_values(Weights(tmp_path / "model").values()))
+    assert_logs_are_under_output_dir(tmp_path, process.stdout, process.stderr)
 
 
 def predict_on_half_of_the_model():
@@ -194,7 +197,11 @@ def test_two_workers_under_msrun_split_the_weights_and_write_each_answer_once(qw
 
 
 def test_the_logs_go_under_output_dir_only(qwen3):
-    assert qwen3["stdout"] == ""
-    assert " - mindformers" not in qwen3["stderr"]
-    assert "generate speed" in (qwen3["folder"] / "out/ascend/log/rank_0/info.log").read_text()
-    assert not (qwen3["folder"] / "output").exists()
+    assert_logs_are_under_output_dir(qwen3["folder"], qwen3["stdout"], qwen3["stderr"])
+
+
+def assert_logs_are_under_output_dir(folder, stdout, stderr):
+    assert stdout == ""
+    assert " - mindformers" not in stderr
+    assert "generate speed" in (folder / "out/ascend/log/rank_0/info.log").read_text()
+    assert not (folder / "output").exists()
