@@ -1,5 +1,7 @@
 """`run_mode: preprocess`: training data as Parquet or as Megatron's .bin and .idx."""
 
+import atexit
+import gc
 import logging
 import os
 import shutil
@@ -23,6 +25,8 @@ from launcher.jobs.identity import TOKENIZER_KEYS, Job, model_files, settings_of
 from launcher.jobs.output import Output, Summary, claim
 from launcher.machine import available_memory, usable_cores
 from launcher.progress import progress
+from launcher.tokenizer.accelerator import load_alongside
+from launcher.tokenizer.encoder import BULK_CHARACTERS
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +49,7 @@ def run(config: Config) -> None:
         if output.summary is not None:
             log.info("this job has finished already")
         else:
-            _work(Pipeline(Plan.of(output.config, preprocessing=True), source), output)
+            _work(_load(Plan.of(output.config, preprocessing=True), source), output)
     if summary := output.summary:
         log.info("%s\nwritten to %s", summary["text"], output.job.outputs[-1])
         if summary["left_out"]:
@@ -70,6 +74,19 @@ def describe_plan(plan: Plan, source: Files | Loaded) -> Job:
     names = (REJECTS, SUMMARY, *FILES[config.preprocess.format])
     outputs = tuple(Path(config.output_dir).expanduser() / name for name in names)
     return Job(outputs, settings, files | model_files(config, weights=False))
+
+
+def _load(plan: Plan, source: Files | Loaded) -> Pipeline:
+    """Loading leaves a great many objects and no garbage, so the collector is kept off them, now and at exit."""
+    if not plan.own_files:  # a file that the user's code left open is flushed only when it is collected
+        atexit.register(gc.freeze)
+    gc.disable()
+    try:
+        if source.size > BULK_CHARACTERS and plan.folder and not plan.config.use_legacy:
+            load_alongside(plan.folder, lambda: plan.tokenizer)
+        return Pipeline(plan, source)
+    finally:
+        gc.enable()
 
 
 def _work(pipeline: Pipeline, output: Output) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from launcher.tokenizer.accelerator import accelerator_for
 from launcher.tokenizer.literal import MARK, Phrases, reveal
 
 log = logging.getLogger(__name__)
@@ -92,10 +93,8 @@ class Encoder:
         if not self._may_accelerate or self._backend is None:
             return
         self._may_accelerate = False
-        import fastokens
-
         try:
-            self._fast = fastokens.Tokenizer.from_json_str(self._backend.to_str())
+            self._fast = accelerator_for(self.tokenizer)
         except Exception as error:  # tokenizers raises bare Exceptions, here for a part written in Python
             log.info("Encoding with transformers, since fastokens cannot load this tokenizer: %s", error)
             return
