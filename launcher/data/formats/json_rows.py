@@ -1,6 +1,7 @@
 """JSON Lines, and JSON arrays of any size. The content tells which, since both are often named .json."""
 
 import codecs
+import io
 import json
 import re
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+import numpy as np
 import orjson
 
 from launcher.data.formats.chunks import (
@@ -46,9 +48,10 @@ class LinesChunk(Chunk):
         return sum(1 for _ in self._lines())
 
     def _lines(self) -> Iterator[tuple[int, bytes]]:
-        for number, line in enumerate(self.data.split(b"\n" if b"\n" in self.data else b"\r"), self.first_line):
+        lines = io.BytesIO(self.data) if b"\n" in self.data else self.data.split(b"\r")  # far quicker than split
+        for number, line in enumerate(lines, self.first_line):
             # Files joined end to end keep their byte order marks.
-            if (line := line.removeprefix(codecs.BOM_UTF8)) and not line.isspace():
+            if (line := line.removeprefix(codecs.BOM_UTF8).removesuffix(b"\n")) and not line.isspace():
                 yield number, line
 
 
@@ -95,7 +98,7 @@ def _read_lines(path: Path, columns: frozenset[str]) -> Iterator[Chunk]:
                 raise too_large("{}:{}".format(path, line + data.count(b"\n")))
             data += rest
             yield LinesChunk(str(path), line, data, columns, position(file))
-            line += data.count(b"\n")
+            line += int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))  # far quicker than count
 
 
 def _record(text: bytes | str, where: str, columns: frozenset[str]) -> Record:
