@@ -75,6 +75,20 @@ def test_text_by_line_paragraph_or_document(read, unit, texts):
     assert fields(read("a.txt", "a\n b\n\n\nc\n", sample_by=unit)) == [{"text": text} for text in texts]
 
 
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_a_carriage_return_inside_a_line_is_text(read, end):
+    text = f"a;\rb{end}{end}c\r\rd"
+    for unit in ("line", "paragraph"):
+        records = read("a.txt", text, sample_by=unit)
+        assert fields(records) == [{"text": "a;\rb"}, {"text": "c\r\rd"}]
+        assert lines(records) == [1, 3]
+
+
+def test_text_with_only_carriage_returns_for_line_ends_is_refused(read):
+    with pytest.raises(InputError, match="only line ends are carriage returns"):
+        read("a.txt", "one\rtwo\r")
+
+
 def test_bare_strings_and_lists_are_rows_too(read):
     turns = [{"role": "user", "content": "Hi"}]
     assert fields(read("a.json", json.dumps(["Hi", turns]))) == [{"text": "Hi"}, {"messages": turns}]

@@ -1,5 +1,6 @@
 """Plain text: a row for each line, each paragraph or the whole file."""
 
+import io
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from launcher.data.formats.chunks import (
     runs,
     too_large,
 )
+from launcher.errors import InputError
 
 
 @dataclass
@@ -32,12 +34,21 @@ class TextChunk(Chunk):
 
 def read(path: Path, options: ReadOptions) -> Iterator[Chunk]:
     with open_text(path) as file:
-        texts: Iterable[tuple[int, str]] = enumerate(lines_of(file, path), 1)
+        texts: Iterable[tuple[int, str]] = _numbered_lines(file, path)
         if options.sample_by != "line":
             texts = _joined(texts, path, at_blank_lines=options.sample_by == "paragraph")
         rows = (((line, text.removesuffix("\n")), len(text)) for line, text in texts if text.strip())
         for run in runs(rows):
             yield TextChunk(str(path), run, position(file))
+
+
+def _numbered_lines(file: io.TextIOWrapper, path: Path) -> Iterator[tuple[int, str]]:
+    """A line ends at LF or CRLF. A carriage return anywhere else is text, and some vocabularies have pieces for it."""
+    file.reconfigure(newline="\n")
+    for number, line in enumerate(lines_of(file, path), 1):
+        if number == 1 and "\r" in line and not line.endswith("\n"):
+            raise InputError("its only line ends are carriage returns", path, "save it with LF or CRLF line ends")
+        yield number, line.replace("\r\n", "\n")
 
 
 def _joined(lines: Iterable[tuple[int, str]], path: Path, at_blank_lines: bool) -> Iterator[tuple[int, str]]:
