@@ -13,12 +13,17 @@ import numpy as np
 from launcher.config import Config
 from launcher.errors import InputError
 from launcher.tokenizer.chat import ChatFormat, control_tokens
-from launcher.tokenizer.conversation import from_messages
+from launcher.tokenizer.conversation import Conversation, from_messages
 from launcher.tokenizer.dialect import Dialect
 from launcher.tokenizer.encoder import Encoder
+from launcher.tokenizer.library import import_transformers
 from launcher.tokenizer.literal import Phrases
 from launcher.tokenizer.special import stop_ids
 from launcher.tokenizer.template import GENERATION_TAG, Template
+from launcher.tokenizer.turns import Turns
+
+VERBATIM = "{{ messages[0].content }}"
+"""A template for text that is already rendered, so that transformers still pads and truncates it."""
 
 
 def apply_template(tokenizer: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -29,29 +34,53 @@ def apply_template(tokenizer: Any, stock: Callable[..., Any], *args: Any, **kwar
     is_batch = isinstance(conversation[0], list | tuple)
     chats = conversation if is_batch else [conversation]
     source = tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
-    dialect = _dialect(source, tokenizer.bos_token or "", tokenizer.eos_token or "")
+    turns = _turns(source, tokenizer.bos_token or "", tokenizer.eos_token or "")
+    dialect = turns.dialect
+    if tools := options.get("tools"):
+        describe = import_transformers().utils.get_json_schema
+        tools = options["tools"] = [describe(tool) if callable(tool) else tool for tool in tools]
 
     tidy = [[_tidy(turn, number, dialect) for number, turn in enumerate(chat, 1)] for chat in chats]
+    with_tools = [chat for chat in tidy if tools or any(m.get("tool_calls") or m["role"] == "tool" for m in chat)]
+    for chat in with_tools:
+        turns.prompt(from_messages(chat, tools))  # refuses what the template would drop
+    guard: Callable[[str], str] = str
     if options.get("tokenize", True):
         control = control_tokens(Encoder(tokenizer), dialect.template) - set(tokenizer.allowed_special_tokens)
         guard = Phrases(control).disguise_in
-        tidy = [[turn if turn["role"] == "assistant" else _map_text(guard, turn) for turn in chat] for chat in tidy]
         options |= {key: _map_text(guard, options[key]) for key in ("tools", "documents") if key in options}
+    if with_tools and dialect.speaks_glm:
+        prompts = bool(options.get("add_generation_prompt"))
+        texts = [dialect.render(_for_glm(chat, tools, guard), prompts, **variables) for chat in tidy]
+        tidy = [[{"role": "user", "content": text}] for text in texts]
+        source = options["chat_template"] = VERBATIM
+    else:
+        tidy = [[turn if turn["role"] == "assistant" else _map_text(guard, turn) for turn in chat] for chat in tidy]
     needs_mask = not GENERATION_TAG.search(source) and options.pop("return_assistant_tokens_mask", False)
     if needs_mask:
         options["return_dict"] = True
     result = stock(tidy if is_batch else tidy[0], **options, **variables)
     if needs_mask:
         is_nested = is_batch or options.get("return_tensors")
-        masks = _answer_masks(tokenizer, chats, options.get("tools"), variables, result, bool(is_nested))
+        masks = _answer_masks(tokenizer, chats, tools, variables, result, bool(is_nested))
         result["assistant_masks"] = masks if is_nested else masks[0]
         result.convert_to_tensors(options.get("return_tensors"))
     return result
 
 
 @lru_cache(maxsize=8)
-def _dialect(source: str, bos: str, eos: str) -> Dialect:
-    return Dialect(Template(source, {"bos_token": bos, "eos_token": eos}, datetime.now()))
+def _turns(source: str, bos: str, eos: str) -> Turns:
+    return Turns(Dialect(Template(source, {"bos_token": bos, "eos_token": eos}, datetime.now())), [], Phrases(()))
+
+
+def _for_glm(chat: list[dict[str, Any]], tools: Any, guard: Callable[[str], str]) -> Conversation:
+    """GLM-4's template reads neither `tools` nor `tool_calls`, so the Dialect has to lay the whole chat out."""
+    if any(turn.get("metadata") or turn.get("tools") for turn in chat):
+        cause = "GLM-4's own message fields, metadata and tools, are mixed with OpenAI's way of using tools"
+        raise InputError(cause, "conversation", "use one of the two throughout")
+    messages, definitions = from_messages(chat, tools)
+    guarded = (m if m.role == "assistant" else m._replace(content=guard(m.content)) for m in messages)
+    return Conversation(tuple(guarded), tuple(_map_text(guard, definitions)))
 
 
 def _tidy(turn: Any, number: int, dialect: Dialect) -> dict[str, Any]:
@@ -59,7 +88,9 @@ def _tidy(turn: Any, number: int, dialect: Dialect) -> dict[str, Any]:
     source = dialect.template.source
     role = turn.get("role") if isinstance(turn, dict) else None
     is_known = role in ("system", "user", "assistant") or f"'{role}'" in source or f'"{role}"' in source
-    if is_known and isinstance(turn.get("content"), str) and not turn.get("tool_calls"):
+    is_known |= role == "observation" and dialect.speaks_glm
+    is_plain = is_known and not (turn.get("tool_calls") or turn.get("function_call"))
+    if is_plain and isinstance(turn.get("content"), str):
         return turn
     try:
         message = from_messages([turn]).messages[0]
