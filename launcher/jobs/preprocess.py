@@ -26,7 +26,7 @@ from launcher.jobs.output import Output, Summary, claim
 from launcher.machine import available_memory, usable_cores
 from launcher.progress import progress
 from launcher.tokenizer.accelerator import load_alongside
-from launcher.tokenizer.encoder import BULK_CHARACTERS
+from launcher.tokenizer.encoder import BULK_CHARACTERS, Encoder
 
 log = logging.getLogger(__name__)
 
@@ -147,7 +147,7 @@ def _write(pipeline: Pipeline, parts: Iterable[Part], folder: Path) -> None:
         samples = pipeline.samples(parts, rejects)
         paths = [folder / name for name in FILES[plan.config.preprocess.format]]
         if plan.whole_documents:
-            write_megatron(paths[0], paths[1], samples, len(plan.tokenizer))
+            write_megatron(paths[0], paths[1], samples, Encoder(plan.tokenizer).size)
         else:
             write_parquet(paths[0], pipeline.batches(samples), plan.layout)
     write_json(folder / SUMMARY, {"version": SUMMARY_VERSION, **pipeline.tally.to_dict()})

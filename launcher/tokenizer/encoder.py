@@ -104,9 +104,8 @@ class Encoder:
 
     @cached_property
     def size(self) -> int:
-        """One past the last id. MindFormers' `len` counts some special tokens twice."""
-        count = self.tokenizer.vocab_size if self._backend is None else len(self.tokenizer)
-        return max(count, max(self.added, default=0) + 1)
+        """One past the last id. `len` copies the vocabulary, and MindFormers' counts some special tokens twice."""
+        return max(self.tokenizer.vocab_size, max(self.added, default=0) + 1)
 
     @cached_property
     def word(self) -> list[int]:
