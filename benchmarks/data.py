@@ -29,7 +29,7 @@ ROOT = Path(__file__).resolve().parent.parent
 MANUALS = [Path("/usr/share/man/zh_CN"), Path("/usr/share/man/zh_TW"), *Path("/usr/share/doc").glob("linux-doc-*/Doc*")]
 SOURCES = [Path(sysconfig.get_path("purelib")), Path(sysconfig.get_path("stdlib")), Path("/usr/include")]
 SOURCE_SUFFIXES = {".py", ".pyi", ".pyx", ".h", ".hpp", ".md", ".rst"}
-DOCUMENT_BYTES, SEQ_LENGTH, ROWS_COMPARED = 4000, 4096, 2000
+DOCUMENT_BYTES, SEQ_LENGTH, ROWS_COMPARED, FEW_ROWS = 4000, 4096, 2000, 50
 
 MAP = """
 import sys, datasets, transformers
@@ -111,6 +111,7 @@ def write_corpus(folder: Path, megabytes: float, rows: int, more: list[Path]) ->
     for name, all_lines in lines.items():
         (folder / f"{name}.jsonl").write_text("".join(all_lines), encoding="utf-8")
         (folder / f"{name}-tenth.jsonl").write_text("".join(all_lines[: len(all_lines) // 10]), encoding="utf-8")
+        (folder / f"{name}-few.jsonl").write_text("".join(all_lines[:FEW_ROWS]), encoding="utf-8")
     chinese = sum(len(encoded) for text in texts if len(encoded := text.encode()) > 1.2 * len(text))
     print(f"{size / 1e6:.0f} MB of text, {chinese / 1e6:.0f} MB of it in Chinese documents; {rows:,} Alpaca rows")
 
@@ -132,6 +133,19 @@ def seconds(command: list[object], folder: Path) -> float:
     began = time.perf_counter()
     finish(start(command, folder), folder)
     return time.perf_counter() - began
+
+
+def peer_seconds(program: str, model: Path, folder: Path, name: str, from_tenth: bool) -> tuple[float, str]:
+    """With a note if it is an estimate. That counts start-up once, since ten times a short run would flatter us."""
+
+    def run(data: str) -> float:
+        return seconds(["-c", program, model, f"{data}.jsonl", folder / f"{name}.arrow"], folder)
+
+    if not from_tenth:
+        return run(name), ""
+    tenth, start_up = run(f"{name}-tenth"), run(f"{name}-few")
+    note = f" (estimated from {tenth:.1f} s on a tenth of the rows, of which {start_up:.1f} s is start-up)"
+    return start_up + 10 * max(tenth - start_up, 0), note
 
 
 def peak_megabytes(command: list[object], folder: Path) -> float:
@@ -198,6 +212,12 @@ def main() -> None:
     parser.add_argument("--megabytes", type=float, default=200)
     parser.add_argument("--rows", type=int, default=100_000)
     parser.add_argument("--text-from", type=Path, nargs="+", default=[], help="more folders of source files")
+    parser.add_argument(
+        "--mindformers",
+        choices=["all", "tenth", "skip"],
+        default="all",
+        help="how many of the rows MindFormers gets: all of them take it over a minute and a half",
+    )
     parser.add_argument("--tenfold", action="store_true", help="also measure memory on each corpus given ten times")
     args = parser.parse_args()
     from transformers import AutoTokenizer
@@ -214,8 +234,12 @@ def main() -> None:
             own = seconds(ours(args.model, folder, [f"{name}.jsonl"]), folder)
             print(f"{name:7}{'mindlaunch':13}{own:7.1f} s{amount / own:11,.1f} {unit}", flush=True)
             for peer, (program, target) in peers.items():
-                taken = seconds(["-c", program, args.model, f"{name}.jsonl", folder / f"{name}.arrow"], folder)
-                ratio = f"ours is {taken / own:.1f}x, target {target}x"
+                share = args.mindformers if peer == "MindFormers" else "all"
+                if share == "skip":
+                    print(f"{name:7}{peer:13}skipped", flush=True)
+                    continue
+                taken, note = peer_seconds(program, args.model, folder, name, from_tenth=share == "tenth")
+                ratio = f"ours is {taken / own:.1f}x, target {target}x{note}"
                 print(f"{name:7}{peer:13}{taken:7.1f} s{amount / taken:11,.1f} {unit}: {ratio}", flush=True)
             check(tokenizer, folder)
             fill = json.loads((folder / "output/summary.json").read_text())["fill"]
