@@ -4,7 +4,7 @@ import logging
 import shutil
 from pathlib import Path
 
-from launcher.backends import choose_device, serve_as_scheduler
+from launcher.backends import choose_device, device_of, serve_as_scheduler
 from launcher.backends.ascend import host
 from launcher.backends.cpu.training.plan import find_problems
 from launcher.backends.cpu.training.trainer import METRICS, PLOT, Trainer
@@ -14,7 +14,6 @@ from launcher.data.plan import Plan, data_loader
 from launcher.data.source import KEY, open_source
 from launcher.errors import InputError, raise_together
 from launcher.files import atomic
-from launcher.jobs.check import device_of
 from launcher.jobs.identity import Job, model_files, settings_of
 from launcher.jobs.output import Output, Summary, claim
 from launcher.jobs.preprocess import describe_plan

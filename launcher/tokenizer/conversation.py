@@ -57,10 +57,6 @@ class Conversation(NamedTuple):
         return self
 
 
-def is_conversation(row: Mapping[str, Any]) -> bool:
-    return any(row.get(column) is not None for column in (*TURN_COLUMNS, "instruction"))
-
-
 def from_row(row: Mapping[str, Any]) -> Conversation:
     """A data row in any of the three formats, told apart by its columns."""
     for column in TURN_COLUMNS:

@@ -6,7 +6,7 @@ from typing import Any
 
 from launcher.config import Config
 from launcher.errors import InputError, suggest
-from launcher.tokenizer.library import import_mindformers
+from launcher.tokenizer.library import import_mindformers, set_register_path
 from launcher.tokenizer.vocabulary import file_start
 
 KEY = "processor.tokenizer"
@@ -19,9 +19,10 @@ def legacy_tokenizer(config: Config) -> Any:
         raise InputError(f"True needs {KEY} with a type", config.where("use_legacy"), f"add it, or {USE_MODERN}")
     settings["vocab_file"] = str(_vocabulary_file(config, settings))
     if not find_spec("mindformers"):
-        fix = f"run `pip install 'mindlaunch[ascend]'`, or {USE_MODERN}"
+        fix = f"run `pip install 'mindformers>=1.9'`, or {USE_MODERN}"
         raise InputError("True needs MindFormers, which is not installed", config.where("use_legacy"), fix)
 
+    set_register_path(config)
     import_mindformers()
     from mindformers.models.build_tokenizer import build_tokenizer
     from mindformers.tools.register import MindFormerRegister

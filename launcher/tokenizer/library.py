@@ -9,7 +9,10 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 from types import ModuleType
+
+from launcher.config import Config
 
 
 def import_transformers() -> ModuleType:
@@ -46,6 +49,13 @@ def import_mindformers() -> ModuleType:
     finally:
         logging.disable(disabled)
     return mindformers
+
+
+def set_register_path(config: Config) -> None:
+    """Tell MindFormers where the modules are that `auto_register` names."""
+    if register_path := config.to_dict().get("register_path"):
+        os.environ["REGISTER_PATH"] = str(Path(register_path).resolve())
+        sys.path.append(os.environ["REGISTER_PATH"])
 
 
 def _is_not_about_pytorch(record: logging.LogRecord) -> bool:

@@ -14,7 +14,7 @@ from tests.commands import environment
 LACKS = {
     "card": "no Ascend card was found",
     "CANN": "source its set_env.sh",
-    "mindformers": r"pip install 'mindlaunch\[ascend\]'",
+    "mindformers": r"pip install 'mindformers>=1\.9'",
     "matching mindspore": "mindformers 1.9 needs mindspore 2.9, and 2.10 is installed",
 }
 

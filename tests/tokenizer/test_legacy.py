@@ -24,6 +24,15 @@ for name in ("LlamaTokeniser", "ChatGLM4Tokenizer"):
         build_tokenizer(config.override({"processor.tokenizer.type": name}))
     except InputError as error:
         print(error.fix)
+own = {"processor.tokenizer.type": "Own", "processor.tokenizer.auto_register": "own.Own", "register_path": "code"}
+print(type(build_tokenizer(config.override(own))).__name__)
+"""
+OWN = """
+from mindformers import LlamaTokenizer, MindFormerModuleType, MindFormerRegister
+
+@MindFormerRegister.register(MindFormerModuleType.TOKENIZER)
+class Own(LlamaTokenizer):
+    pass
 """
 
 
@@ -32,6 +41,8 @@ def test_the_real_library_builds_it_and_leaves_nothing_behind(tmp_path):
     reference = write_sentence_piece(tmp_path)
     settings = {"type": "LlamaTokenizer", "vocab_file": "tokenizer.model", "padding_side": "right"}
     (tmp_path / "job.yaml").write_text(yaml.safe_dump({"processor": {"tokenizer": settings}}))
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/own.py").write_text(OWN)
     done = subprocess.run(
         [sys.executable, "-c", SCRIPT], cwd=tmp_path, env=environment(), capture_output=True, text=True
     )
@@ -41,8 +52,9 @@ def test_the_real_library_builds_it_and_leaves_nothing_behind(tmp_path):
         str(reference.encode("Hello world", add_bos=True)),
         "did you mean LlamaTokenizer?",
         "check that the file is one for ChatGLM4Tokenizer",
+        "Own",
     ]
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["job.yaml", "tokenizer.model"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["code", "job.yaml", "tokenizer.model"]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from launcher.errors import InputError
 
 DEVICES = Path("/dev")
 KEY = "context.device_target"
-INSTALL = "pip install 'mindlaunch[ascend]'"
+INSTALL = "pip install 'mindformers>=1.9'"
 USE_CPU = "or rehearse with --device_target CPU"
 
 # Each MindFormers release is built for one MindSpore release.

@@ -19,7 +19,7 @@ from launcher.backends.ascend.staging import digest
 from launcher.config import Config
 from launcher.errors import JobError
 from launcher.files import atomic
-from launcher.tokenizer.library import import_mindformers
+from launcher.tokenizer.library import import_mindformers, set_register_path
 
 log = logging.getLogger(__name__)
 
@@ -54,9 +54,7 @@ def started(config: Config, settings: Settings, doing: str) -> Iterator[Any]:
     # Without these, importing it makes ./output. It keeps a logger for each log path, so this holds even where a
     # legacy tokenizer has imported it already.
     os.environ |= {"LOG_MF_PATH": str(logs), "LOCAL_DEFAULT_PATH": str(folder.parent)}
-    if register_path := config.to_dict().get("register_path"):
-        os.environ["REGISTER_PATH"] = str(Path(register_path).resolve())
-        sys.path.append(os.environ["REGISTER_PATH"])
+    set_register_path(config)
     if "DEVICE_ID" in os.environ:  # the launcher's choice of card
         settings = settings | {"context": settings["context"] | {"device_id": int(os.environ["DEVICE_ID"])}}
     # Only a config that is read from a file gets MindFormers' defaults and checks.
