@@ -13,7 +13,7 @@ from launcher.data.records import Chunk
 from launcher.data.rows import COLUMNS, IGNORED
 from launcher.data.samples import Ids
 from launcher.data.source import KEY, Files, Loaded
-from launcher.data.steps import OwnFunction
+from launcher.data.steps import Dropped, OwnFunction
 from launcher.errors import InputError
 
 NEEDS_A_HANDLER = f"{ADD_A_HANDLER}, or give rows that are prepared"
@@ -21,6 +21,8 @@ NEEDS_A_HANDLER = f"{ADD_A_HANDLER}, or give rows that are prepared"
 
 def prepared_batches(plan: Plan, source: Files | Loaded) -> Iterator[Any]:
     """The rows as they are, as Arrow record batches."""
+    if plan.loader.on_error == "skip":
+        raise InputError("prepared rows are taken whole, and none can be skipped", f"{KEY}.on_error", "remove this key")
     own = [OwnFunction(step) for step in plan.in_workers]
     schema = None
     for chunk in chosen_chunks(plan, source):
@@ -84,6 +86,8 @@ def _table(chunk: Chunk, own: list[OwnFunction]) -> Any:
         records = function(records)
     rows = []
     for record in records:
+        if isinstance(record.error, Dropped):
+            continue
         if record.error:
             raise InputError(record.error.cause, record.where, record.error.fix)
         rows.append({name: record.fields[name] for name in COLUMNS if name in record.fields} or {"other": None})

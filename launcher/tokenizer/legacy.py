@@ -6,7 +6,7 @@ from typing import Any
 
 from launcher.config import Config
 from launcher.errors import InputError, suggest
-from launcher.tokenizer.library import import_mindformers, set_register_path
+from launcher.tokenizer.library import import_mindformers, quiet_mindformers, set_register_path
 from launcher.tokenizer.vocabulary import file_start
 
 KEY = "processor.tokenizer"
@@ -32,7 +32,8 @@ def legacy_tokenizer(config: Config) -> Any:
         fix = suggest(name, known) or f"use one of {', '.join(known)}, or {USE_MODERN}"
         raise InputError(f"MindFormers has no tokenizer {name}", config.where(f"{KEY}.type"), fix)
     try:
-        return build_tokenizer(settings, use_legacy=True)
+        with quiet_mindformers():
+            return build_tokenizer(settings, use_legacy=True)
     except Exception as error:  # each tokenizer fails in its own way on a file of another kind
         cause = f"MindFormers cannot build {name} from {settings['vocab_file']}: {error}"
         raise InputError(cause, config.where(KEY), f"check that the file is one for {name}") from None

@@ -41,14 +41,21 @@ def import_mindformers() -> ModuleType:
         os.environ["LOG_MF_PATH"] = scratch = tempfile.mkdtemp(prefix="mindformers-log-")
         atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     import_transformers()
+    with quiet_mindformers():
+        import mindformers
+    return mindformers
+
+
+@contextmanager
+def quiet_mindformers() -> Iterator[None]:
+    """It warns of each optional part that is not installed, and of downloads when it reads a local module."""
     disabled = logging.root.manager.disable
-    logging.disable(logging.WARNING)  # it warns of each optional part that is not installed
+    logging.disable(logging.WARNING)
     try:
         with redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
-            import mindformers
+            yield
     finally:
         logging.disable(disabled)
-    return mindformers
 
 
 def set_register_path(config: Config) -> None:
