@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 
 from launcher.config import Config
+from launcher.files import cache_folder
 
 
 def import_transformers() -> ModuleType:
@@ -40,6 +41,7 @@ def import_mindformers() -> ModuleType:
     if "mindformers" not in sys.modules and "LOG_MF_PATH" not in os.environ:
         os.environ["LOG_MF_PATH"] = scratch = tempfile.mkdtemp(prefix="mindformers-log-")
         atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    os.environ.setdefault("OM_MODULES_CACHE", str(cache_folder() / "mindformers-modules"))  # else ./modules
     import_transformers()
     with quiet_mindformers():
         import mindformers
