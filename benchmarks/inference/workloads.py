@@ -27,12 +27,14 @@ def noise(rng, length):
     return rng.choices(range(1000, 30000), k=length)
 
 
-def batch(count, length, new, shared=0):
-    def calls(rng):
-        prefix = noise(rng, shared)
-        return [([prefix + noise(rng, length) for _ in range(count)], [new] * count)]
+def batch(count, length, new):
+    return lambda rng: [([noise(rng, length) for _ in range(count)], [new] * count)]
 
-    return calls
+
+def shared(rng):
+    """The common part goes first by itself, since OpenVINO shares nothing among prompts that arrive together."""
+    system = noise(rng, 512)
+    return [([system + noise(rng, 1)], [1]), ([system + noise(rng, 32) for _ in range(32)], [64] * 32)]
 
 
 def same_long_prompt(rng):
@@ -79,7 +81,7 @@ FASTEST = ("OpenVINO", "llama.cpp")
 WORKLOADS = {
     "batch": Workload("32 prompts of 128 tokens, 64 new", "Q06", batch(32, 128, 64), (*EVERYONE, "held to AVX2")),
     "mixed": Workload("32 prompts of mixed lengths, sampled", "Q06", mixed, ("OpenVINO",), sampled=True),
-    "shared": Workload("32 prompts that share 512 tokens", "Q06", batch(32, 32, 64, shared=512), ("OpenVINO",)),
+    "shared": Workload("32 prompts that share 512 tokens", "Q06", shared, ("OpenVINO",)),
     "prefill": Workload(
         "Prefill of 512 tokens", "Q06", lambda rng: batch(1, 512, 1)(rng) + batch(1, 512, 1)(rng), EVERYONE, "prefill"
     ),
