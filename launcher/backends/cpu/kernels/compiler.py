@@ -1,7 +1,6 @@
 """How kernels are compiled, and cached on disk."""
 
 import logging
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from hashlib import blake2b
@@ -11,17 +10,19 @@ from typing import Any
 import numba
 from numba.core import event
 
+from launcher.files import cache_folder
+
 log = logging.getLogger(__name__)
 
 
-def _cache_folder() -> str:
-    """Outside the install, which may be read-only. Named after all the sources, as Numba would watch only one."""
+def _kernel_folder() -> str:
+    """Named after all the sources, as Numba would watch only one."""
     sources = b"".join(file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("kernels/*.py")))
-    root = numba.config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return str(Path(root).expanduser() / "mindlaunch" / f"kernels-{blake2b(sources, digest_size=8).hexdigest()}")
+    root = Path(numba.config.CACHE_DIR, "mindlaunch").expanduser() if numba.config.CACHE_DIR else cache_folder()
+    return str(root / f"kernels-{blake2b(sources, digest_size=8).hexdigest()}")
 
 
-CACHE_FOLDER = _cache_folder()
+CACHE_FOLDER = _kernel_folder()
 
 
 def routine(function: Callable[..., Any]) -> Any:
