@@ -1,5 +1,6 @@
 """Reading small files with errors that name them, and writing files whole or not at all."""
 
+import io
 import os
 import secrets
 import shutil
@@ -14,6 +15,8 @@ from launcher.errors import InputError
 
 LFS_POINTER = b"version https://git-lfs"
 DOWNLOAD_AGAIN = "download the file again"
+MAX_BYTES = 100_000_000
+"""Of a file that is read whole. The largest vocabularies and weight indexes take about a third of this."""
 
 
 def cache_folder() -> Path:
@@ -22,34 +25,50 @@ def cache_folder() -> Path:
 
 
 def refuse_lfs_pointer(path: Path) -> None:
-    with path.open("rb") as file:
-        if file.read(len(LFS_POINTER)) == LFS_POINTER:
-            raise InputError(
-                "this is a Git LFS pointer, not the file itself", path, f"run `git lfs pull` in {path.parent}"
-            )
+    if _first_bytes(path, len(LFS_POINTER)) == LFS_POINTER:
+        raise InputError("this is a Git LFS pointer, not the file itself", path, f"run `git lfs pull` in {path.parent}")
 
 
-def read_text(path: Path) -> str:
+def read_bytes(path: Path, limit: int = MAX_BYTES, *, may_be_pipe: bool = False) -> bytes:
+    content = _first_bytes(path, limit + 1, may_be_pipe)
+    if len(content) > limit:
+        raise InputError(f"larger than {limit:,} bytes", path, "check that this is the right file")
+    return content
+
+
+def read_text(path: Path, limit: int = MAX_BYTES, *, may_be_pipe: bool = False) -> str:
+    """UTF-8, without its BOM and with \\n for every kind of line end."""
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(read_bytes(path, limit, may_be_pipe=may_be_pipe)), "utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise InputError(f"not UTF-8 text (byte {error.start})", path, "save the file as UTF-8") from None
-    except OSError as error:
-        raise InputError(f"cannot be read: {error.strerror}", path, "check the path and its permissions") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
     """A file that holds one JSON object, as those of a model folder do."""
-    text = read_text(path)
     try:
-        value = orjson.loads(text)
+        value = orjson.loads(read_text(path))
+        orjson.dumps(value)  # fails on nesting that would overflow the stack of whatever copies or prints the value
     except orjson.JSONDecodeError as error:
         refuse_lfs_pointer(path)
         cause = f"not valid JSON, or cut off: {error.msg}"
         raise InputError(cause, f"{path}:{error.lineno}", f"mend that line, or {DOWNLOAD_AGAIN}") from None
+    except orjson.JSONEncodeError:
+        raise InputError("JSON nested more than 254 levels deep", path, DOWNLOAD_AGAIN) from None
     if not isinstance(value, dict):
         raise InputError("expected a JSON object", path, DOWNLOAD_AGAIN)
     return value
+
+
+def _first_bytes(path: Path, count: int, may_be_pipe: bool = False) -> bytes:
+    try:
+        # Opening a pipe waits for a writer, which may never come.
+        if path.exists() and not (path.is_file() or (may_be_pipe and path.is_fifo())):
+            raise InputError("not a file, but a folder, a pipe or a device", path, "check the path")
+        with path.open("rb") as file:
+            return file.read(count)
+    except OSError as error:
+        raise InputError(f"cannot be read: {error.strerror}", path, "check the path and its permissions") from None
 
 
 def write_json(path: Path, value: object) -> None:

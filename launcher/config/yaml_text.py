@@ -30,13 +30,8 @@ _Loader.add_implicit_resolver(UNQUOTED, re.compile(""), None)
 
 
 def read_document(path: Path) -> Document:
-    if path.exists() and not (path.is_file() or path.is_fifo()):
-        raise InputError("not a file", path, "give the path of a YAML file")
-    if path.exists() and path.stat().st_size > MAX_BYTES:
-        raise InputError(f"larger than {MAX_BYTES:,} bytes, so not a config", path, SMALLER)
-    text = read_text(path)
     document = Document()
-    tree = _Reader(str(path), document).read(text)
+    tree = _Reader(str(path), document).read(read_text(path, MAX_BYTES, may_be_pipe=True))
     if not tree:
         raise InputError("the config is empty", path, "start from one that `mindlaunch init` lists")
     if not isinstance(tree, dict):
