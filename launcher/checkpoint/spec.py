@@ -13,6 +13,7 @@ from launcher.files import read_json
 EMBEDDING = "model.embed_tokens.weight"
 OUTPUT = "lm_head.weight"
 MAX_LAYERS = 1024
+_RESTORE = "restore the model's own config.json"
 
 Dtype = Literal["bfloat16", "float16", "float32"]
 
@@ -69,10 +70,7 @@ class ModelSpec(BaseModel):
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        path = folder / "config.json"
-        if not path.exists():
-            raise InputError("there is no config.json", folder, "give the folder of a Hugging Face model")
-        return cls.parse(read_json(path), path)
+        return cls.parse(read_settings(folder), folder / "config.json")
 
     @classmethod
     def parse(cls, settings: dict[str, Any], path: Path) -> Self:
@@ -139,7 +137,10 @@ class ModelSpec(BaseModel):
         return shapes if self.tied else shapes | {OUTPUT: (self.vocab_size, hidden)}
 
 
-_RESTORE = "restore the model's own config.json"
+def read_settings(folder: Path) -> dict[str, Any]:
+    if not (folder / "config.json").exists():
+        raise InputError("there is no config.json", folder, "give the folder of a Hugging Face model")
+    return read_json(folder / "config.json")
 
 
 def _family_of(settings: dict[str, Any], path: Path) -> Family:

@@ -4,11 +4,9 @@ import logging
 from pathlib import Path
 
 from launcher.checkpoint.adapter import Adapter, write_merged
-from launcher.checkpoint.folder import model_folder, optional_json, weights_path
-from launcher.checkpoint.spec import ModelSpec
-from launcher.checkpoint.weights import Weights
+from launcher.checkpoint.folder import model_folder, optional_json
+from launcher.checkpoint.job_model import open_model
 from launcher.config import Config
-from launcher.config.model_keys import refuse_model_changes
 from launcher.errors import InputError
 from launcher.files import new_folder, read_json, write_json
 from launcher.tokenizer import build_tokenizer
@@ -20,9 +18,7 @@ log = logging.getLogger(__name__)
 
 def export_merged(config: Config, output: Path) -> None:
     adapter_dir, folder = _adapter_dir(config), model_folder(config)
-    spec, weights = ModelSpec.read(folder), Weights(weights_path(config))
-    refuse_model_changes(config, read_json(folder / "config.json"))
-    weights.check(spec)
+    spec, weights = open_model(config)
     adapter, dtype = Adapter.read(adapter_dir, spec), config.model.settings.compute_dtype
     tokenizer = build_tokenizer(config, padding_side=config.padding_side)
     with new_folder(output) as draft:

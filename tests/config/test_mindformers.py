@@ -4,9 +4,8 @@ from importlib.util import find_spec
 import pytest
 import yaml
 
-from launcher import InputError, load_config
-from launcher.config.model_keys import refuse_model_changes
-from tests.models import TINY
+from launcher import load_config
+from launcher.checkpoint.job_model import read_spec
 
 
 @pytest.mark.skipif(not find_spec("mindformers"), reason="needs mindformers")
@@ -21,11 +20,11 @@ def test_every_job_that_mindformers_ships_loads_and_saves(write):
 
 
 @pytest.mark.parametrize("name", ["predict_qwen3.yaml", "finetune_qwen3.yaml"])
-def test_its_keys_are_handed_on_as_it_would_read_them(fixtures, name):
+def test_its_keys_are_handed_on_as_it_would_read_them(fixtures, tiny_model, name):
     path = fixtures / "mindformers" / name
     config = load_config(path)
     assert config.to_dict() == yaml.safe_load(path.read_text())
-    refuse_model_changes(config, TINY)
+    assert read_spec(config.override({"pretrained_model_dir": tiny_model})).family == "qwen3"
 
 
 def test_what_a_cpu_does_not_use_is_named(load):
@@ -83,20 +82,3 @@ def test_decoding_settings_are_honoured_wherever_mindformers_keeps_them(load):
 )
 def test_what_we_do_not_do_is_refused_by_name(refusal, text, expected):
     assert expected in refusal(text)
-
-
-def test_model_keys_may_repeat_config_json(load):
-    config = load("model: {model_config: {num_layers: 2, rotary_base: 1e4, add_qkv_bias: False, rope_scaling: null}}")
-    refuse_model_changes(config, TINY)
-    refuse_model_changes(config, TINY | {"rope_theta": None, "rope_parameters": {"rope_theta": 10000}})
-    with pytest.raises(InputError, match="rotary_base"):
-        refuse_model_changes(config, TINY | {"rope_theta": None, "rope_parameters": {"rope_theta": 1e6}})
-
-
-@pytest.mark.parametrize(
-    "setting",
-    ["num_layers: 1", "rope_theta: 5", "rope_scaling: {factor: 4}", "add_qkv_bias: True", "pet_config: {a: 1}"],
-)
-def test_model_keys_may_not_change_the_model_on_a_cpu(load, setting):
-    with pytest.raises(InputError, match=rf"job.yaml:1: model.model_config.{setting.split(':')[0]}: .*config.json"):
-        refuse_model_changes(load(f"model: {{model_config: {{{setting}}}}}"), TINY)

@@ -1,0 +1,78 @@
+"""The model that a job names, for the CPU decoder. That follows config.json, so the job may not describe another."""
+
+from typing import Any
+
+from launcher.checkpoint.folder import model_folder, weights_path
+from launcher.checkpoint.spec import FAMILIES, ModelSpec, read_settings
+from launcher.checkpoint.weights import Weights
+from launcher.config import Config
+from launcher.errors import InputError, raise_together
+
+# Each key of config.json that says what the model computes, then MindFormers' other names for it.
+SPELLINGS = """
+    model_type; architectures; vocab_size padded_vocab_size actual_vocab_size; hidden_size
+    num_hidden_layers num_layers; num_attention_heads num_heads; head_dim kv_channels
+    num_key_value_heads n_kv_heads num_query_groups multi_query_group_num; intermediate_size ffn_hidden_size
+    hidden_act; rms_norm_eps layernorm_epsilon; tie_word_embeddings; max_position_embeddings
+    attention_bias; mlp_bias add_bias_linear; add_qkv_bias qkv_has_bias; qk_layernorm; normalization
+    rope_theta rotary_base theta; rope_scaling; rope_parameters; rope_ratio; position_embedding_type extend_method
+    partial_rotary_factor rotary_percent; scaling_factor rotary_scaling_factor; softmax_scale
+    sliding_window; use_sliding_window; max_window_layers; layer_types
+    num_experts num_moe_experts n_routed_experts; quantization_config; pet_config
+"""
+PUBLISHED_NAME = {name: names.split()[0] for names in SPELLINGS.replace("\n", ";").split(";") for name in names.split()}
+
+
+def open_model(config: Config) -> tuple[ModelSpec, Weights]:
+    """The model's shape, and weights that fit it."""
+    spec, weights = read_spec(config), Weights(weights_path(config))
+    weights.check(spec)
+    return spec, weights
+
+
+def read_spec(config: Config) -> ModelSpec:
+    """The model's shape alone, for which no weights are downloaded."""
+    folder = model_folder(config)
+    published = read_settings(folder)
+    spec = ModelSpec.parse(published, folder / "config.json")
+    actual = _implied(spec) | {key: value for key, value in published.items() if value is not None}
+    problems = []
+    for name, value in config.to_dict().get("model", {}).get("model_config", {}).items():
+        key = PUBLISHED_NAME.get(name)
+        if key is None or (value is None and key not in published):
+            continue
+        if value not in (actual.get(key), [actual.get(key)]) and [value] != actual.get(key):
+            cause = f"is {value}, but a CPU run follows the model's config.json, which gives {actual.get(key, 'none')}"
+            problems.append(InputError(cause, config.where(f"model.model_config.{name}"), _fix(key)))
+    raise_together(problems)
+    return spec
+
+
+def _implied(spec: ModelSpec) -> dict[str, Any]:
+    """The value in force for each key that config.json may leave out."""
+    family, rope = FAMILIES[spec.family], spec.rope
+    return {
+        "max_position_embeddings": spec.max_position_embeddings,
+        "head_dim": spec.head_dim,
+        "num_key_value_heads": spec.kv_heads,
+        "rms_norm_eps": spec.norm_eps,
+        "tie_word_embeddings": spec.tied,
+        "hidden_act": "silu",
+        "normalization": "RMSNorm",
+        "attention_bias": False,
+        "mlp_bias": False,
+        "add_qkv_bias": family.qkv_bias or spec.attention_bias,
+        "qk_layernorm": family.qk_norm,
+        "use_sliding_window": False,
+        "rope_theta": rope.rope_theta,
+        "rope_ratio": 1,
+        "partial_rotary_factor": 1,
+        "scaling_factor": rope.factor,
+        "position_embedding_type": "rope" if rope.rope_type == "default" else rope.rope_type,
+    }
+
+
+def _fix(key: str) -> str:
+    if key == "pet_config":
+        return "describe the adapter to train under `lora`, or name a trained one in adapter_dir"
+    return f"remove this key, or set {key} in the config.json of a copy of the model's folder"
