@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import orjson
 
 from launcher.config.handlers import TextHandler
+from launcher.data import exact_json
 from launcher.data.plan import Plan
 from launcher.data.records import Record
 from launcher.data.samples import Flags, Ids, Samples
@@ -122,9 +122,9 @@ class SampleMaker:
             raise InputError(reason.cause, record.where, fix)
         entry = {"where": record.where, "reason": reason.cause}
         try:
-            line = orjson.dumps(entry | {"row": record.fields}, default=str, option=orjson.OPT_NON_STR_KEYS)
+            line = exact_json.dumps(entry | {"row": record.fields})
         except TypeError:  # the user's own handler may have made anything of the row
-            line = orjson.dumps({name: ascii(text) for name, text in entry.items()})
+            line = exact_json.dumps({name: ascii(text) for name, text in entry.items()})
         part.rejects.append(line.decode())
 
 

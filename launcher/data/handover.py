@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from launcher.config import Config
+from launcher.config.handlers import ShuffleHandler
 from launcher.data.handlers import sample_maker
 from launcher.data.pipeline import chosen_chunks
 from launcher.data.plan import Plan, data_loader
@@ -26,11 +27,12 @@ def find_problems(config: Config) -> list[InputError]:
 
 def _try_first_rows(plan: Plan) -> None:
     files = local_files(plan.loader)
-    if files and not next(files.chunks(), None):
+    if files and not any(chunk.count() for chunk in files.chunks()):
         raise InputError("the data has no rows", files.paths[0], "check the files")
     if plan.loader.tokenizing:
         plan = plan.first_rows(ROWS_TRIED)
         make = sample_maker(plan)
         make(next(chosen_chunks(plan, files), ()) if files else ())
     elif files:
-        next(prepared_batches(replace(plan, on_records=()), files))
+        in_order = tuple(step for step in plan.on_records if not isinstance(step, ShuffleHandler))
+        next(prepared_batches(replace(plan, on_records=in_order), files))

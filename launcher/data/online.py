@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -79,16 +79,23 @@ def _run(pipeline: Pipeline, collect: Callable[[Iterator[Samples]], Any]) -> Any
 
         result = collect(pipeline.samples(parts(), rejects))
         log.info("%s", pipeline.tally)
-        if rejects.tell():
-            path = Path(pipeline.plan.config.output_dir).expanduser() / REJECTS
-            rejects.seek(0)
-            try:
-                with atomic(path) as draft, draft.open("wb") as file:
-                    shutil.copyfileobj(rejects, file)
-            except OSError as error:
-                raise InputError(f"cannot be written: {error.strerror}", path, "choose another output_dir") from None
-            log.warning("%d rows gave no sample: see %s", pipeline.tally.read - pipeline.tally.kept, path)
+        _keep_rejects(rejects, pipeline)
     return result
+
+
+def _keep_rejects(rejects: IO[bytes], pipeline: Pipeline) -> None:
+    """A run with none removes an earlier run's, which would pass for its own, unless they are its data."""
+    path = Path(pipeline.plan.config.output_dir) / REJECTS
+    try:
+        if rejects.tell():
+            rejects.seek(0)
+            with atomic(path) as draft, draft.open("wb") as file:
+                shutil.copyfileobj(rejects, file)
+            log.warning("%d rows gave no sample: see %s", pipeline.tally.read - pipeline.tally.kept, path)
+        elif path.is_file() and path.resolve() not in map(Path.resolve, pipeline.source.paths):
+            path.unlink(missing_ok=True)  # every worker does this
+    except OSError as error:
+        raise InputError(f"cannot be written: {error.strerror}", path, "choose another output_dir") from None
 
 
 def _mapped(batches: Iterable[Any]) -> Any:

@@ -118,7 +118,7 @@ class Plan:
         handler, packer = self.loader.tokenizing, self.loader.packer
         assert handler
         is_padded = bool(packer) or (handler.padding and not handler.is_dynamic)
-        if is_padded and (handler.tokenizer.padding_side or self.config.padding_side) == "left":
+        if is_padded and (handler.tokenizer.padding_side or self.config.to_dict().get("padding_side")) == "left":
             log.info("padding_side is left, which is for inference: training rows are padded on the right")
         return Layout(
             width=self.seq_length + self.model_shifts,

@@ -31,15 +31,14 @@ def prepared_batches(plan: Plan, source: Files | Loaded) -> Iterator[Any]:
             if not len(table):
                 continue
             if missing := [name for name in COLUMNS[:2] if name not in table.column_names]:
-                raise InputError(f"the rows have no {missing[0]}, and no handler makes it", KEY, NEEDS_A_HANDLER)
+                raise _lacks(missing[0])
             found = pa.schema([(name, pa.list_(pa.int32())) for name in COLUMNS if name in table.column_names])
             if found != (schema := schema or found):
                 raise InputError("the prepared files differ in their columns", KEY, "prepare them in one way")
             table = table.select(schema.names).cast(schema)
-        except pa.ArrowException as error:
+        except (pa.ArrowException, OverflowError) as error:
             raise InputError(f"prepared rows must hold lists of integers: {error}", KEY, NEEDS_A_HANDLER) from None
-        if any(column.null_count for column in table.columns):
-            raise InputError("a prepared row lacks one of its columns", KEY, "prepare the data again")
+        _check_columns(table)
         _check_labels(table, plan.model_shifts)
         yield from table.to_batches()
     if schema is None:
@@ -60,12 +59,26 @@ def samples_in(batch: Any, *, shifted: bool) -> Iterator[list[tuple[Ids, Ids]]]:
         yield samples
 
 
+def _check_columns(table: Any) -> None:
+    lengths = table["input_ids"].combine_chunks().value_lengths()
+    for name in table.column_names:
+        column = table[name].combine_chunks()
+        values = column.flatten()
+        if column.null_count or values.null_count:
+            cause = f"a prepared row's {name} is missing or holds a null"
+        elif name != "labels" and (values.to_numpy() < 0).any():
+            cause = f"a prepared row's {name} holds a negative number"
+        elif name != "actual_seq_len" and not column.value_lengths().equals(lengths):
+            cause = f"a prepared row's input_ids and {name} differ in length"
+        else:
+            continue
+        raise InputError(cause, KEY, "prepare the data again")
+
+
 def _check_labels(table: Any, model_shifts: bool) -> None:
     """Rows made for another trainer would be shifted twice or never, and would train without a complaint."""
     ids, labels = table["input_ids"].combine_chunks(), table["labels"].combine_chunks()
-    if not ids.value_lengths().equals(labels.value_lengths()):
-        raise InputError("a prepared row's input_ids and labels differ in length", KEY, "prepare the data again")
-    tokens, expected = (column.flatten().to_numpy(zero_copy_only=False) for column in (ids, labels))
+    tokens, expected = ids.flatten().to_numpy(), labels.flatten().to_numpy()
     is_right = (expected == IGNORED) | (expected == (tokens if model_shifts else np.roll(tokens, -1)))
     if not model_shifts and len(tokens):  # a row's last label may be a token that the row has no room for
         is_right[np.cumsum(ids.value_lengths().to_numpy()) - 1] = True
@@ -90,5 +103,12 @@ def _table(chunk: Chunk, own: list[OwnFunction]) -> Any:
             continue
         if record.error:
             raise InputError(record.error.cause, record.where, record.error.fix)
-        rows.append({name: record.fields[name] for name in COLUMNS if name in record.fields} or {"other": None})
-    return pa.Table.from_pylist(rows)
+        rows.append(record.fields)
+    names = [name for name in COLUMNS if any(name in row for row in rows)]
+    if rows and not names:
+        raise _lacks(COLUMNS[0])
+    return pa.table({name: [row.get(name) for row in rows] for name in names})
+
+
+def _lacks(name: str) -> InputError:
+    return InputError(f"the rows have no {name}, and no handler makes it", KEY, NEEDS_A_HANDLER)

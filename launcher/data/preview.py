@@ -4,7 +4,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import groupby, islice
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import orjson
 from rich.text import Text
 
 from launcher.config import Config
+from launcher.config.handlers import SliceHandler
 from launcher.data.handlers import Part
 from launcher.data.pipeline import Pipeline
 from launcher.data.plan import Plan
@@ -29,7 +30,9 @@ CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def preview(config: Config, rows: int, scan: int | None) -> Iterator[Text]:
     """The first `rows` rows, then the lengths and the account of the source's first `scan` rows, or of all."""
     plan = Plan.of(config)
-    plan = plan.first_rows(scan) if scan else plan
+    if scan:
+        skipped = (step.n for step in plan.loader.handler if isinstance(step, SliceHandler) and step.type == "skip")
+        plan = plan.first_rows(scan + sum(skipped))
     source = open_source(plan.loader)
     lengths: Counter[int] = Counter()
     rejects = io.BytesIO()
@@ -40,12 +43,12 @@ def preview(config: Config, rows: int, scan: int | None) -> Iterator[Text]:
     else:
         batches = prepared_batches(plan, source)
 
-    encoder, shown, width = Encoder(plan.tokenizer), 0, 0
+    encoder, seen, width = Encoder(plan.tokenizer), 0, 0
     shifted = not plan.model_shifts
     for batch in batches:
-        for place, samples in enumerate(islice(samples_in(batch, shifted=shifted), rows - shown)):
-            shown += 1
-            yield _row(shown, samples, len(batch["input_ids"][place]), encoder)
+        for place, samples in zip(range(rows - seen), samples_in(batch, shifted=shifted), strict=False):
+            yield _row(seen + place + 1, samples, len(batch["input_ids"][place]), encoder)
+        seen += len(batch)
         if not pipeline:
             lengths.update(len(ids) for samples in samples_in(batch, shifted=shifted) for ids, _ in samples)
             width = max(width, len(batch["input_ids"][0]))
@@ -56,8 +59,8 @@ def preview(config: Config, rows: int, scan: int | None) -> Iterator[Text]:
         yield Text(str(pipeline.tally))
         for reject in map(orjson.loads, rejects.getvalue().splitlines()[:REJECTS_SHOWN]):
             yield Text(_printable(f"left out: {reject['where']}: {reject['reason']}"))
-        if pipeline.tally.read == scan:
-            yield Text(f"Only the first {scan:,} rows were read: --scan 0 reads them all.")
+    if scan and (pipeline.tally.read if pipeline else seen) >= scan:
+        yield Text(f"Only the first {scan:,} rows were read: --scan 0 reads them all.")
 
 
 def _measured(parts: Iterable[Part], lengths: Counter[int]) -> Iterator[Part]:

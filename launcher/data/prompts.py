@@ -9,9 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import orjson
-
 from launcher.config import Config, GenerationConfig
+from launcher.data import exact_json
 from launcher.data.formats.chunks import COLUMNS
 from launcher.data.records import ReadOptions, Record, count_records, is_data_file, read_chunks
 from launcher.errors import InputError, JobError, suggest
@@ -55,7 +54,7 @@ def prompt_file(config: Config) -> Path | None:
         return None
     # os.path, unlike pathlib, says no to a text that is too long for a name or starts with an unknown ~user.
     path, words = Path(os.path.expanduser(given)), given.split()  # noqa: PTH111
-    if os.path.isfile(path) or ("/" in given and os.path.exists(path)):  # noqa: PTH110, PTH113
+    if os.path.isfile(path) or (os.path.exists(path) and ("/" in given or is_data_file(path))):  # noqa: PTH110, PTH113
         return path
     is_rooted = given.startswith(("/", "./", "../", "~/")) and len(words) == 1 and (path.suffix or "/" in given[1:])
     is_misspelt = len(words) == 1 and "/" in given and path.suffix and os.path.isdir(path.parent)  # noqa: PTH112
@@ -208,13 +207,13 @@ def _settings(columns: dict[str, Any]) -> dict[str, Any]:
 def _parsed(cell: Any) -> Any:
     """Tables hold lists and objects as JSON text."""
     if isinstance(cell, str) and cell.startswith(("[", "{")):
-        with suppress(orjson.JSONDecodeError):
-            return orjson.loads(cell)
+        with suppress(InputError):
+            return exact_json.loads(cell)
     return cell
 
 
 def _id(value: Any) -> str | int | None:
-    if type(value) is int and abs(value) < 2**63:
+    if type(value) is int:
         return value
     if _is_blank(value):
         return None
@@ -223,7 +222,7 @@ def _id(value: Any) -> str | int | None:
     # pandas makes floats of a column of integers with a gap. Past 2**53, digits may already have been lost.
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return int(value)
-    raise InputError(f"an id must be text or a whole number of up to 18 digits, not {value!r:.60}")
+    raise InputError(f"an id must be text or a whole number, not {value!r:.60}")
 
 
 def _is_blank(value: Any) -> bool:

@@ -144,10 +144,12 @@ def _matches(pattern: str, folder: str | Path | None) -> list[Path]:
 
 def _saved_files(folder: Path, split: str) -> tuple[Path, ...]:
     """The Arrow files of `save_to_disk`, which are read without the second that importing `datasets` takes."""
-    if (folder / "dataset_dict.json").exists():
-        folder /= _known_split(split, read_json(folder / "dataset_dict.json").get("splits", []))
-    listed = read_json(folder / "state.json").get("_data_files", [])
-    return _expand(tuple(file["filename"] for file in listed), folder)
+    try:
+        if (folder / "dataset_dict.json").exists():
+            folder /= _known_split(split, read_json(folder / "dataset_dict.json")["splits"])
+        return _expand(tuple(file["filename"] for file in read_json(folder / "state.json")["_data_files"]), folder)
+    except (KeyError, TypeError):
+        raise InputError("its JSON files are not those of save_to_disk", folder, "save the data set again") from None
 
 
 def _load(loader: DataLoader) -> Loaded:

@@ -32,7 +32,7 @@ def build_dataloader(config: Config, *, shard_id: int | None = None, num_shards:
     rows = Rows(table, _columns(plan, table.column_names, settings.input_columns))
     seed = (config.seed if settings.seed is None else settings.seed) if plan.loader.shuffle else None
     share = Share(len(table), shard_id, num_shards, seed, settings.drop_remainder)
-    size = settings.batch_size or (config.to_dict().get("runner_config") or {}).get("batch_size") or 1
+    size = settings.batch_size or config.runner_config.batch_size
     if len(share) < size and settings.drop_remainder:
         cause = f"{len(table):,} rows do not fill a batch of {size} on each of {num_shards} workers"
         raise InputError(cause, "train_dataset", "lower batch_size, or set drop_remainder: False")

@@ -4,9 +4,8 @@ import base64
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import orjson
-
 from launcher.config import Config
+from launcher.data import exact_json
 from launcher.data.prompts import Prompt
 from launcher.errors import InputError
 
@@ -17,7 +16,6 @@ OUR_COLUMNS = frozenset(
     {"sample", "text", "reasoning", "finish_reason", "prompt_tokens", "completion_tokens"}
     | {"token_ids", "logprobs", "error"}
 )
-JSON = orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY
 
 
 class Result(NamedTuple):
@@ -45,8 +43,8 @@ def result_of(prompt: Prompt, completions: Sequence["Completion"], config: Confi
         answers = [{"sample": sample, **answer} for sample, answer in enumerate(answers)]
     head = {"id": prompt.number if prompt.id is None else prompt.id, **_passed_through(prompt.columns)}
     try:
-        rows = b"\n".join([orjson.dumps(head | answer, _as_text, JSON) for answer in answers])
-    except orjson.JSONEncodeError as problem:
+        rows = b"\n".join([exact_json.dumps(head | answer, _as_text) for answer in answers])
+    except TypeError as problem:
         unwritable = InputError(f"the row cannot be written as JSON ({problem})")
         return result_of(prompt._replace(columns={}, error=unwritable), [], config)
     cut = sum(answer["finish_reason"] == "length" for answer in answers)

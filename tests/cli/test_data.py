@@ -44,5 +44,11 @@ def test_packed_rows_from_the_start_of_the_data(preview):
     assert "Only the first 10 rows" in shown
 
 
+def test_skipped_rows_do_not_use_up_the_scan(preview):
+    shown = preview(questions(50), [{"type": "skip", "n": 20}, ALPACA], "--scan", "10", "--rows", str(10**20))
+    assert "q20" in shown
+    assert "10 rows read" in shown
+
+
 def test_prepared_rows_are_shown_as_their_labels_have_it(preview):
     assert "⟦<|im_end|>⟧" in preview([{"input_ids": [1, 1, 2, 2], "labels": [-100, 2, -100, -100]}], [])

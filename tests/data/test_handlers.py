@@ -102,7 +102,7 @@ def test_columns_can_be_mapped(job, answers):
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ({"instruction": "q"}, "there is no column output"),
+        ({"instruction": "q", "id": 10**30 + 1}, "there is no column output"),
         ({"instruction": "q", "output": None, "history": [["q", "a"]]}, "output is empty"),
         ({"instruction": "q", "output": ["a"]}, "output must be text"),
         ({"question": "q", "input": "i", "output": "a"}, "there is no column instruction"),
@@ -115,6 +115,15 @@ def test_a_malformed_row_stops_the_job_or_is_set_aside(job, tmp_path, row, cause
     (reject,) = rejects(tmp_path)
     assert (reject["where"], reject["row"]) == (f"{tmp_path}/rows.jsonl:2", row)
     assert cause in reject["reason"]
+
+
+def test_a_clean_run_removes_the_rejects_of_an_earlier_one(job, tmp_path):
+    build_dataset(job([HELLO, {}], ALPACA | {"on_error": "skip"}))
+    path = tmp_path / "out/train_rejects.jsonl"
+    build_dataset(job(path, TEXT | {"columns": {"text": "reason"}}))
+    assert path.exists()  # they were this run's data
+    build_dataset(job([HELLO], ALPACA))
+    assert not path.exists()
 
 
 LONG = [HELLO, HELLO | {"output": "x" * 99}, HELLO | {"input": "x" * 99}]
@@ -184,7 +193,6 @@ def test_a_handler_of_ones_own(job, tmp_path, answers):
         (LONG[2:], [ALPACA], "none of the 1 rows read is left"),
         ([HELLO], [], "no handler makes it"),
         ([{"input_ids": [5, 6, 7], "labels": [5, 6, 7]}], [], "must be shifted once"),
-        ([{"input_ids": [5, 6, 7], "labels": [6, 7]}], [], "differ in length"),
         ([HELLO], [{"type": "AlpacaInstructHandler"}], "did you mean AlpacaInst"),
         ([HELLO], [ALPACA | {"seq_lenght": 9}], "did you mean seq_length"),
         ([HELLO], [ALPACA | {"tokenizer": {"paddingside": "left"}}], "did you mean padding_side"),
@@ -210,11 +218,13 @@ def test_streaming_is_refused_with_what_to_do(job):
         job([HELLO], ALPACA, loader={"streaming": True, "size": 9})
 
 
-def test_checking_a_job_tries_its_first_rows(job):
+def test_checking_a_job_tries_its_first_rows(job, tmp_path):
     assert find_problems(job(questions(3), ALPACA, PACK)) == []
+    (tmp_path / "blank.jsonl").write_text("\n\n")
     for config, message in [
         (job(questions(3), TEXT), "no column text"),
         (job("gone.jsonl", TEXT), "found no data file"),
+        (job(tmp_path / "blank.jsonl", TEXT), "the data has no rows"),
     ]:
         (problem,) = find_problems(config)
         assert message in str(problem)

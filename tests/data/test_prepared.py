@@ -1,6 +1,7 @@
 import pytest
 
 from launcher import InputError, build_dataset
+from launcher.data.handover import find_problems
 
 ROWS = [{"input_ids": [first, 9], "labels": [9, -100]} for first in (3, 4, 5)]
 
@@ -9,6 +10,27 @@ def test_an_own_handler_can_leave_prepared_rows_out(job, tmp_path):
     (tmp_path / "own.py").write_text("def odd(row):\n    return row if row['input_ids'][0] % 2 else None\n")
     rows = build_dataset(job(ROWS, {"type": "odd", "file": str(tmp_path / "own.py")}))
     assert [row["input_ids"][0] for row in rows] == [3, 5]
+
+
+def test_a_check_lets_an_own_handler_make_the_rows(job, tmp_path):
+    (tmp_path / "own.py").write_text("def inner(row):\n    return row['inner']\n")
+    own = {"type": "inner", "file": str(tmp_path / "own.py")}
+    assert find_problems(job([{"inner": ROWS[0]}], own, {"type": "shuffle"})) == []
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"labels": [9]}, "input_ids and labels differ in length"),
+        ({"input_ids": [-3, 9]}, "input_ids holds a negative number"),
+        ({"input_ids": [None, 9]}, "input_ids is missing or holds a null"),
+        ({"input_ids": [2**64, 9]}, "must hold lists of integers"),
+        ({"actual_seq_len": [1, 2]}, "actual_seq_len is missing"),
+    ],
+)
+def test_a_prepared_row_that_cannot_be_right_is_refused(job, change, message):
+    with pytest.raises(InputError, match=message):
+        build_dataset(job([ROWS[0], ROWS[1] | change]))
 
 
 def test_skipping_is_refused_and_not_ignored(job):

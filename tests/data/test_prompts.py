@@ -127,7 +127,7 @@ def test_settings_come_from_columns_and_an_empty_cell_sets_nothing():
         ('{"messages": [{"role": "usr", "content": "Hi"}]}', "unknown role"),
         ('{"prompt": "Hi", "generation_config": 3}', "generation_config must be an object"),
         ('{"prompt": "Hi", "id": [1]}', "an id must be text or a whole number"),
-        ('{"prompt": "Hi", "id": 123456789012345678901234567890}', "an id must be text or a whole number"),
+        ('{"prompt": "Hi", "id": 1.2e30}', "an id must be text or a whole number"),
         ('{"prompt": "Hi", "id": "0"}', "the id '0' is that of an earlier row"),
     ],
 )

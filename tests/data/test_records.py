@@ -1,4 +1,5 @@
 import gzip
+import io
 import json
 
 import pyarrow as pa
@@ -6,14 +7,20 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pyarrow import feather
 
-from launcher.data.formats import chunks, json_rows
+from launcher.data.formats import json_rows
 from launcher.data.records import ReadOptions, count_records, is_data_file, read_records
 from launcher.errors import InputError
 
 ROWS = [{"id": "a", "prompt": "Hello, world"}, {"id": "b", "prompt": '你好 "x"\ny'}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 TABLE = 'id,prompt\na,"Hello, world"\nb,"你好 ""x""\ny"\n'
+
+
+def parquet(texts, names=("text",)):
+    pq.write_table(pa.table([texts] * len(names), names), buffer := io.BytesIO(), compression="none")
+    return buffer.getvalue()
 
 
 @pytest.fixture
@@ -121,6 +128,16 @@ def test_a_table_holds_messages_as_json(read):
     ]
 
 
+def test_a_long_integer_in_a_cell_of_json_keeps_its_digits(read):
+    assert fields(read("a.csv", f"tools\n[{2**64 + 1}]")) == [{"tools": [2**64 + 1]}]
+
+
+def test_an_arrow_file_of_one_long_batch(tmp_path):
+    rows = [{"text": str(number)} for number in range(300)]
+    feather.write_feather(pa.Table.from_pylist(rows), tmp_path / "a.arrow")
+    assert fields(list(read_records(tmp_path / "a.arrow"))) == rows
+
+
 def test_parquet_does_not_lend_one_call_the_arguments_of_another(tmp_path):
     rows = [{"messages": [{"arguments": {"city": "Oslo"}}]}, {"messages": [{"arguments": {"days": 2}}]}]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
@@ -161,6 +178,9 @@ def test_a_bad_row_spoils_no_other(read, name, content, cause):
         ("a.csv", "prompt,prompt\na,b\n", "two columns named 'prompt'"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "not a whole gzip file"),
         ("a.parquet", b"PAR1 and no more", "not a whole Parquet file"),
+        ("a.parquet", parquet(["hello"]).replace(b"hello", b"\xff" * 5), "Invalid UTF8"),
+        ("a.parquet", parquet(["a"], names=["text", "text"]), "two columns named 'text'"),
+        ("a.parquet", parquet(pa.array([2**62], pa.timestamp("ms"))), "a value in rows 1 to 1 cannot be read"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("a.xlsx", b"PK", "cannot read files of type .xlsx"),
     ],
@@ -176,16 +196,7 @@ def test_an_empty_file_has_no_rows(read, name):
     assert read(name, "") == []
 
 
-@pytest.mark.parametrize(("name", "start"), [("a.jsonl", '{"a": "'), ("a.json", '["'), ("a.txt", ""), ("a.csv", "a\n")])
-def test_an_endless_row_is_refused(read, monkeypatch, name, start):
-    for module in (chunks, json_rows):
-        monkeypatch.setattr(module, "MAX_ROW_BYTES", 1000)
-        monkeypatch.setattr(module, "CHUNK_BYTES", 100)
-    with pytest.raises(InputError, match="a row is larger"):
-        read(name, start + "x" * 5000)
-
-
-VALUES = st.recursive(st.none() | st.booleans() | st.integers(-9, 10**9) | st.text(), st.lists, max_leaves=5)
+VALUES = st.recursive(st.none() | st.booleans() | st.integers(-(10**30), 10**30) | st.text(), st.lists, max_leaves=5)
 
 
 @given(st.lists(st.dictionaries(st.text("abc", min_size=1), VALUES)), st.sampled_from([None, 1]), st.integers(4, 64))

@@ -46,6 +46,12 @@ def test_a_saved_data_set():
     assert texts(path="saved/train") == ["train", "b"]
 
 
+def test_a_state_file_of_another_kind(tmp_path):
+    (tmp_path / "data/state.json").write_text('{"_data_files": [3]}')
+    with pytest.raises(InputError, match="not those of save_to_disk"):
+        texts(path="data")
+
+
 def test_a_folder_laid_out_as_on_the_hub():
     assert texts(path="data", split="test", cache_dir="cache") == ["test"]
 

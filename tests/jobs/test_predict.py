@@ -124,6 +124,12 @@ def test_rows_have_settings_and_samples_of_their_own(run):
     assert first["text"] != second["text"]
 
 
+def test_integers_past_64_bits_keep_every_digit(run):
+    given = [{"id": 10**30 + number, "prompt": "Hi", "refs": [{"to": -(2**63) - 1}], "mass": 1e30} for number in (1, 2)]
+    assert run(write(*given))[0] == 0
+    assert [{name: row[name] for name in given[0]} for row in rows()] == given
+
+
 def test_parquet_values_that_json_lacks_become_text(run):
     parquet.write_table(
         pa.Table.from_pylist([{"prompt": "Hi", "price": Decimal("1.50"), "raw": b"\xff"}]), "in.parquet"
@@ -158,7 +164,7 @@ def test_bad_rows_become_error_rows_and_the_job_goes_on_to_exit_1(run, answers, 
 
 
 def test_a_row_that_json_cannot_hold_becomes_an_error_row():
-    result = result_of(Prompt(4, "predict_data.4", {"count": 2**70}), [Completion("Hi")], load_config())
+    result = result_of(Prompt(4, "predict_data.4", {"note": "\ud800"}), [Completion("Hi")], load_config())
     assert result.failed
     assert json.loads(result.rows)["error"].startswith("predict_data.4: the row cannot be written as JSON")
 

@@ -4,6 +4,7 @@ import gzip
 import io
 import os
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,8 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple, TypeVar, cast
 
-import orjson
-
+from launcher.data import exact_json
 from launcher.errors import InputError
 
 T = TypeVar("T")
@@ -80,7 +80,7 @@ def runs(items: Iterable[tuple[T, int]]) -> Iterator[list[T]]:
         yield run
 
 
-def bad_row(cause: str, where: str, fix: str, text: str) -> Record:
+def bad_row(cause: str, where: str, fix: str | None, text: str) -> Record:
     return Record({}, where, InputError(f"{cause}: {text[:60]!r}", where, fix))
 
 
@@ -100,15 +100,21 @@ def respelt(names: tuple[str, ...], columns: frozenset[str]) -> tuple[str, ...]:
     return tuple(name if name in columns else absent.pop(plain(name), name) for name in names)
 
 
+def refuse_repeated(names: Iterable[str], where: str) -> None:
+    """One of two columns with the same name would be lost."""
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise InputError(f"there are two columns named {repeated[0]!r}", where, "rename one of them")
+
+
 def parse_nested(record: Record) -> Record:
     """Tables hold lists, such as messages, as JSON text."""
     for name in NESTED_COLUMNS.intersection(record.fields):
         cell = record.fields[name]
         if isinstance(cell, str) and cell.lstrip().startswith("["):
             try:
-                record.fields[name] = orjson.loads(cell)
-            except orjson.JSONDecodeError as error:
-                return bad_row(f"{name} is not valid JSON ({error.msg})", record.where, "write it as JSON", cell)
+                record.fields[name] = exact_json.loads(cell)
+            except InputError as error:
+                return bad_row(f"{name} is {error.cause}", record.where, error.fix, cell)
     return record
 
 

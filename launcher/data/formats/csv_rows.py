@@ -18,6 +18,7 @@ from launcher.data.formats.chunks import (
     parse_nested,
     plain,
     position,
+    refuse_repeated,
     respelt,
     runs,
 )
@@ -85,8 +86,7 @@ def _rows(header: str, lines: Iterator[str], delimiter: str, path: Path, above: 
 def _records(rows: Iterator[tuple[str, list[str]]], columns: frozenset[str]) -> Iterator[tuple[Record, int]]:
     where, header = next(rows, ("", []))
     names = respelt(tuple(name.strip() for name in header), columns)
-    if repeated := [name for name in names if name and names.count(name) > 1]:
-        raise InputError(f"the header has two columns named {repeated[0]!r}", where, "rename one of them")
+    refuse_repeated(names, where)
     width = max((number for number, name in enumerate(names, 1) if name), default=0)
     for where, cells in rows:
         if cells == header and len(header) > 1:

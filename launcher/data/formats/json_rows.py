@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-import orjson
 
+from launcher.data import exact_json
 from launcher.data.formats.chunks import (
     CHUNK_BYTES,
     MAX_ROW_BYTES,
@@ -30,7 +30,6 @@ from launcher.data.formats.chunks import (
 from launcher.errors import InputError
 
 BETWEEN_VALUES = re.compile(r"[\s,]*")
-CONTAINERS = frozenset({list, dict})
 
 
 @dataclass
@@ -103,22 +102,17 @@ def _read_lines(path: Path, columns: frozenset[str]) -> Iterator[Chunk]:
 
 def _record(text: bytes | str, where: str, columns: frozenset[str]) -> Record:
     try:
-        value = orjson.loads(text)
-    except orjson.JSONDecodeError as error:
+        value = exact_json.loads(text)
+    except InputError as error:
         try:
             text = text.decode() if isinstance(text, bytes) else text
         except UnicodeDecodeError:
             return Record({}, where, InputError("not UTF-8 text", where, "save the file as UTF-8"))
-        return bad_row(f"not valid JSON ({error.msg}, at character {error.pos + 1})", where, "mend this row", text)
+        return bad_row(error.cause, where, error.fix, text)
     if isinstance(value, str | list):
         value = {"text" if isinstance(value, str) else "messages": value}
     elif not isinstance(value, dict):
         return bad_row("a row must be a JSON object", where, 'write it as {"column": ...}', json.dumps(value))
-    if not CONTAINERS.isdisjoint(map(type, value.values())):
-        try:
-            orjson.dumps([value])  # it writes fewer levels than it reads, and rows are written back out
-        except TypeError:
-            return Record({}, where, InputError("a row is nested too deeply", where, "flatten it"))
     names = tuple(value)
     spelt = respelt(names, columns)
     return Record(value if spelt == names else dict(zip(spelt, value.values(), strict=True)), where)
@@ -147,7 +141,7 @@ class _Scanner:
         if self._next_character() == "{":
             self.position += 1
             while self._next_inside() != "}":
-                key = json.loads(self._value()[1])
+                key = self.decode(self._value()[1])[0]
                 self.position += self._next_inside() == ":"
                 if self._next_inside() == "[" and key == field:
                     missing = None

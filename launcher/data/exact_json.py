@@ -1,0 +1,47 @@
+"""The JSON of users' rows, at orjson's speed but with every digit of an integer past 64 bits."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import orjson
+
+from launcher.errors import InputError
+
+MAX_DEPTH = 250  # orjson writes little more, and rows are written back out
+CONTAINERS = frozenset({list, dict})
+OPTIONS = orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY
+
+
+def loads(text: bytes | str) -> Any:
+    """orjson makes a float of a long integer, so a text that gave so large a float is read again."""
+    try:
+        value = orjson.loads(text)
+    except orjson.JSONDecodeError as error:
+        raise InputError(f"not valid JSON ({error.msg}, at character {error.pos + 1})", fix="mend this row") from None
+    level, is_exact = value.values() if type(value) is dict else [value], True
+    for _ in range(MAX_DEPTH + 1):
+        kinds = set(map(type, level))
+        if float in kinds and any(type(item) is float and abs(item) >= 2**63 for item in level):
+            is_exact = False
+        if kinds.isdisjoint(CONTAINERS):
+            return value if is_exact else json.loads(text)
+        holders = [item.values() if type(item) is dict else item for item in level if type(item) in CONTAINERS]
+        level = [item for holder in holders for item in holder]
+    raise InputError(f"nested too deeply, past {MAX_DEPTH} levels", fix="flatten this row")
+
+
+def dumps(value: object, default: Callable[[object], str] = str) -> bytes:
+    """`default` spells the types that JSON lacks. What still cannot be written raises TypeError."""
+    try:
+        return orjson.dumps(value, default, OPTIONS)
+    except TypeError:
+        return orjson.dumps(_with_integers_spelt(value, MAX_DEPTH + 2), default, OPTIONS)
+
+
+def _with_integers_spelt(value: object, depth: int) -> object:
+    if depth and isinstance(value, dict):
+        return {key: _with_integers_spelt(item, depth - 1) for key, item in value.items()}
+    if depth and isinstance(value, list | tuple):
+        return [_with_integers_spelt(item, depth - 1) for item in value]
+    return orjson.Fragment(str(value)) if type(value) is int else value
