@@ -59,7 +59,7 @@ def model_files(config: Config, *, weights: bool) -> dict[str, Path]:
         found = found or [*source.rglob("*.safetensors"), *source.rglob("*.ckpt")]  # MindFormers' own layouts
         files |= {f"the model's {path.relative_to(source) if path != source else 'weights'}": path for path in found}
         if config.adapter_dir:
-            files |= {f"the {path.name}": path for path in Path(config.adapter_dir).expanduser().glob("adapter_*.*")}
+            files |= {f"the {path.name}": path for path in Path(config.adapter_dir).glob("adapter_*.*")}
     return files
 
 

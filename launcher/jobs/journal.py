@@ -10,6 +10,7 @@ A line that a kill, a full disk or a power cut has damaged fails its checksum, a
 import heapq
 import math
 import os
+import re
 import resource
 import zlib
 from collections.abc import Iterable, Iterator
@@ -19,16 +20,12 @@ from typing import NamedTuple
 
 from launcher.jobs.results import Result
 
+NAME = re.compile(r"journal-(\d+)-of-([1-9]\d*)")
+
 
 class Share(NamedTuple):
     part: int = 0
     parts: int = 1
-
-    def holds(self, number: int) -> bool:
-        return number % self.parts == self.part
-
-    def size(self, total: int) -> int:
-        return len(range(self.part, total, self.parts))
 
     def overlaps(self, other: "Share") -> bool:
         return (self.part - other.part) % math.gcd(self.parts, other.parts) == 0
@@ -40,16 +37,17 @@ class Journal:
     def __init__(self, folder: Path, share: Share, total: int) -> None:
         self.share, self.path = share, folder / f"journal-{share.part}-of-{share.parts}"
         self.done = self.failed = 0
-        self._answered = bytearray(share.size(total))
+        self.numbers = range(share.part, total, share.parts)
+        self._answered = bytearray(len(self.numbers))
         self._descriptor: int | None = None
-        for path in folder.glob("journal-*"):
-            if share.overlaps(Share(*map(int, path.name.split("-")[1::2]))):
+        for path, other in _journals(folder):
+            if share.overlaps(other):
                 for result in _read(path):
                     if self.lacks(result.number):
                         self._count(result)
 
     def lacks(self, number: int) -> bool:
-        return self.share.holds(number) and not self._answered[number // self.share.parts]
+        return number in self.numbers and not self._answered[number // self.share.parts]
 
     def append(self, result: Result) -> None:
         # JSON escapes tabs and newlines, so here they can only be ours.
@@ -88,7 +86,7 @@ def read_in_order(folder: Path) -> Iterator[Result]:
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     # Each journal is in order but for the prompts that ran at the same time, so few results wait here.
-    return in_order(heapq.merge(*map(_read, sorted(folder.glob("journal-*")))))
+    return in_order(heapq.merge(*(_read(path) for path, _ in _journals(folder))))
 
 
 def in_order(results: Iterable[Result]) -> Iterator[Result]:
@@ -101,6 +99,12 @@ def in_order(results: Iterable[Result]) -> Iterator[Result]:
         while number in waiting:
             yield waiting.pop(number)
             number += 1
+
+
+def _journals(folder: Path) -> Iterator[tuple[Path, Share]]:
+    for path in sorted(folder.glob("journal-*")):
+        if name := NAME.fullmatch(path.name):  # and not, say, someone's backup of one
+            yield path, Share(int(name[1]), int(name[2]))
 
 
 def _read(path: Path) -> Iterator[Result]:

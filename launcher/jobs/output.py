@@ -20,7 +20,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from datetime import date
 from pathlib import Path
-from typing import Any
 
 from launcher.cluster.workers import Worker
 from launcher.config import Config
@@ -28,11 +27,10 @@ from launcher.errors import InputError, JobError
 from launcher.files import atomic, write_json
 from launcher.jobs.identity import Job, differences, fingerprint
 from launcher.jobs.locks import Locks
-from launcher.jobs.status import VERSION, Record, job_folder, read_record
+from launcher.jobs.status import VERSION, Record, Report, Summary, job_folder, read_record
 
 log = logging.getLogger(__name__)
 
-Summary = dict[str, Any]
 SECONDS_BETWEEN_REPORTS = 2.0
 EXIT_AFTER_SIGTERM = 128 + signal.SIGTERM
 
@@ -40,7 +38,7 @@ EXIT_AFTER_SIGTERM = 128 + signal.SIGTERM
 def check_claim(config: Config, job: Job) -> None:
     """Refuse another job's output as `claim` would, but write nothing."""
     earlier = read_record(job_folder(config))
-    parts = fingerprint(job, earlier["digests"])[0] if earlier else {}
+    parts = fingerprint(job, earlier.digests)[0] if earlier else {}
     if obstacle := _obstacle(config, job, parts, earlier):
         _in_the_way(config, job, earlier, obstacle)
 
@@ -88,32 +86,32 @@ class Output:
         self.work = self._folder / "work"
 
         earlier = read_record(self._folder)
-        parts, digests = fingerprint(job, earlier["digests"] if earlier else {})
+        parts, digests = fingerprint(job, earlier.digests if earlier else {})
         obstacle = _obstacle(config, job, parts, earlier)
         resumed = None if obstacle else earlier
-        may_have_company = resumed and resumed["workers"] == worker.count
+        may_have_company = resumed and resumed.workers == worker.count
         if not ((may_have_company or locks.nobody_works()) and locks.take_share(worker)):
             fix = "wait for that run, stop it, or choose another output"
             raise InputError("another run is writing this output", job.outputs[0], fix)
         for path in _in_the_way(config, job, earlier, obstacle) if obstacle else []:
             _remove(path)
 
-        self.summary = resumed["summary"] if resumed and all(path.exists() for path in job.outputs) else None
-        day = resumed["date"] if resumed else config.chat_template_date or date.today().isoformat()
+        self.summary = resumed.summary if resumed and all(path.exists() for path in job.outputs) else None
+        day = resumed.date if resumed else config.chat_template_date or date.today().isoformat()
         self.config = config.override({"chat_template_date": day})
-        self._record = {
-            "version": VERSION,
-            "parts": parts,
-            "digests": digests,
-            "date": day,
-            "workers": worker.count,
-            "outputs": [path.name for path in job.outputs],
-            "sizes": _sizes(self.job) if self.summary is not None else None,
-            "summary": self.summary,
-        }
+        self._record = Record(
+            version=VERSION,
+            parts=parts,
+            digests=digests,
+            date=day,
+            workers=worker.count,
+            outputs=[path.name for path in job.outputs],
+            sizes=_sizes(job) if self.summary is not None else None,
+            summary=self.summary,
+        )
         self._save_config(replace=not resumed)
         if self._record != earlier:
-            write_json(self._folder / "job.json", self._record)
+            write_json(self._folder / "job.json", self._record.model_dump())
         if self.summary is None:
             self.work.mkdir(exist_ok=True)
             self._marker(worker.rank).unlink(missing_ok=True)
@@ -126,7 +124,7 @@ class Output:
             return False
         self._reported = time.monotonic()
         name = f"progress-{self.worker.rank}-of-{self.worker.count}.json"
-        write_json(self.work / name, {"done": done, "total": total, "failed": failed})
+        write_json(self.work / name, Report(done=done, total=total, failed=failed).model_dump())
         return True
 
     def finish(self, gather: Callable[[], Summary]) -> Summary | None:
@@ -151,12 +149,13 @@ class Output:
                 for marker in markers:
                     marker.unlink()  # some work is damaged, so in the next run every worker looks at its share
                 raise
-            write_json(self._folder / "job.json", self._record | {"summary": self.summary, "sizes": _sizes(self.job)})
+            self._record.summary, self._record.sizes = self.summary, _sizes(self.job)
+            write_json(self._folder / "job.json", self._record.model_dump())
             _remove(self.work)
         return self.summary
 
     def _save_config(self, replace: bool) -> None:
-        output_dir = Path(self.config.output_dir).expanduser().resolve()
+        output_dir = Path(self.config.output_dir).resolve()
         is_used = self._folder.is_relative_to(output_dir) or "output_dir" in self.config.to_dict()
         name = Path(self._folder.name[1:].removesuffix(".job")).stem
         path = (output_dir if is_used else self._folder) / f"{name}.resolved.yaml"
@@ -173,13 +172,13 @@ def _obstacle(config: Config, job: Job, parts: dict[str, str], earlier: Record |
     """Why the job on record cannot be taken up as this one."""
     if earlier is None:
         return "already exists, and no job on record wrote it"
-    changed = differences(parts, earlier["parts"])
-    if config.chat_template_date not in (None, earlier["date"]):
+    changed = differences(parts, earlier.parts)
+    if config.chat_template_date not in (None, earlier.date):
         changed.append("chat_template_date")
     if changed:
         more = f" and {len(changed) - 5} more" if len(changed) > 5 else ""
         return f"belongs to a different job, which differs in {', '.join(changed[:5])}{more}"
-    if earlier["sizes"] and any(size != earlier["sizes"].get(name) for name, size in _sizes(job).items()):
+    if earlier.sizes and any(size != earlier.sizes.get(name) for name, size in _sizes(job).items()):
         return "has been changed since its job finished"
     return None
 
@@ -187,7 +186,7 @@ def _obstacle(config: Config, job: Job, parts: dict[str, str], earlier: Record |
 def _in_the_way(config: Config, job: Job, earlier: Record | None, obstacle: str) -> list[Path]:
     """What a new job must remove, if it may. One that failed before it did any work is in nobody's way."""
     folder = job_folder(config)
-    outputs = [*job.outputs, *(folder.with_name(Path(name).name) for name in (earlier["outputs"] if earlier else []))]
+    outputs = [*job.outputs, *(folder.with_name(name) for name in (earlier.outputs if earlier else []))]
     work = [path for path in folder.glob("work/*") if not path.name.startswith(("progress-", "done-", "."))]
     if not config.overwrite and (held := [path for path in (*outputs, *work) if _holds_something(path)]):
         where = held[0] if held[0] in outputs else f"the unfinished {job.outputs[0]}"

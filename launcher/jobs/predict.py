@@ -120,7 +120,7 @@ def _answer_to_file(config: Config, prompts: Prompts, worker: Worker, share: Sha
 
 def _fill(journal: Journal, output: Output, prompts: Prompts, total: int, leads: bool) -> None:
     """Answer what the journal lacks."""
-    left = journal.share.size(total) - journal.done
+    left = len(journal.numbers) - journal.done
     if prompts.setting_columns:
         log.info("columns read as generation settings: %s", ", ".join(prompts.setting_columns))
     if journal.done:

@@ -72,7 +72,7 @@ def describe_plan(plan: Plan, source: Files | Loaded) -> Job:
     files |= {f"handler file {number}": path for number, path in enumerate(plan.own_files, 1)}
     # The data comes last, so whoever finds it finds the rest.
     names = (REJECTS, SUMMARY, *FILES[config.preprocess.format])
-    outputs = tuple(Path(config.output_dir).expanduser() / name for name in names)
+    outputs = tuple(Path(config.output_dir) / name for name in names)
     return Job(outputs, settings, files | model_files(config, weights=False))
 
 

@@ -3,14 +3,38 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field, ValidationError
 
 from launcher.config import Config
 from launcher.errors import InputError
 from launcher.files import read_json
 
 VERSION = 1
-Record = dict[str, Any]
+Summary = dict[str, Any]
+
+
+class Record(BaseModel):
+    """job.json, which docs/batch-jobs.md describes."""
+
+    version: int
+    parts: dict[str, str]
+    digests: dict[str, str]
+    date: str
+    workers: int
+    outputs: list[Annotated[str, Field(pattern=r"^\.*[^./][^/]*$")]]
+    """Bare names, since a job that replaces this one removes them."""
+    sizes: dict[str, int] | None
+    summary: Summary | None
+
+
+class Report(BaseModel):
+    """How far one worker has come."""
+
+    done: int
+    total: int | None
+    failed: int
 
 
 @dataclass(frozen=True)
@@ -24,7 +48,7 @@ class Status:
 
 
 def results_file(config: Config) -> Path:
-    return Path(config.save_file or Path(config.output_dir) / "results.jsonl").expanduser().resolve()
+    return Path(config.save_file or Path(config.output_dir) / "results.jsonl").resolve()
 
 
 def job_folder(config: Config) -> Path:
@@ -33,21 +57,25 @@ def job_folder(config: Config) -> Path:
         results = results_file(config)
         return results.with_name(f".{results.name}.job")
     mode = "finetune" if config.run_mode == "train" else config.run_mode
-    return Path(config.output_dir).expanduser().resolve() / f".{mode}.job"
+    return Path(config.output_dir).resolve() / f".{mode}.job"
 
 
 def read_record(folder: Path) -> Record | None:
     path = folder / "job.json"
     if not path.exists():
         return None
+    afresh = f"remove {folder} to start the job afresh"
     try:
         record = read_json(path)
     except InputError as error:
-        raise InputError(error.cause, error.where, f"remove {folder} to start the job afresh") from None
+        raise InputError(error.cause, error.where, afresh) from None
     if record.get("version") != VERSION:
         cause = f"this record has version {record.get('version')}, and this release reads version {VERSION}"
-        raise InputError(cause, path, f"upgrade mindlaunch, or remove {folder} to start the job afresh")
-    return record
+        raise InputError(cause, path, f"upgrade mindlaunch, or {afresh}")
+    try:
+        return Record.model_validate(record)
+    except ValidationError as error:
+        raise InputError(f"this record is damaged at {error.errors()[0]['loc'][0]}", path, afresh) from None
 
 
 def read_status(config: Config) -> Status | None:
@@ -56,11 +84,11 @@ def read_status(config: Config) -> Status | None:
     record = read_record(folder)
     if record is None:
         return None
-    if (summary := record["summary"]) is not None:
+    if (summary := record.summary) is not None:
         return Status(True, summary.get("done", 0), summary.get("done"), summary.get("failed", 0))
     reports = []
-    for path in folder.glob(f"work/progress-*-of-{record['workers']}.json"):
-        with suppress(InputError):  # the job may finish, and clear its work away, while we read
-            reports.append(read_json(path))
-    done, failed = (sum(report[name] for report in reports) for name in ("done", "failed"))
-    return Status(False, done, next((report["total"] for report in reports if report["total"]), None), failed)
+    for path in folder.glob(f"work/progress-*-of-{record.workers}.json"):
+        with suppress(InputError, ValidationError):  # the job may finish, and clear its work away, while we read
+            reports.append(Report.model_validate(read_json(path)))
+    total = next((report.total for report in reports if report.total), None)
+    return Status(False, sum(report.done for report in reports), total, sum(report.failed for report in reports))

@@ -15,8 +15,10 @@ def result(number):
     return Result(number, number % 5 == 0, 0, number, b'{"id":%d,"text":"a\\tb"}\n{"sample":1}' % number)
 
 
-def test_a_journal_of_version_1_is_read(tmp_path):
+def test_a_journal_of_version_1_is_read_and_a_stray_file_is_not(tmp_path):
     (tmp_path / "journal-0-of-1").write_bytes(b'd863a8d9 0 0 1 7\t{"id":0}\t{"id":0}\n')
+    (tmp_path / "journal-0-of-1.bak").touch()
+    assert Journal(tmp_path, Share(), 2).done == 1
     assert list(read_in_order(tmp_path)) == [Result(0, 0, 1, 7, b'{"id":0}\n{"id":0}')]
 
 

@@ -190,11 +190,20 @@ def test_no_secret_is_saved(job, monkeypatch, tmp_path):
     assert "swordfish" not in saved
 
 
-@pytest.mark.parametrize(("text", "message"), [("{", "cut off"), (json.dumps({"version": 2}), "upgrade mindlaunch")])
+@pytest.mark.parametrize(
+    ("text", "message"), [("{", "cut off"), ('{"version": 2}', "upgrade mindlaunch"), ('{"version": 1}', "damaged")]
+)
 def test_a_record_that_cannot_be_read_is_named(job, text, message):
     job.begin().parent.with_name("job.json").write_text(text)
     with pytest.raises(InputError, match=rf"job\.json[\s\S]*{message}"):
         job.run()
+
+
+def test_a_damaged_record_cannot_have_other_files_removed(job):
+    path = job.begin().parent.with_name("job.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"outputs": [".."]}))
+    with pytest.raises(InputError, match="damaged at outputs"):
+        job.run(seed=1, overwrite=True)
 
 
 def test_an_output_that_cannot_be_written_is_an_input_error(job):
