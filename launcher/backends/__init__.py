@@ -1,8 +1,10 @@
 """The devices that run a model, and the choice between them."""
 
 import logging
+from importlib import import_module
 
 from launcher.backends.ascend import host
+from launcher.backends.framework import uninterrupted
 from launcher.config import Config
 from launcher.engine.types import Backend
 
@@ -37,13 +39,10 @@ def device_of(config: Config) -> str | None:
 
 def load_backend(config: Config, vocab_limit: int) -> Backend:
     """The model, loaded on its device. Ids at or past `vocab_limit` are never sampled."""
-    if choose_device(config) == "Ascend":
-        from launcher.backends.ascend import backend as ascend
-
-        return ascend.load(config, vocab_limit)
-    from launcher.backends.cpu import backend as cpu
-
-    return cpu.load(config, vocab_limit)
+    device = choose_device(config)
+    with uninterrupted():
+        backend = import_module(f"launcher.backends.{device.lower()}.backend")
+    return backend.load(config, vocab_limit)
 
 
 def workers_per_replica(config: Config) -> int:

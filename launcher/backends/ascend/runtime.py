@@ -16,6 +16,7 @@ from launcher.backends.ascend import host
 from launcher.backends.ascend.families import Settings
 from launcher.backends.ascend.parallel import Degrees
 from launcher.backends.ascend.staging import digest
+from launcher.backends.framework import uninterrupted
 from launcher.config import Config
 from launcher.errors import JobError
 from launcher.files import atomic
@@ -27,7 +28,7 @@ STDOUT, STDERR = 1, 2
 
 
 def work_folder(config: Config) -> Path:
-    return Path(config.output_dir).expanduser().resolve() / "ascend"
+    return Path(config.output_dir).resolve() / "ascend"
 
 
 def write_settings(settings: Settings, path: Path) -> None:
@@ -66,7 +67,7 @@ def started(config: Config, settings: Settings, doing: str) -> Iterator[Any]:
     ours.propagate = not ours.handlers
     printed = logs / f"printed_{host.rank()}.log"
     with _diverted(STDOUT, printed):
-        with _diverted(STDERR, printed):
+        with _diverted(STDERR, printed), uninterrupted():
             mindformers = import_mindformers()
             from mindformers.tools.logger import get_logger
 
