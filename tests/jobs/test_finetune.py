@@ -165,11 +165,14 @@ def test_ctrl_c_loses_only_the_step_under_way(interrupted, capsys):
     assert "resuming after step 2" in capsys.readouterr().err
 
 
-def test_a_damaged_checkpoint_is_named(interrupted, tmp_path, capsys):
+def test_a_damaged_checkpoint_is_named_and_the_job_starts_again_without_it(interrupted, tmp_path, capsys):
     (checkpoint,) = (tmp_path / "out").rglob(trainer.CHECKPOINT)
     checkpoint.write_bytes(checkpoint.read_bytes()[:1000])
     assert main(interrupted) == 2
     assert f"{checkpoint}: the checkpoint is damaged" in capsys.readouterr().err
+    checkpoint.unlink()
+    assert main(interrupted) == 0
+    assert metrics(tmp_path / "out", "step") == [1, 2, 3, 4]
 
 
 def test_a_finished_job_is_neither_repeated_nor_replaced_by_another(job, tmp_path, capsys):

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 import orjson
+from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError
-from safetensors.numpy import load, save
+from safetensors.numpy import load_file, save
 
 from launcher.backends.cpu.training.optimizer import State
 from launcher.errors import InputError
@@ -25,12 +26,31 @@ def save_checkpoint(path: Path, state: State, history: History) -> None:
         draft.write_bytes(save(tensors | {"record": np.frombuffer(orjson.dumps(record), np.uint8)}))
 
 
-def load_checkpoint(path: Path) -> tuple[State, History]:
+def load_checkpoint(path: Path, size: int) -> tuple[State, History]:
+    """`size` is the number of the adapter's values."""
+    damaged = InputError("the checkpoint is damaged", path, "remove it, and training starts again")
     try:
-        tensors = load(path.read_bytes())
+        tensors = load_file(path)
         record = orjson.loads(tensors["record"].tobytes())
-        if record["version"] > VERSION:
-            raise InputError("a later release of mindlaunch wrote this checkpoint", path, "upgrade mindlaunch")
-        return State(record["step"], *(tensors[name] for name in VECTORS)), record["history"]
-    except (SafetensorError, KeyError, orjson.JSONDecodeError):
-        raise InputError("the checkpoint is damaged", path, "remove it, and training starts again") from None
+        version, vectors = record["version"], [tensors[name] for name in VECTORS]
+    except (SafetensorError, OSError, KeyError, TypeError, orjson.JSONDecodeError):
+        raise damaged from None
+    if isinstance(version, int) and version > VERSION:
+        raise InputError("a later release of mindlaunch wrote this checkpoint", path, "upgrade mindlaunch")
+    if not (version == VERSION and _is_whole(record) and all(_is_sound(vector, size) for vector in vectors)):
+        raise damaged
+    return State(record["step"], *vectors), record["history"]
+
+
+def _is_sound(vector: np.ndarray, size: int) -> bool:
+    return vector.shape == (size,) and vector.dtype == np.float32 and bool(np.isfinite(vector).all())
+
+
+def _is_whole(record: dict[str, Any]) -> bool:
+    """Whether it has a row of numbers for each of its steps."""
+    try:
+        rows = TypeAdapter(list[dict[str, float]]).validate_python(record["history"], strict=True)
+        steps = [row["step"] for row in rows if row["step"] and "loss" in row]
+        return type(record["step"]) is int and record["step"] == len(steps) and steps == list(range(1, len(steps) + 1))
+    except (ValidationError, KeyError):
+        return False

@@ -17,15 +17,12 @@ from launcher.backends.cpu.training.optimizer import State, adamw, clip
 from launcher.backends.cpu.training.plan import TrainingPlan, starting_adapter
 from launcher.backends.cpu.training.plot import write_plot
 from launcher.backends.cpu.training.schedule import Schedule
+from launcher.backends.framework import uninterrupted
 from launcher.checkpoint.adapter import Adapter
-from launcher.checkpoint.folder import model_folder, weights_path
-from launcher.checkpoint.spec import ModelSpec
-from launcher.checkpoint.weights import Weights
+from launcher.checkpoint.job_model import open_model
 from launcher.config import Config
-from launcher.config.model_keys import refuse_model_changes
 from launcher.data.online import build_sample_rows
 from launcher.errors import JobError
-from launcher.files import read_json
 from launcher.progress import progress
 
 log = logging.getLogger(__name__)
@@ -38,10 +35,7 @@ SECONDS_BETWEEN_CHECKPOINTS = 30.0
 class Trainer:
     def __init__(self, config: Config, work: Path) -> None:
         """Checks the model and the data, loads them, and takes up the checkpoint in `work` if there is one."""
-        folder = model_folder(config)
-        spec, weights = ModelSpec.read(folder), Weights(weights_path(config))
-        refuse_model_changes(config, read_json(folder / "config.json"))
-        weights.check(spec)
+        spec, weights = open_model(config)
         self._config, self._output_dir, self._checkpoint = config, Path(config.output_dir), work / CHECKPOINT
         self._start = starting_adapter(config, spec)
         self._course = course = Course(config, build_sample_rows(config), spec.vocab_size)
@@ -53,10 +47,11 @@ class Trainer:
         self._state = State.start(self._start.flatten())
         self._announce(plan)
         if self._checkpoint.exists():
-            self._state, self.history = load_checkpoint(self._checkpoint)
+            self._state, self.history = load_checkpoint(self._checkpoint, len(self._state.values))
             log.info("resuming after step %d", self._state.step)
 
-        from launcher.backends.cpu.training.learner import Learner  # MindSpore takes seconds to import
+        with uninterrupted():
+            from launcher.backends.cpu.training.learner import Learner  # MindSpore takes seconds to import
 
         self._learner = Learner(spec, weights, self._start, plan)
 
