@@ -38,7 +38,7 @@ def export_mindformers(config: Config, output: Path) -> None:
     cards = config.cluster.nodes * config.cluster.workers_per_node
     with new_folder(output) as draft:
         settings = (_inference if config.run_mode == "predict" else _training)(config, cards, output, draft)
-        settings["output_dir"] = str(Path(config.output_dir).expanduser().resolve())
+        settings["output_dir"] = str(Path(config.output_dir).resolve())
         write_settings(settings, draft / YAML)
     launch = f"msrun, {cards} workers in all, and " if settings["use_parallel"] else ""
     log.info("run it with %spython run_mindformer.py --config %s", launch, shlex.quote(str(output / YAML)))
@@ -58,9 +58,9 @@ def _training(config: Config, cards: int, output: Path, draft: Path) -> Settings
 def _inference(config: Config, cards: int, output: Path, draft: Path) -> Settings:
     plan, folder, tokenizer = InferencePlan.make(config, cards), model_folder(config), build_tokenizer(config)
     decoding = DecodingSettings.of_job(config, folder)
-    lacking = [key for key in OUR_DECODING if decoding.given.get(key)] + ["num_return_sequences"] * (
-        decoding.samples > 1
-    )
+    lacking = [key for key in OUR_DECODING if decoding.given.get(key)]
+    if decoding.samples > 1:
+        lacking.append("num_return_sequences")
     fix = "remove it, or use `mindlaunch run`"
     raise_together([InputError("run_mindformer.py cannot do this", f"generation_config.{key}", fix) for key in lacking])
 

@@ -56,9 +56,8 @@ class Model:
 
         from_scratch = "model_type" in given and not config.pretrained_model_dir
         path = Path("model.model_config") if from_scratch else model_folder(config) / "config.json"
-        settings = (
-            {"max_position_embeddings": given.get("seq_length", 4096)} if from_scratch else read_json(path)
-        ) | given
+        published = {"max_position_embeddings": given.get("seq_length", 4096)} if from_scratch else read_json(path)
+        settings = published | given
         if isinstance(settings.get("architectures"), str):
             settings["architectures"] = [settings["architectures"]]
         if quantization := settings.get("quantization_config"):
@@ -152,9 +151,12 @@ class Model:
             fix = "convert them with MindFormers' toolkit, and name the result in load_checkpoint"
             raise InputError("MindFormers cannot train DeepSeek-V3 from Hugging Face weights", path, fix)
         # Layers past the last guess further tokens in training. They are optional.
-        first = self.settings["num_hidden_layers"]
-        spare = range(first, first + (self.settings.get("num_nextn_predict_layers") or 0))
-        prefixes = tuple(f"model.layers.{number}." for number in spare)
+        first, spare = self.settings["num_hidden_layers"], self.settings.get("num_nextn_predict_layers") or 0
+        if spare not in range(MAX_LAYERS + 1):
+            raise InputError(
+                f"num_nextn_predict_layers is {spare!r:.40}", model_folder(config) / "config.json", RESTORE
+            )
+        prefixes = tuple(f"model.layers.{first + number}." for number in range(int(spare)))
         optional = {name: shape for name, shape in weights.shapes.items() if name.startswith(prefixes)}
         weights.check(replace(self, shapes=self.shapes | optional))
         return weights

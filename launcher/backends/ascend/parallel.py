@@ -7,6 +7,16 @@ from launcher.backends.ascend.model import Model, expert_count
 from launcher.config import Config
 from launcher.errors import InputError, raise_together
 
+ANOTHER = "choose a number that does"
+# The sizes of a model that are shared out evenly, each with its key of `parallel_config` and a fix.
+DIVIDED_BY = {
+    "num_attention_heads": ("model_parallel", ANOTHER),
+    "num_key_value_heads": ("model_parallel", ANOTHER),
+    "vocab_size": ("model_parallel", ANOTHER),
+    "number of experts": ("expert_parallel", ANOTHER),
+    "num_hidden_layers": ("pipeline_stage", f"{ANOTHER}, or set model.model_config.offset"),
+}
+
 
 @dataclass(frozen=True)
 class Degrees:
@@ -22,9 +32,10 @@ class Degrees:
     @classmethod
     def read(cls, config: Config, cards: int) -> Self:
         """Left out, `data_parallel` takes the cards that the other degrees leave."""
-        if cards == 1 and config.to_dict().get("use_parallel") is False:
+        keys = config.to_dict()
+        if cards == 1 and keys.get("use_parallel") is False:
             return cls()  # as in MindFormers, whose own files for one card carry degrees for several
-        section = config.to_dict().get("parallel_config") or {}
+        section = keys.get("parallel_config") or {}
         given = {key.name: section[key.name] for key in fields(cls) if section.get(key.name) is not None}
         raise_together(
             [
@@ -45,10 +56,13 @@ class Degrees:
             for name in ("pipeline_stage", "context_parallel")
             if getattr(self, name) > 1
         ]
-        if self.model_parallel > 1 and (cards != self.model_parallel or self.data_parallel > 1):
-            # MindFormers would make the replicas of one job step together, and they have different prompts.
+        # MindFormers would make split replicas step together, and they have different prompts. So a job has one.
+        if self.model_parallel not in (1, cards):
             cause = f"a model split {self.model_parallel} ways needs exactly that many workers, and the job has {cards}"
             problems.append(InputError(cause, "parallel_config.model_parallel", _workers(self.model_parallel)))
+        elif self.model_parallel > 1 and self.data_parallel > 1:
+            cause, fix = "a job has only one replica of a split model", "set it to 1, and submit a job for each replica"
+            problems.append(InputError(cause, "parallel_config.data_parallel", fix))
         elif self.data_parallel not in (1, cards):
             cause = f"{self.data_parallel} replicas need as many workers, and the job has {cards}"
             problems.append(InputError(cause, "parallel_config.data_parallel", _workers(self.data_parallel)))
@@ -72,26 +86,20 @@ class Degrees:
         return problems
 
     def model_problems(self, model: Model, training: bool) -> list[InputError]:
-        settings, ways = model.settings, self.model_parallel
-        sizes = {name: settings.get(name) for name in ("num_attention_heads", "num_key_value_heads", "vocab_size")}
-        sizes = {name: size for name, size in sizes.items() if isinstance(size, int)}
-        if not training and (kv_heads := sizes.get("num_key_value_heads")) and ways % kv_heads == 0:
-            del sizes["num_key_value_heads"]  # inference copies a KV head to several cards
-        divisions = [("model_parallel", ways, name, size) for name, size in sizes.items()]
-        divisions.append(("expert_parallel", self.expert_parallel, "number of experts", expert_count(settings)))
-        if not settings.get("offset") and not settings.get("num_nextn_predict_layers"):
-            divisions.append(
-                ("pipeline_stage", self.pipeline_stage, "num_hidden_layers", settings.get("num_hidden_layers"))
-            )
-        return [
-            InputError(f"{degree} does not divide the model's {name}, {size}", f"parallel_config.{key}", _fix(key))
-            for key, degree, name, size in divisions
-            if size and size % degree
+        sizes = model.settings | {"number of experts": expert_count(model.settings)}
+        sizes = {name: size for name, size in sizes.items() if isinstance(size, int) and size > 0}
+        if not training and self.model_parallel % sizes.get("num_key_value_heads", 1) == 0:
+            sizes.pop("num_key_value_heads", None)  # inference copies a KV head to several cards
+        if model.settings.get("offset") or model.settings.get("num_nextn_predict_layers"):
+            sizes.pop("num_hidden_layers", None)  # the stages need not be equal
+        problems = [
+            InputError(f"{degree} does not divide the model's {name}, {sizes[name]}", f"parallel_config.{key}", fix)
+            for name, (key, fix) in DIVIDED_BY.items()
+            if sizes.get(name, 0) % (degree := getattr(self, key))
         ]
-
-
-def _fix(key: str) -> str:
-    return "choose a number that does" + (", or set model.model_config.offset" if key == "pipeline_stage" else "")
+        if self.expert_parallel > 1 and model.shapes and "number of experts" not in sizes:
+            problems.append(InputError("the model has no experts", "parallel_config.expert_parallel", "remove it"))
+        return problems
 
 
 def _workers(count: int) -> str:

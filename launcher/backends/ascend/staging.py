@@ -53,11 +53,11 @@ def own_checkpoint(config: Config) -> Path | None:
     named = config.to_dict().get("model", {}).get("model_config", {}).get("checkpoint_name_or_path")
     if config.load_checkpoint or (config.pretrained_model_dir and config.run_mode != "train"):
         return weights_path(config)
-    if named and not Path(named).exists():
+    if named and not Path(str(named)).exists():
         raise InputError(f"there is no {named}", "model.model_config.checkpoint_name_or_path", "name the weights")
     if not named and config.run_mode != "train":
         raise InputError("no weights are named", "load_checkpoint", "name them, or use run_mode: train to start afresh")
-    return Path(named) if named else None
+    return Path(str(named)) if named else None
 
 
 def read_adapter(config: Config, model: Model) -> Adapter | None:
@@ -66,7 +66,7 @@ def read_adapter(config: Config, model: Model) -> Adapter | None:
     if model.family not in FAMILIES or model.open_weights(config) is None:
         cause = f"an adapter is merged into the Hugging Face weights of {', '.join(FAMILIES)} only"
         raise InputError(cause, "adapter_dir", "use those with use_legacy: False, or merge it with PEFT")
-    return Adapter.read(Path(config.adapter_dir).expanduser(), ModelSpec.read(model_folder(config)))
+    return Adapter.read(Path(config.adapter_dir), ModelSpec.read(model_folder(config)))
 
 
 def make_once(path: Path, write: Callable[[Path], None]) -> None:
@@ -83,7 +83,7 @@ def digest(value: object) -> str:
 
 
 def _adapter_files(config: Config) -> list[Path]:
-    return sorted(Path(config.adapter_dir).expanduser().glob("adapter_*")) if config.adapter_dir else []
+    return sorted(Path(config.adapter_dir).glob("adapter_*")) if config.adapter_dir else []
 
 
 def _link(weights: Weights, folder: Path) -> None:

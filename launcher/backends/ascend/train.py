@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 def train(config: Config, work: Path) -> None:
     """Every worker calls this. `work` is a folder that they share, and that no other job uses."""
-    output = Path(config.output_dir).expanduser().resolve()
+    output = Path(config.output_dir).resolve()
     plan = TrainingPlan.make(config, host.worker_count())
     model = stage_model(config, plan.model, runtime.work_folder(config))
     rows = work.resolve() / "rows"

@@ -52,7 +52,7 @@ class TrainingPlan:
         if not config.use_legacy and model.family not in TRAINABLE:
             fix = f"use one of {', '.join(TRAINABLE)}, or a legacy config"
             raise InputError("MindFormers cannot train this family of models", "pretrained_model_dir", fix)
-        if model.context_length < model.settings.get("max_position_embeddings", 0) and not config.use_legacy:
+        if model.shapes and model.context_length < model.settings["max_position_embeddings"]:
             raise InputError("MindFormers would ignore its sliding window", "pretrained_model_dir", "train it on a CPU")
         raise_together(
             degrees.training_problems(cards) + degrees.model_problems(model, training=True) + _refusals(config)
@@ -147,7 +147,7 @@ def _unknown_arguments(config: Config, settings: Settings) -> list[InputError]:
 
 def _refusals(config: Config) -> list[InputError]:
     given, data = config.to_dict(), config.train_dataset
-    callbacks = given.get("callbacks") or []
+    callbacks = [] if given.get("callbacks") is None else given["callbacks"]
     is_list = isinstance(callbacks, list) and all(isinstance(item, dict) and "type" in item for item in callbacks)
     interleaves = given.get("micro_batch_interleave_num") not in (None, 1)
     one_shape = "on Ascend every batch has the same shape", "remove this key"

@@ -35,7 +35,6 @@ def test_the_tensors_are_those_that_transformers_saves(tmp_path, family):
         ("llama", {"attention_bias": True}, "attention_bias"),
         ("llama", {"model_type": "gemma"}, "model_type gemma"),
         ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
-        ("qwen3_moe", {"num_local_experts": 10**9}, "1024 experts"),
         ("qwen3_moe", {"hidden_size": "wide"}, "not a positive whole number"),
         ("glm4", {"num_attention_heads": 0}, "not a positive whole number"),
         ("glm4", {"rope_parameters": "yarn"}, "must be objects"),

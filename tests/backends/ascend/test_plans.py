@@ -61,6 +61,10 @@ def test_tensor_parallel_joins_the_workers_and_replicas_do_not(plan):
     [
         (InferencePlan, 1, {"parallel_config.model_parallel": 2}, "exactly that many workers, and the job has 1"),
         (InferencePlan, 4, {"parallel_config.model_parallel": 2}, "exactly that many workers, and the job has 4"),
+        (InferencePlan, 2, {"parallel_config": {"model_parallel": 2, "data_parallel": 2}}, "only one replica"),
+        (TrainingPlan, 2, {"parallel_config.expert_parallel": 2}, "the model has no experts"),
+        (TrainingPlan, 3, {"parallel_config": {"pipeline_stage": 3, "micro_batch_num": 3}}, "num_hidden_layers, 2"),
+        (TrainingPlan, 1, {"callbacks": 0}, "expected a list"),
         (InferencePlan, 3, {"parallel_config.model_parallel": 3}, "num_attention_heads, 4"),
         (InferencePlan, 2, {"parallel_config.pipeline_stage": 2}, "pipeline_stage"),
         (InferencePlan, 1, {"parallel_config.model_parallel": "two"}, "whole number"),
