@@ -31,7 +31,7 @@ def run(args: Namespace) -> None:
         for reader in readers:
             for text in reader.read():
                 if len(readers) > 1 and reader is not last:
-                    print(f"{chr(10) if last else ''}==> {reader.path.stem} <==")
+                    print(("\n" if last else "") + f"==> {reader.path.stem} <==")
                 last = reader
                 sys.stdout.write(text)
         sys.stdout.flush()

@@ -4,17 +4,14 @@ import logging
 import shlex
 import sys
 from argparse import ArgumentParser, Namespace
-from importlib import import_module
 
 from launcher.cli.options import add_config, config_from
 from launcher.cli.status import progress
-from launcher.cluster import kubernetes
 from launcher.cluster.control import SCHEDULERS, watch
 from launcher.cluster.logs import LogReader, ending, main_process
-from launcher.cluster.plan import cluster_problems, freeze, plan, submit
+from launcher.cluster.plan import freeze, plan, submit
 from launcher.cluster.submission import Submission
-from launcher.config import Config
-from launcher.errors import InputError, JobError, raise_together
+from launcher.errors import JobError
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +25,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from launcher.jobs.check import find_problems
+    from launcher.jobs.admission import admit
 
     config = freeze(config_from(args))
     job = plan(config)
-    raise_together([*cluster_problems(job, config), *find_problems(config)])
-    raise_together(_output_problems(config))
+    admit(job, config, download=not args.dry_run)
     if args.dry_run:
         print(SCHEDULERS[job.scheduler].render(job, config.cluster), end="")
         return
@@ -42,18 +38,6 @@ def run(args: Namespace) -> None:
     log.info("submitted to %s: see `mindlaunch status|logs|cancel %s`", job.scheduler, shlex.quote(str(job.output_dir)))
     if args.wait:
         _wait(job)
-
-
-def _output_problems(config: Config) -> list[InputError]:
-    """What a worker would find only after its time in the queue: another job's output, or files out of its reach."""
-    from launcher.jobs.output import check_claim
-
-    mode = "finetune" if config.run_mode == "train" else config.run_mode
-    work = import_module(f"launcher.jobs.{mode}").describe(config)
-    check_claim(config, work)
-    if config.cluster.scheduler != "kubernetes":
-        return []
-    return kubernetes.unreachable([*work.files.values(), *work.outputs], config.cluster)
 
 
 def _wait(job: Submission) -> None:

@@ -1,6 +1,7 @@
 """A submitted job's state, whatever its scheduler, and waiting for it or cancelling it."""
 
 import logging
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -40,7 +41,8 @@ SCHEDULERS: dict[str, Scheduler] = {"local": local, "slurm": slurm, "kubernetes"
 
 
 def find_submission(output_dir: Path) -> Submission:
-    while job := Submission.latest(output_dir.expanduser()):
+    output_dir = Path(os.path.expanduser(output_dir))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    while job := Submission.latest(output_dir):
         if job.id:
             return job
         if not is_locked(job.handover_lock):

@@ -38,8 +38,12 @@ def main_process(job: Submission) -> str:
 def ending(job: Submission) -> str:
     """The last lines of the main log under its name, or nothing if it is empty."""
     path = job.log(main_process(job))
-    text = "".join(LogReader(path, LINES_AFTER_FAILURE).read()).rstrip()
-    return text and f"the end of {path}:\n" + "\n".join(f"  {line}" for line in text[-BLOCK:].splitlines())
+    if not path.is_file():
+        return ""
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - BLOCK, 0))
+        lines = file.read(BLOCK).decode(errors="replace").rstrip().splitlines()[-LINES_AFTER_FAILURE:]
+    return "\n  ".join([f"the end of {path}:", *lines]) if lines else ""
 
 
 def _start_of_last(lines: int, path: Path) -> int:

@@ -13,7 +13,7 @@ from pathlib import Path
 from launcher.backends.ascend import host
 from launcher.cluster import local
 from launcher.cluster.control import SCHEDULERS, status
-from launcher.cluster.submission import SUBMISSIONS, Submission, last_number
+from launcher.cluster.submission import SUBMISSIONS, Submission, next_folder
 from launcher.config import Config, load_config
 from launcher.config.cluster import Cluster
 from launcher.errors import InputError, JobError
@@ -39,7 +39,7 @@ def plan(config: Config) -> Submission:
     name = cluster.name or f"mindlaunch-{config.run_mode}"
     in_container = cluster.scheduler == "kubernetes"
     return Submission(
-        folder=_next_folder(output_dir),
+        folder=next_folder(output_dir),
         scheduler=cluster.scheduler,
         name=f"{name}-{secrets.token_hex(3)}" if in_container else name,  # Kubernetes' names must be unique
         nodes=cluster.nodes,
@@ -75,10 +75,10 @@ def submit(job: Submission, config: Config) -> Submission:
         fcntl.lockf(lock, fcntl.LOCK_EX)
         if earlier := _still_active(job.output_dir):
             return _join(earlier, config)
-        job = replace(job, folder=_next_folder(job.output_dir))
+        job = replace(job, folder=next_folder(job.output_dir))
         try:
             for name in ("logs", "done"):
-                (job.folder / name).mkdir(parents=True, exist_ok=True)
+                (job.folder / name).mkdir(parents=True)
             job.config_file.write_text(config.to_yaml(), encoding="utf-8")
             with job.handover_lock.open("a") as handing_over:
                 fcntl.flock(handing_over, fcntl.LOCK_EX)
@@ -134,10 +134,6 @@ def _why_no_cards(cluster: Cluster) -> str | None:
     return "for cards, set --device_target Ascend"
 
 
-def _next_folder(output_dir: Path) -> Path:
-    return output_dir / SUBMISSIONS / str(last_number(output_dir) + 1)
-
-
 def _absolute(path: str | Path) -> str:
     """As a config value. Links are kept, since a path may lead elsewhere on another machine."""
-    return os.path.normpath(Path(path).expanduser().absolute()).replace("${", r"\${")
+    return os.path.normpath(Path(path).absolute()).replace("${", r"\${")

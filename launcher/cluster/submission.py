@@ -1,11 +1,15 @@
 """One submission of a job, and its folder under output_dir, through which its processes talk to each other."""
 
 import fcntl
+import re
 import signal
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple, Self
+
+from pydantic import Field, StringConstraints, TypeAdapter, ValidationError
 
 from launcher.errors import InputError
 from launcher.files import read_json, write_json
@@ -14,6 +18,9 @@ VERSION = 1
 SUBMISSIONS = "submissions"
 GRACE_SECONDS = 20  # for a worker to stop in: Slurm and Kubernetes follow SIGTERM with SIGKILL after 30
 TERMINATED = 128 + signal.SIGTERM
+LONGEST_FAILURE = 1000
+
+Argument = Annotated[str, StringConstraints(pattern=r"^[^\x00]*$")]
 
 
 class Status(NamedTuple):
@@ -36,33 +43,37 @@ class Failure(NamedTuple):
 @dataclass
 class Submission:
     folder: Path
-    scheduler: str
-    name: str
-    nodes: int
-    workers_per_node: int
+    scheduler: Literal["local", "slurm", "kubernetes"]
+    name: Argument
+    nodes: Annotated[int, Field(ge=1, le=4096)]
+    workers_per_node: Annotated[int, Field(ge=1, le=512)]
     on_ascend: bool
     python: str
     directory: str
     """Where the workers run, so that a relative path means what it meant to `submit`."""
-    id: str = ""
+    id: Argument = ""
     """The scheduler's name for the job, once it has taken it."""
-    address: list[str] = field(default_factory=list)
+    address: list[Argument] = field(default_factory=list)
     """The client options that reach the same cluster again."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        path = folder / "submission.json"
-        fields = read_json(path)
-        if (version := fields.pop("version", None)) != VERSION:
-            raise InputError(f"has format version {version}, not {VERSION}", path, "use the release that submitted it")
+        path, fix = folder / "submission.json", f"stop the job by hand if it runs, and remove {folder}"
         try:
-            return cls(folder, **fields)
-        except TypeError:
-            raise InputError("is damaged", path, f"stop the job by hand if it runs, and remove {folder}") from None
+            fields = read_json(path)
+        except InputError as error:
+            raise InputError(error.cause, error.where, fix) from None
+        if (version := fields.get("version")) != VERSION:
+            cause = f"has format version {version!r:.40}, not {VERSION}"
+            raise InputError(cause, path, f"use the release that submitted it; or {fix}")
+        try:
+            return TypeAdapter(cls).validate_python(fields | {"folder": folder})
+        except ValidationError as error:
+            raise InputError(f"is damaged: {error.errors()[0]['loc'][0]} is missing or wrong", path, fix) from None
 
     @classmethod
     def latest(cls, output_dir: Path) -> Self | None:
-        number = last_number(output_dir)
+        number = _highest(record.parent for record in output_dir.glob(f"{SUBMISSIONS}/*/submission.json"))
         return cls.read(output_dir.absolute() / SUBMISSIONS / str(number)) if number else None
 
     def save(self) -> None:
@@ -115,10 +126,12 @@ class Submission:
 
     def failure(self) -> Failure | None:
         try:
-            process, _, cause = self.failure_file.read_text().partition(" ")
+            with self.failure_file.open(encoding="utf-8", errors="replace") as file:
+                process, _, cause = file.read(LONGEST_FAILURE).partition(" ")
         except FileNotFoundError:
             return None
-        return Failure(process or "launch", cause or "failed")  # a full disk leaves the file empty
+        is_whole = cause and re.fullmatch(r"launch|scheduler|worker-\d{1,7}", process)  # a full disk leaves it empty
+        return Failure(process, cause) if is_whole else Failure("launch", "failed")
 
     def should_stop(self) -> bool:
         return self.failure_file.exists() or self.cancel_file.exists()
@@ -143,6 +156,10 @@ def is_locked(path: Path) -> bool:
     return False
 
 
-def last_number(output_dir: Path) -> int:
-    records = output_dir.glob(f"{SUBMISSIONS}/*/submission.json")
-    return max((int(record.parent.name) for record in records if record.parent.name.isdecimal()), default=0)
+def next_folder(output_dir: Path) -> Path:
+    """Past those that have lost their record too, or the new job would inherit how an old one ended."""
+    return output_dir / SUBMISSIONS / str(_highest(output_dir.glob(f"{SUBMISSIONS}/*")) + 1)
+
+
+def _highest(folders: Iterable[Path]) -> int:
+    return max((int(folder.name) for folder in folders if folder.name.isdecimal()), default=0)

@@ -16,18 +16,17 @@ from launcher.backends.ascend.training_plan import TrainingPlan
 from launcher.backends.cpu.plan import Plan as CpuPlan
 from launcher.backends.cpu.training import plan as cpu_training
 from launcher.checkpoint.adapter import Adapter
-from launcher.checkpoint.folder import find_folder, model_folder, weights_path
+from launcher.checkpoint.folder import find_folder, model_folder
+from launcher.checkpoint.job_model import open_model, read_spec
 from launcher.checkpoint.spec import ModelSpec
 from launcher.checkpoint.weights import Weights
 from launcher.cluster.workers import Worker
 from launcher.config import Config
-from launcher.config.model_keys import refuse_model_changes
 from launcher.data import handover
 from launcher.data.plan import data_loader
 from launcher.data.prompts import Prompts
 from launcher.data.source import local_files
 from launcher.errors import InputError, raise_together
-from launcher.files import read_json
 
 PACKAGES = ("mindspore", "mindformers", "transformers")
 
@@ -39,19 +38,10 @@ class Finding:
     """What was found, or what is wrong."""
 
 
-def find_problems(config: Config) -> list[InputError]:
-    """Every reason not to start the job. It imports neither MindSpore nor MindFormers."""
-    problems = [finding.result for finding in examine(config, download=True) if isinstance(finding.result, InputError)]
-    runs_here = device_of(config) == "Ascend" and config.cluster.scheduler == "local"
-    if runs_here and (obstacle := host.obstacle()) and str(obstacle) not in map(str, problems):
-        problems.append(obstacle)
-    return problems
-
-
 def examine(config: Config, *, download: bool = False) -> Iterator[Finding]:
     """The same findings come with a card and without. A fault that several checks meet is given once.
 
-    A hub model's weights are fetched only with `download`.
+    It imports neither MindSpore nor MindFormers, and fetches a hub model's weights only with `download`.
     """
     device, seen = device_of(config), set()
     checks: dict[str, Callable[[Config], str]] = {"packages": _packages}
@@ -59,7 +49,7 @@ def examine(config: Config, *, download: bool = False) -> Iterator[Finding]:
         checks |= {"model": _cpu_model, "weights": _cpu_weights, "memory": _cpu_memory}
     elif device == "Ascend":
         checks |= {"model": _ascend_model, "weights": _ascend_weights, "cards": _cards, "memory": _ascend_memory}
-    if device and not download and _weights_are_on_hub(config):
+    if not download and lacks_hub_weights(config):
         checks["weights"] = _undownloaded_weights
         if device == "CPU":
             del checks["memory"]
@@ -76,6 +66,19 @@ def examine(config: Config, *, download: bool = False) -> Iterator[Finding]:
                 yield Finding(subject, problem)
 
 
+def lacks_hub_weights(config: Config) -> bool:
+    """Whether the job needs weights that have yet to be downloaded."""
+    name = config.load_checkpoint or config.pretrained_model_dir
+    if config.run_mode == "preprocess" or Path(name).exists():
+        return False
+    folder = None
+    try:
+        Weights(folder := find_folder(name))
+    except InputError:
+        return folder is not None  # a name that leads nowhere is for the checks to report
+    return False
+
+
 def _packages(config: Config) -> str:
     # Workers that run under another interpreter or in a container have packages of their own.
     is_here = config.cluster.scheduler != "kubernetes" and not config.cluster.python
@@ -90,45 +93,28 @@ def _packages(config: Config) -> str:
     return ", ".join(found)
 
 
-def _weights_are_on_hub(config: Config) -> bool:
-    """Whether they have yet to be downloaded."""
-    name = config.load_checkpoint or config.pretrained_model_dir
-    if Path(name).expanduser().exists():
-        return False
-    folder = None
-    try:
-        Weights(folder := find_folder(name))
-    except InputError:
-        return folder is not None  # a name that leads nowhere is for the checks to report
-    return False
-
-
 def _undownloaded_weights(config: Config) -> str:
     if config.adapter_dir:
-        Adapter.read(Path(config.adapter_dir).expanduser(), ModelSpec.read(model_folder(config)))
+        Adapter.read(Path(config.adapter_dir), ModelSpec.read(model_folder(config)))
     return "not checked: `run` or `submit` will download them"
 
 
 def _cpu_model(config: Config) -> str:
-    folder = model_folder(config)
-    spec = ModelSpec.read(folder)
-    refuse_model_changes(config, read_json(folder / "config.json"))
+    spec = read_spec(config)
     if config.run_mode in ("finetune", "train"):
         raise_together(cpu_training.find_problems(config))
     return _summary(spec.family, spec.tensor_shapes(), spec.context_length)
 
 
 def _cpu_weights(config: Config) -> str:
-    spec, weights = ModelSpec.read(model_folder(config)), Weights(weights_path(config))
-    weights.check(spec)
+    spec, weights = open_model(config)
     if config.adapter_dir:
-        Adapter.read(Path(config.adapter_dir).expanduser(), spec)
+        Adapter.read(Path(config.adapter_dir), spec)
     return f"{len(weights)} tensors fit config.json"
 
 
 def _cpu_memory(config: Config) -> str:
-    spec, weights = ModelSpec.read(model_folder(config)), Weights(weights_path(config))
-    weights.check(spec)
+    spec, weights = open_model(config)
     if config.cluster.scheduler != "local":
         return "not checked: the job runs on other machines"
     if config.run_mode in ("finetune", "train"):
@@ -157,8 +143,8 @@ def _ascend_weights(config: Config) -> str:
 
 
 def _cards(config: Config) -> str:
-    degrees = _ascend_plan(config).degrees
-    return f"{degrees.data_parallel} x {degrees.cards_per_replica} (replicas x cards for each)"
+    each = _ascend_plan(config).degrees.cards_per_replica
+    return f"{_card_count(config) // each} x {each} (replicas x cards for each)"
 
 
 def _ascend_memory(config: Config) -> str:
@@ -171,9 +157,11 @@ def _ascend_memory(config: Config) -> str:
 
 def _ascend_plan(config: Config) -> InferencePlan | TrainingPlan:
     plan = InferencePlan if config.run_mode in ("predict", "chat") else TrainingPlan
-    return plan.make(
-        config, max(config.cluster.nodes * config.cluster.workers_per_node, Worker.from_environment().count)
-    )
+    return plan.make(config, _card_count(config))
+
+
+def _card_count(config: Config) -> int:
+    return max(config.cluster.nodes * config.cluster.workers_per_node, Worker.from_environment().count)
 
 
 def _tokenizer(config: Config) -> str:

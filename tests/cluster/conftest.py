@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from launcher.cli.main import main
+from launcher.cluster.submission import Submission
 from tests.cluster.servers import SEARCH_PATH, network_namespaces, until
 from tests.models import ROOT
 
@@ -115,6 +116,15 @@ def job(tmp_path, tiny_model, monkeypatch, capsys):
         with suppress(psutil.NoSuchProcess):
             process.kill()
     assert not list(tmp_path.rglob("pwned"))
+
+
+@pytest.fixture
+def ended(job):
+    submission = Submission(job.output / "submissions/1", "local", "answers", 1, 2, False, "python", ".", id="1")
+    submission.save()
+    submission.log("launch").parent.mkdir()
+    submission.log("launch").write_text("starting\n")
+    return submission
 
 
 @pytest.fixture(scope="session")

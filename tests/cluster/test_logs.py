@@ -4,7 +4,6 @@ from hypothesis import strategies as st
 
 from launcher.cluster import logs
 from launcher.cluster.logs import LogReader
-from launcher.cluster.submission import Submission
 
 
 @given(st.text("a运\n", max_size=30), st.integers(0, 8))
@@ -24,15 +23,6 @@ def test_a_growing_log_is_read_once_even_when_cut_inside_a_character(tmp_path):
     assert "".join(reader.read()) == "a"
     reader.path.write_bytes("a运".encode() + b"\xff")
     assert "".join(reader.read()) == "运\ufffd"
-
-
-@pytest.fixture
-def ended(job):
-    submission = Submission(job.output / "submissions/1", "local", "answers", 1, 2, False, "python", ".", id="1")
-    submission.save()
-    submission.log("launch").parent.mkdir()
-    submission.log("launch").write_text("starting\n")
-    return submission
 
 
 def test_logs_of_all_workers_or_of_one(job, ended):

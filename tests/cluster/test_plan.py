@@ -1,6 +1,5 @@
 """What `submit` settles and refuses before any scheduler is involved."""
 
-import json
 import subprocess
 import sys
 
@@ -10,6 +9,7 @@ import yaml
 from launcher.cluster import local
 from launcher.config import load_config
 from tests.cluster.conftest import AWKWARD_NAME
+from tests.hub import serve_from_hub
 from tests.models import ROOT
 
 
@@ -52,6 +52,13 @@ def test_each_submission_has_its_own_folder_and_status_reads_the_last(job, froze
     assert job.status()["folder"] == str(job.output / "submissions/2")
 
 
+def test_a_submission_that_lost_its_record_passes_nothing_on(job, frozen):
+    folder = frozen().parent
+    (folder / "cancelled").touch()
+    (folder / "submission.json").unlink()
+    assert frozen().parent.name == "2"
+
+
 def test_no_secret_is_written_or_printed(job, frozen, tiny_model, monkeypatch):
     monkeypatch.setenv("MY_TOKEN", "hf_very_secret")
     job.cluster(env={"HF_TOKEN": "${oc.env:MY_TOKEN}"}, setup=["echo ${MY_TOKEN:0:2}"])
@@ -72,6 +79,31 @@ def test_a_dry_run_writes_nothing_and_imports_no_framework(job):
     assert not job.output.exists()
 
 
+@pytest.mark.parametrize("key", ["--pretrained_model_dir", "--load_checkpoint"])
+def test_a_dry_run_downloads_no_weights_and_a_real_one_does(job, frozen, tiny_model, monkeypatch, key):
+    serve_from_hub(monkeypatch, tiny_model, snapshot := job.folder / "snapshot")
+    assert "msrun" in job.submit("--dry-run", key, "some/model")
+    on_cards = ["--cluster.scheduler=slurm", "--device_target=Ascend"]
+    assert "#SBATCH" in job.submit("--dry-run", key, "some/model", *on_cards)
+    assert not list(snapshot.glob("*.safetensors"))
+    frozen(key, "some/model")
+    assert list(snapshot.glob("*.safetensors"))
+
+
+def test_without_the_weights_a_dry_run_still_finds_an_output_in_the_way(job, tiny_model, monkeypatch):
+    serve_from_hub(monkeypatch, tiny_model, job.folder / "snapshot")
+    (job.folder / "mine.jsonl").write_text("{}")
+    options = ["--dry-run", "--pretrained_model_dir=some/model", "--save_file=mine.jsonl"]
+    assert "no job on record wrote it" in job.submit(*options, expect=2)
+
+
+def test_a_dry_run_downloads_no_data_set(job, monkeypatch):
+    monkeypatch.setattr("launcher.data.source._load", lambda loader: pytest.fail("the data set was fetched"))
+    job.train_on_ascend()
+    job.settings["train_dataset"]["data_loader"] |= {"path": "some/rows", "data_files": None}
+    assert "msrun" in job.submit("--dry-run", "--run_mode=preprocess")
+
+
 def test_auto_means_cards_where_slurm_is_asked_for_them(job):
     job.cluster(scheduler="slurm")
     assert "--ntasks-per-node=2" in job.submit("--dry-run")
@@ -86,7 +118,7 @@ def test_auto_means_cards_where_slurm_is_asked_for_them(job):
         ("--predict_data missing.jsonl", "missing.jsonl"),
         ("--pretrained_model_dir ./no/model", "there is no folder ./no/model"),
         ("--device_target Ascend", "no Ascend card"),
-        ("--output_dir prompts.jsonl/out", "prompts.jsonl"),
+        ("--output_dir prompts.jsonl/out --dry-run", "cannot write in"),
         ("--cluster.nodes 2", "cluster.local.master_addr"),
         ("--cluster.nodes 0", "cluster.nodes"),
         ("--cluster.local.node_rank 1", "number the nodes from 0"),
@@ -146,13 +178,10 @@ def test_a_missing_client_is_named(job, monkeypatch):
     assert not (job.output / "submissions/1").exists()
 
 
-@pytest.mark.parametrize(("change", "cause"), [({"version": 2}, "format version 2"), ({"what": 1}, "is damaged")])
-def test_a_record_that_is_not_ours_is_an_input_error(job, frozen, change, cause):
-    record = frozen().with_name("submission.json")
-    record.write_text(json.dumps(json.loads(record.read_text()) | change))
-    status, _, error = job.command("status", job.output)
-    assert status == 2
-    assert cause in error
+def test_a_job_here_needs_a_card_for_each_worker(job, monkeypatch):
+    monkeypatch.setattr("launcher.backends.ascend.host.obstacle", lambda: None)
+    monkeypatch.setattr("launcher.backends.ascend.host.card_count", lambda: 1)
+    assert "each of 2 workers needs a card, and this machine has 1" in job.submit("--dry-run", expect=2)
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs/cluster").glob("*.yaml")), ids=lambda path: path.stem)

@@ -1,5 +1,4 @@
 import json
-import shutil
 import subprocess
 import sys
 
@@ -7,10 +6,10 @@ import pytest
 
 from launcher import load_config
 from launcher.backends.ascend import host
-from launcher.checkpoint import folder as folders
 from launcher.cli.main import main
-from launcher.jobs.check import examine, find_problems
+from launcher.jobs.check import examine
 from tests.commands import environment
+from tests.hub import serve_from_hub
 from tests.models import write_model, write_tokenizer
 
 TRAINING = {"run_mode": "finetune", "train_dataset.data_loader.handler": [{"type": "AlpacaInstructDataHandler"}]}
@@ -57,25 +56,21 @@ def test_a_missing_model_is_reported_once(job):
 
 
 @pytest.mark.parametrize("device", ["CPU", "Ascend"])
-def test_only_submit_downloads_a_hub_models_weights(job, tiny_model, tmp_path, monkeypatch, device):
-    def from_hub(name, key, weights):
-        left_out = shutil.ignore_patterns(*[] if weights else folders.WEIGHT_FILES)
-        return shutil.copytree(tiny_model, tmp_path / "snapshot", ignore=left_out, dirs_exist_ok=True)
+def test_a_hub_models_weights_are_downloaded_only_on_request(job, tiny_model, tmp_path, monkeypatch, device):
+    def found(download=False):
+        return {finding.subject: finding.result for finding in examine(config, download=download)}
 
-    def found():
-        return {finding.subject: finding.result for finding in examine(config)}
-
-    monkeypatch.setattr(folders, "_from_hub", from_hub)
+    serve_from_hub(monkeypatch, tiny_model, tmp_path / "snapshot")
     config = job(pretrained_model_dir="some/model", device_target=device, cluster={"scheduler": "slurm"})
     assert problems(config) == {}
     assert found()["weights"].startswith("not checked")
     assert not list(tmp_path.glob("snapshot/*.safetensors"))
-    assert find_problems(config) == []
-    assert found()["weights"] == "25 tensors fit config.json"
+    assert found(download=True)["weights"] == found()["weights"] == "25 tensors fit config.json"
 
 
 def test_a_job_for_a_clusters_cards_is_checked_for_them(tiny_model, capsys):
     cluster = ["--cluster.scheduler=slurm", "--cluster.slurm.gres=npu:2", "--cluster.workers_per_node=2"]
+    cluster += ["--parallel_config.data_parallel=1"]  # as MindFormers' files say, and yet each worker is a replica
     assert main(["check", f"--pretrained_model_dir={tiny_model}", "--predict_data=Hello", *cluster]) == 0
     assert "cards      2 x 1" in capsys.readouterr().out
 
@@ -96,11 +91,6 @@ def test_missing_mindformers_comes_with_how_to_install_it(job, monkeypatch):
     monkeypatch.setattr(host, "release", {"mindspore": "2.9"}.get)
     assert "pip install 'mindformers>=1.9'" in problems(job(device_target="Ascend"))["packages"]
     assert problems(job(device_target="CPU")) == {}
-
-
-def test_only_a_job_that_runs_here_needs_a_card_here(job):
-    assert "no Ascend card" in str(*find_problems(job(device_target="Ascend")))
-    assert find_problems(job(device_target="Ascend", cluster={"scheduler": "slurm"})) == []
 
 
 def test_the_command_reports_and_loads_no_framework(tiny_model, tmp_path):
