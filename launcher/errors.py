@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
+MOST_REPORTED = 30
+
 
 class InputError(ValueError):
     """Something the user gave is wrong: where it is, what is wrong and how to mend it. Exit status 2."""
@@ -24,8 +26,10 @@ def raise_together(problems: Sequence[InputError]) -> None:
     """Report every problem in one error, so that the user mends them in one go."""
     if len(problems) == 1:
         raise problems[0]
+    if len(problems) > MOST_REPORTED:
+        raise InputError("\n- ".join(["many problems", *map(str, problems[:MOST_REPORTED]), "and more"]))
     if problems:
-        raise InputError(f"{len(problems)} problems\n" + "\n".join(f"- {problem}" for problem in problems))
+        raise InputError("\n- ".join([f"{len(problems)} problems", *map(str, problems)]))
 
 
 def suggest(word: str, known: Iterable[str]) -> str | None:

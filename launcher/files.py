@@ -4,12 +4,15 @@ import io
 import os
 import secrets
 import shutil
+import signal
+import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import orjson
+from pydantic_core import from_json, to_json
 
 from launcher.errors import InputError
 
@@ -21,7 +24,12 @@ MAX_BYTES = 100_000_000
 
 def cache_folder() -> Path:
     """For what can be made again. It lies outside the install, which may be read-only."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "mindlaunch"
+    return user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "mindlaunch"
+
+
+def user_path(name: str | os.PathLike[str]) -> Path:
+    """With ~ for the home folder. The name of an unknown user stays as it is, where Path.expanduser would raise."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def refuse_lfs_pointer(path: Path) -> None:
@@ -46,15 +54,17 @@ def read_text(path: Path, limit: int = MAX_BYTES, *, may_be_pipe: bool = False) 
 
 def read_json(path: Path) -> dict[str, Any]:
     """A file that holds one JSON object, as those of a model folder do."""
+    text = read_text(path)
     try:
-        value = orjson.loads(read_text(path))
-        orjson.dumps(value)  # fails on nesting that would overflow the stack of whatever copies or prints the value
-    except orjson.JSONDecodeError as error:
+        value = from_json(text)  # unlike orjson, it takes the Infinity that transformers writes into some configs
+    except ValueError as error:
         refuse_lfs_pointer(path)
-        cause = f"not valid JSON, or cut off: {error.msg}"
-        raise InputError(cause, f"{path}:{error.lineno}", f"mend that line, or {DOWNLOAD_AGAIN}") from None
-    except orjson.JSONEncodeError:
-        raise InputError("JSON nested more than 254 levels deep", path, DOWNLOAD_AGAIN) from None
+        cause, _, position = str(error).rpartition(" at line ")
+        cause = cause.replace("recursion limit exceeded", "nested more than 200 levels deep")
+        where = f"{path}:{position.split()[0]}"
+        raise InputError(
+            f"not valid JSON, or cut off: {cause}", where, f"mend that line, or {DOWNLOAD_AGAIN}"
+        ) from None
     if not isinstance(value, dict):
         raise InputError("expected a JSON object", path, DOWNLOAD_AGAIN)
     return value
@@ -64,7 +74,9 @@ def _first_bytes(path: Path, count: int, may_be_pipe: bool = False) -> bytes:
     try:
         # Opening a pipe waits for a writer, which may never come.
         if path.exists() and not (path.is_file() or (may_be_pipe and path.is_fifo())):
-            raise InputError("not a file, but a folder, a pipe or a device", path, "check the path")
+            raise InputError(f"not a file, but a {'folder' if path.is_dir() else 'pipe or a device'}", path)
+        if path.is_symlink() and not path.exists():
+            raise InputError("a link to a file that is gone", path, "copy model folders with `cp -rL`")
         with path.open("rb") as file:
             return file.read(count)
     except OSError as error:
@@ -73,7 +85,7 @@ def _first_bytes(path: Path, count: int, may_be_pipe: bool = False) -> bytes:
 
 def write_json(path: Path, value: object) -> None:
     with atomic(path) as draft:
-        draft.write_bytes(orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
+        draft.write_bytes(to_json(value, indent=2) + b"\n")
 
 
 @contextmanager
@@ -103,6 +115,21 @@ def new_folder(path: Path) -> Iterator[Path]:
     """Like `atomic`, for an output folder that must not hold anything yet."""
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise InputError("already exists and is not an empty folder", path, "choose another output, or remove this one")
+    if path.exists() and (path.resolve().is_mount() or path.samefile(".")):  # the draft could not take its place
+        raise InputError("this is the working folder or a mount point", path, f"give a new folder, as {path / 'out'}")
     with atomic(path.resolve()) as draft:
         draft.mkdir()
         yield draft
+
+
+@contextmanager
+def exit_on_sigterm() -> Iterator[None]:
+    """Unwind on SIGTERM, so that drafts are removed. A container's first process would otherwise ignore it."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

@@ -1,7 +1,9 @@
+import json
+
 import pytest
 
 from launcher import InputError
-from launcher.files import atomic, new_folder, read_json
+from launcher.files import atomic, new_folder, read_json, read_text, write_json
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
@@ -26,13 +28,31 @@ def test_a_folder_appears_whole_and_only_once(tmp_path):
         pass
 
 
+def test_the_working_folder_is_never_replaced(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match="working folder"), new_folder(tmp_path):
+        pass
+
+
+def test_text_reads_the_same_however_it_was_saved(tmp_path):
+    (tmp_path / "file").write_bytes("\ufeff你好\r\nthere\r".encode())
+    assert read_text(tmp_path / "file") == "你好\nthere\n"
+
+
+def test_the_numbers_that_transformers_writes_survive_a_copy(tmp_path):
+    settings = {"time_step_limit": [0.0, float("inf")], "model_max_length": int(1e30)}
+    (tmp_path / "file").write_text(json.dumps(settings))
+    write_json(tmp_path / "copy", read_json(tmp_path / "file"))
+    assert json.loads((tmp_path / "copy").read_text()) == settings
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         (b'{\n"a": ', r"file:2: not valid JSON"),
         (b"[]", "JSON object"),
         ("{}".encode("utf-16"), "not UTF-8"),
-        (b"[" * 10**5, "JSON"),
+        (b"[" * 201 + b"1" + b"]" * 201, "nested more than 200 levels"),
     ],
     ids=["cut off", "list", "utf-16", "deep"],
 )

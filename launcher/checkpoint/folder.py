@@ -5,12 +5,13 @@ import re
 from contextlib import suppress
 from functools import cache
 from hashlib import sha256
+from os.path import lexists
 from pathlib import Path
 from typing import Any
 
 from launcher.config import Config
 from launcher.errors import InputError
-from launcher.files import atomic, cache_folder, read_json
+from launcher.files import atomic, cache_folder, read_json, user_path
 
 log = logging.getLogger(__name__)
 
@@ -18,12 +19,13 @@ HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
 WEIGHT_FILES = ["model*.safetensors"]
 HUB_TIMEOUT = 15
+NAME_A_MODEL = "give a model folder or a hub id, such as Qwen/Qwen3-0.6B"
 
 
 def model_folder(config: Config) -> Path:
     """The folder with config.json and the tokenizer. No weights are downloaded."""
-    checkpoint = Path(config.load_checkpoint).expanduser()
-    is_local = config.pretrained_model_dir and Path(config.pretrained_model_dir).expanduser().is_dir()
+    checkpoint = Path(config.load_checkpoint)
+    is_local = config.pretrained_model_dir and Path(config.pretrained_model_dir).is_dir()
     if config.load_checkpoint and not is_local:
         if not checkpoint.exists():
             return find_folder(config.load_checkpoint, "load_checkpoint")
@@ -36,26 +38,27 @@ def weights_path(config: Config) -> Path:
     """The folder, or the one file, with the weights."""
     if not config.load_checkpoint:
         return find_folder(config.pretrained_model_dir, weights=True)
-    checkpoint = Path(config.load_checkpoint).expanduser()
+    checkpoint = Path(config.load_checkpoint)
     return checkpoint if checkpoint.is_file() else find_folder(config.load_checkpoint, "load_checkpoint", weights=True)
 
 
 def find_folder(name: str | Path, key: str = "pretrained_model_dir", *, weights: bool = False) -> Path:
     """A local folder as it is, or the cached copy of a hub model, downloaded if need be."""
     if not name:
-        raise InputError("no model is named", key, "give a model folder or a hub id, such as Qwen/Qwen3-0.6B")
-    path = Path(name).expanduser()
+        raise InputError("no model is named", key, NAME_A_MODEL)
+    path = user_path(name)
     if path.is_dir():
         return path
     if path.exists():
         raise InputError(f"{name} is a file", key, f"give the model's folder, {path.parent}")
     if isinstance(name, Path) or not HUB_ID.fullmatch(name):
-        raise InputError(f"there is no folder {name}", key, "give a model folder or a hub id, such as Qwen/Qwen3-0.6B")
+        raise InputError(f"there is no folder {name}", key, NAME_A_MODEL)
     return _from_hub(name, key, weights)
 
 
 def optional_json(folder: Path, name: str) -> dict[str, Any]:
-    return read_json(folder / name) if (folder / name).exists() else {}
+    """A broken link is an error: the model has this file, and would answer differently without it."""
+    return read_json(folder / name) if lexists(folder / name) else {}
 
 
 @cache

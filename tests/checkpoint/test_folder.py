@@ -26,7 +26,10 @@ def test_a_local_model_folder_keeps_its_tokenizer_and_config(tiny_model, tmp_pat
     assert folders(pretrained_model_dir=tiny_model, load_checkpoint=weights) == (tiny_model, weights)
 
 
-@pytest.mark.parametrize(("name", "cause"), [("", "no model"), ("/no/such", "no folder"), (__file__, "is a file")])
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("", "no model"), ("/no/such", "no folder"), ("~no-one/x", "no folder"), (__file__, "is a file")],
+)
 def test_what_is_no_folder(name, cause):
     with pytest.raises(InputError, match=f"pretrained_model_dir: .*{cause}"):
         find_folder(name)
@@ -44,9 +47,8 @@ def refusing_hub():
 
     def find(name, **variables):
         code = f"from launcher.checkpoint.folder import find_folder; print(find_folder({name!r}, weights=True))"
-        variables = (
-            os.environ | variables | {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_TOKEN": "none"}
-        )
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_TOKEN": "none", "HF_HUB_OFFLINE": "0"}
+        variables = os.environ | variables | hub
         done = subprocess.run([sys.executable, "-c", code], env=variables, cwd=ROOT, capture_output=True, text=True)
         return done.stdout + done.stderr, len(asked)
 
