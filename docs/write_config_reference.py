@@ -4,8 +4,9 @@ import json
 from inspect import cleandoc
 from pathlib import Path
 from types import NoneType
-from typing import Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
+from pydantic import Field, TypeAdapter
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
@@ -17,6 +18,7 @@ from launcher.config.section import Section, as_list
 ROOT = Path(__file__).resolve().parent.parent
 BASE_CONFIG = "A file, or a list of files, to lay this one over. Paths are relative to this file."
 WORDS = {str: "text", int: "whole number", float: "number", bool: "True, False", dict: "mapping"}
+BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 INTRODUCTION = """# Config reference
 
 Every key, with its type and default. [configuration.md](configuration.md) explains files, overrides and MindFormers'
@@ -30,11 +32,8 @@ def reference() -> str:
         rows = {name: _row(name, info) for name, info in fields(section).items()}
         if section is Config:
             rows = {"base_config": f"| `base_config` | text, list of text | | {BASE_CONFIG} |"} | rows
-        bare = [name for name, row in rows.items() if row.endswith("| | |")]
-        table = ["| Key | Type | Default | Meaning |", "|---|---|---|---|", *(rows[n] for n in rows if n not in bare)]
-        others = ", ".join(f"`{name}`" for name in bare)
-        parts = [f"## {_title(section)}", _one_line(section.__doc__), "\n".join(table), others and f"Also: {others}."]
-        pages.append("\n\n".join(filter(None, parts)) + "\n")
+        table = ["| Key | Type | Default | Meaning |", "|---|---|---|---|", *rows.values()]
+        pages.append("\n\n".join([f"## {_title(section)}", _one_line(section.__doc__), "\n".join(table)]) + "\n")
     return "\n".join(pages)
 
 
@@ -53,7 +52,14 @@ def _row(name: str, info: FieldInfo) -> str:
     if not default and not info.default_factory and info.default not in (None, "", (), {}):
         default = f"`{list(info.default) if isinstance(info.default, tuple) else info.default}`"
     meaning = info.description or next((kind.__doc__ for kind in kinds if is_section(kind)), "")
-    return f"| `{name}` | {', '.join(map(_type_name, kinds))} | {default} | {_one_line(meaning)} |".replace("  ", " ")
+    allowed = ", ".join(map(_type_name, kinds)) + _bounds(info)
+    return f"| `{name}` | {allowed} | {default} | {_one_line(meaning)} |".replace("  ", " ")
+
+
+def _bounds(info: FieldInfo) -> str:
+    schema = TypeAdapter(Annotated[info.annotation, Field(), *info.metadata]).json_schema()
+    keys = schema.get("anyOf", [schema])[0]
+    return " and".join(f" {sign} {keys[name]}" for name, sign in BOUNDS.items() if name in keys)
 
 
 def _type_name(kind: Any) -> str:

@@ -17,17 +17,18 @@ from launcher.errors import InputError, JobError
 
 log = logging.getLogger(__name__)
 
+# Each has a module of its name in this package.
 COMMANDS = {
-    "run": ("run", "run the job in a config: predict, chat, preprocess or finetune"),
-    "init": ("init", "list the shipped configs, or write one out to start from"),
-    "check": ("check", "find a job's problems without loading any weights"),
-    "tokenizer": ("tokenizer", "check, show, apply, extend or export a tokenizer"),
-    "data": ("data", "preview training rows"),
-    "export": ("export", "write a model as GGUF, with its adapter merged, or for MindFormers"),
-    "submit": ("submit", "start a job with msrun, Slurm or Kubernetes"),
-    "status": ("status", "show the state of a submitted job"),
-    "logs": ("logs", "print the logs of a submitted job"),
-    "cancel": ("cancel", "stop a submitted job"),
+    "run": "run the job in a config: predict, chat, preprocess or finetune",
+    "init": "list the shipped configs, or write one out to start from",
+    "check": "find a job's problems without loading any weights",
+    "tokenizer": "check, show, apply, extend or export a tokenizer",
+    "data": "preview training rows",
+    "export": "write a model as GGUF, with its adapter merged, or for MindFormers",
+    "submit": "start a job with msrun, Slurm or Kubernetes",
+    "status": "show the state of a submitted job",
+    "logs": "print the logs of a submitted job",
+    "cancel": "stop a submitted job",
 }
 FAILED, WRONG_INPUT, INTERRUPTED, PIPE_CLOSED = 1, 2, 128 + signal.SIGINT, 128 + signal.SIGPIPE
 BAD_PATH = {errno.ENOENT, errno.EACCES, errno.EPERM, errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.EROFS}
@@ -63,10 +64,10 @@ def _dispatch(argv: list[str]) -> int:
     parser = Parser("mindlaunch", description=launcher.__doc__)
     parser.add_argument("--version", action="store_true", help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name, (module, summary) in COMMANDS.items():
+    for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         if argv[:1] == [name]:  # importing the others would only slow this one down
-            import_module(f"launcher.cli.{module}").add_arguments(command)
+            import_module(f"launcher.cli.{name}").add_arguments(command)
     try:
         args = parser.parse_args(argv)
     except SystemExit as stop:  # argparse has printed the help

@@ -105,7 +105,7 @@ class Cluster(Section):
     """The job's name in the queue. Left out, `mindlaunch-` and the run mode."""
     cpus_per_worker: PositiveInt | None = None
     """What to ask of Slurm or Kubernetes."""
-    memory_gb_per_worker: float | None = Field(None, gt=0, allow_inf_nan=False)
+    memory_gb_per_worker: float | None = Field(None, gt=0)
     """What to ask of Slurm or Kubernetes."""
     time_limit_minutes: PositiveInt | None = None
     """Slurm requeues the job at this limit, and it resumes. Kubernetes ends it."""

@@ -5,12 +5,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from launcher.config import mindformers
-from launcher.config.keys import PROMPT_KEYS, types_at
+from launcher.config.keys import PROMPT_KEYS, TOKEN_KEYS, types_at
 from launcher.config.scalars import Unquoted
 from launcher.config.yaml_text import read_value
 from launcher.errors import InputError, raise_together
 
-TOKEN_KEYS = {"stop_strings", "allowed_special_tokens"}
 BRACKETED_TOKEN = re.compile(r"""\[(?!\]$)[^,'"]*""")
 """Such as [/INST], which YAML would read as a list and rob of its brackets."""
 

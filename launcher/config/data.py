@@ -1,14 +1,8 @@
 """The keys of `train_dataset` and `preprocess`."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import (
-    Field,
-    NonNegativeInt,
-    PositiveInt,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from launcher.config.handlers import (
     HANDLERS,
@@ -127,7 +121,7 @@ class DataLoader(Section):
         return keys
 
     @model_validator(mode="after")
-    def _check_order(self) -> "DataLoader":
+    def _check_order(self) -> Self:
         steps = [step for step in self.handler if isinstance(step, OwnHandler | TokenizingHandler | PackingHandler)]
         rest = [step for step in steps if not isinstance(step, OwnHandler)]
         expected = zip(rest, (TokenizingHandler, PackingHandler), strict=False)
@@ -184,52 +178,10 @@ class TrainDataset(Section):
     """The columns of a batch, in order. Left out, all."""
     repeat: PositiveInt = 1
     """How many times an epoch goes through the rows."""
-
-    construct_args_key: tuple[str, ...] | None = None
-    """For MindFormers' trainer."""
-    output_columns: tuple[str, ...] | None = None
-    """For MindFormers' trainer."""
-    num_parallel_workers: PositiveInt | None = None
-    """For MindFormers' trainer."""
-    python_multiprocessing: bool | None = None
-    """For MindFormers' trainer."""
-    numa_enable: bool | None = None
-    """For MindFormers' trainer."""
-    prefetch_size: PositiveInt | None = None
-    """For MindFormers' trainer."""
     dynamic_batch: bool | None = None
-    """For MindFormers' trainer."""
-    divisor: int | None = None
-    """For MindFormers' trainer."""
-    remainder: int | None = None
-    """For MindFormers' trainer."""
-    pad_token_id: Any = None
-    """For MindFormers' trainer."""
-    micro_batch_num: PositiveInt | None = None
-    """For MindFormers' trainer."""
+    """For MindFormers' trainer, with its other loaders."""
     eod_reset: bool | None = None
-    """For MindFormers' trainer."""
-    eod_token_id: int | None = None
-    """For MindFormers' trainer."""
-    auto_tune: bool | None = None
-    """For MindFormers' trainer."""
-    autotune_per_step: int | None = None
-    """For MindFormers' trainer."""
-    filepath_prefix: str | None = None
-    """For MindFormers' trainer."""
-    profile: bool | None = None
-    """For MindFormers' trainer."""
-    token_monitor: bool | None = None
-    """For MindFormers' trainer."""
-    token_monitor_config: dict[str, Any] | None = None
-    """For MindFormers' trainer."""
-
-    def ascend_only(self) -> list[str]:
-        """The given keys that only MindFormers' trainer reads."""
-        ours = {"data_loader", "batch_size", "drop_remainder", "seed", "input_columns", "repeat"}
-        of_loader = self.data_loader.model_fields_set & {"auto_register", "use_broadcast_data"}
-        names = [*(self.model_fields_set - ours), *(f"data_loader.{name}" for name in of_loader)]
-        return sorted(f"train_dataset.{name}" for name in names)
+    """For MindFormers' trainer, with its other loaders."""
 
 
 class Preprocess(Section):
@@ -237,5 +189,5 @@ class Preprocess(Section):
 
     format: Literal["parquet", "megatron"] = "parquet"
     """Megatron's .bin and .idx hold no labels, so they serve TextDataHandler only."""
-    processes: PositiveInt | None = None
+    processes: int | None = Field(None, gt=0, le=1024)
     """Left out, one for each core, within the free memory."""

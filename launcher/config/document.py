@@ -15,6 +15,10 @@ def dotted(key: Key) -> str:
     return ".".join(map(str, key))
 
 
+def split(name: str) -> Key:
+    return tuple(int(part) if part.isdecimal() else part for part in name.split("."))
+
+
 def lookup(tree: Any, key: Key) -> Any:
     """The value at a key, or ABSENT."""
     for part in key:

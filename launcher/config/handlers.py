@@ -1,20 +1,14 @@
 """The keys of each handler of training data."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    ConfigDict,
-    Discriminator,
-    Field,
-    NonNegativeInt,
-    Tag,
-    model_validator,
-)
+from pydantic import ConfigDict, Discriminator, Field, NonNegativeInt, Tag, model_validator
 
 from launcher.config.section import Section
 from launcher.errors import suggest
 
-Length = Annotated[int, Field(ge=2)]
+MAX_LENGTH = 2**24
+Length = Annotated[int, Field(ge=2, le=MAX_LENGTH)]
 
 
 class HandlerTokenizer(Section):
@@ -34,7 +28,7 @@ class HandlerTokenizer(Section):
     """With `use_legacy: True`, one of MindFormers' tokenizers. Its own keys follow, as in `processor.tokenizer`."""
 
     @model_validator(mode="after")
-    def _refuse_unknown_keys(self) -> "HandlerTokenizer":
+    def _refuse_unknown_keys(self) -> Self:
         if self.type is None and (name := next(iter(self.model_extra or ()), None)):
             hint = suggest(name, HandlerTokenizer.model_fields) or "only a legacy tokenizer, with a type, has others"
             raise ValueError(f"unknown key {name}: {hint}")

@@ -5,18 +5,13 @@ from copy import deepcopy
 from typing import Any
 
 from launcher.config.document import Document, Key, lookup, walk
-from launcher.config.keys import PROMPT_KEYS, typed
+from launcher.config.keys import PROMPT_KEYS, TOKEN_KEYS, typed
 from launcher.config.scalars import Unquoted
 from launcher.errors import InputError
 
-LITERAL_KEYS = PROMPT_KEYS | {
-    "stop_strings",
-    "allowed_special_tokens",
-    "chat_template",
-    "chat_template_kwargs",
-    "setup",
-}
+LITERAL_KEYS = PROMPT_KEYS | TOKEN_KEYS | {"chat_template", "chat_template_kwargs", "setup"}
 MAX_REFERENCES = 500
+MAX_WRITTEN = 50_000
 MAX_CHAIN = 8
 MAX_CHARACTERS = 20_000
 LITERALLY = r"write \${ for the characters themselves"
@@ -29,6 +24,11 @@ def interpolate(document: Document, *, to_save: bool = False) -> tuple[dict[str,
     written = {key: text for key, text in walk(tree) if _has_reference(text) and LITERAL_KEYS.isdisjoint(key)}
     if sum(text.count("${") for text in written.values()) > MAX_REFERENCES:
         raise InputError(f"more than {MAX_REFERENCES} ${{...}} references", document.where(max(written, key=len)))
+    if sum(map(len, written.values())) > MAX_WRITTEN:  # OmegaConf's parser is slow
+        where = document.where(max(written, key=lambda key: len(written[key])))
+        raise InputError(
+            f"the values that hold ${{...}} come to more than {MAX_WRITTEN:,} characters", where, LITERALLY
+        )
     if not written:
         return tree, {}
 

@@ -8,12 +8,15 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from launcher.config.document import Key
+from launcher.config.document import Key, dotted
 from launcher.config.scalars import Unquoted, guess
 from launcher.config.schema import Config
 from launcher.config.section import Section
+from launcher.config.yaml_text import MAX_DEPTH, TOO_DEEP
+from launcher.errors import InputError
 
-PROMPT_KEYS = {"predict_data", "input_data", "system_prompt"}
+PROMPT_KEYS = {"predict_data", "system_prompt"}
+TOKEN_KEYS = {"stop_strings", "allowed_special_tokens"}
 
 
 @cache
@@ -67,6 +70,8 @@ def choices(kinds: Sequence[Any]) -> list[Any]:
 
 def typed(value: Any, key: Key = ()) -> Any:
     """Plain data from written values and from Python's."""
+    if len(key) > MAX_DEPTH:
+        raise InputError(TOO_DEEP, key[0])
     if isinstance(value, Section):
         return typed(value.model_dump(by_alias=True, exclude_unset=True), key)
     if isinstance(value, Mapping):
@@ -77,7 +82,11 @@ def typed(value: Any, key: Key = ()) -> Any:
         return _typed_text(value, key)
     if hasattr(value, "tolist"):  # NumPy's numbers and arrays
         return value.tolist()
-    return fspath(value) if isinstance(value, PathLike) else value
+    if isinstance(value, PathLike):
+        return fspath(value)
+    if not isinstance(value, int | float | None):
+        raise InputError(f"expected text, a number, a list or a mapping, not {type(value).__name__}", dotted(key))
+    return value
 
 
 def _typed_text(written: str, key: Key) -> Any:

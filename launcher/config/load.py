@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from os import PathLike
+from os.path import lexists
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +12,23 @@ from launcher.config.document import Document, walk
 from launcher.config.keys import typed
 from launcher.config.schema import Config
 from launcher.config.validation import build_config
-from launcher.config.yaml_text import MAX_DEPTH, TOO_DEEP, read_document
+from launcher.config.yaml_text import read_document
 from launcher.errors import InputError, raise_together, suggest
+from launcher.files import user_path
 
 MAX_FILES = 32
+BLANK = ("", "null", "~")
 File = str | PathLike[str]
 
 
 def load_config(path: File | Sequence[File] | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
     """Read a YAML file, or several laid over each other, then set the dotted keys of `overrides`."""
+    if isinstance(path, Mapping):
+        raise InputError("expected the path of a config", fix="for settings alone, call load_config(None, settings)")
     paths = [path] if isinstance(path, str | PathLike) else path or []
     document = Document()
     for file in paths:
-        for count, layer in enumerate(_layers(Path(file), None, ())):
+        for count, layer in enumerate(_layers(user_path(file), None, ())):
             if count == MAX_FILES:
                 raise InputError(f"base_config brings in more than {MAX_FILES} files", file)
             document.merge(layer)
@@ -36,8 +41,6 @@ def with_overrides(document: Document, overrides: Mapping[str, Any]) -> Config:
     for name, value in overrides.items():
         key = mindformers.full_key(name)
         try:
-            if len(key) > MAX_DEPTH:
-                raise InputError(TOO_DEEP, key[0])
             document.override(".".join(key), typed(value, key))
         except InputError as problem:
             problems.append(problem)
@@ -51,26 +54,31 @@ def with_overrides(document: Document, overrides: Mapping[str, Any]) -> Config:
 
 def _layers(path: Path, named_at: str | None, above: tuple[Path, ...]) -> Iterator[Document]:
     """A file's bases, lowest first, and then the file. A base's path is relative to the file that names it."""
-    if not path.exists():
+    if not lexists(path):
         nearest = suggest(path.name, [other.name for other in path.parent.glob("*.y*ml")])
         fix = nearest or "check the path; `mindlaunch init` lists configs to start from"
         raise InputError(f"there is no config file {path}", named_at, fix)
+    document = read_document(path)
     if path.resolve() in above or len(above) == MAX_FILES:
         raise InputError(f"{path} is its own base, or is over {MAX_FILES} files down", named_at, "remove this line")
-    document = read_document(path)
     where = document.where(("base_config",))
     bases = document.tree.pop("base_config", "")
     for base in bases if isinstance(bases, list) else [bases]:
         if not isinstance(base, str):
             raise InputError("expected a path or a list of paths", where)
-        if base not in ("", "null", "~"):
-            yield from _layers(path.parent / base, where, (*above, path.resolve()))
-    for old, new in mindformers.RENAMED.items():
-        if old in document.tree and document.tree[old] not in ("", "null", "~"):
-            if new in document.tree:
-                raise InputError(f"this is another name for {new}", document.where((old,)), "keep one of the two")
-            document.tree[new] = document.tree[old]
-            document.places |= {(new, *key[1:]): place for key, place in document.places.items() if key[0] == old}
-        document.tree.pop(old, None)
+        if base not in BLANK:
+            yield from _layers(path.parent / user_path(base), where, (*above, path.resolve()))
+    _use_our_names(document)
     document.tree = typed(document.tree)
     yield document
+
+
+def _use_our_names(document: Document) -> None:
+    for old, new in mindformers.RENAMED.items():
+        where, value = document.where((old,)), document.tree.pop(old, "")
+        if value in BLANK:
+            continue
+        if new in document.tree:
+            raise InputError(f"this is another name for {new}", where, "keep one of the two")
+        document.tree[new] = value
+        document.places |= {(new, *key[1:]): place for key, place in document.places.items() if key[0] == old}

@@ -5,19 +5,13 @@ from copy import deepcopy
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveInt,
-    PrivateAttr,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, PrivateAttr, field_validator, model_validator
 
+from launcher.config import mindformers
 from launcher.config.cluster import Cluster
 from launcher.config.data import Preprocess, TrainDataset
-from launcher.config.document import Document, lookup
+from launcher.config.document import ABSENT, Document, lookup, split
+from launcher.config.handlers import MAX_LENGTH
 from launcher.config.section import OneOrMore, PathText, Section
 from launcher.config.training import Finetune, Lora, LrSchedule, Optimizer, RunnerConfig, RunnerWrapper
 from launcher.config.yaml_text import write_tree
@@ -99,7 +93,7 @@ class ModelSettings(Section):
 
     compute_dtype: Literal["bfloat16", "float16", "float32"] | None = None
     """Left out, the checkpoint's."""
-    seq_length: PositiveInt | None = None
+    seq_length: int | None = Field(None, gt=0, le=MAX_LENGTH)
     """The most tokens in a prompt and its answer, and the length of training rows whose handler gives none."""
 
 
@@ -208,17 +202,15 @@ class Config(Section):
 
     def where(self, key: str) -> str:
         """A dotted key with the file and line that set it, as the place of an InputError."""
-        parts = tuple(int(part) if part.isdigit() else part for part in key.split("."))
-        return self._document.where(parts) if self._document else key
+        return self._document.where(split(key)) if self._document else key
 
     def ascend_only(self) -> list[str]:
         """The given sections and keys that a CPU run does not use."""
-        names = [name for name in self._unused if not (name == "processor" and self.use_legacy)]
-        if self.context.device_id is not None:
-            names.append("context.device_id")
-        if self.train_dataset and self.run_mode not in ("predict", "chat"):
-            names += self.train_dataset.ascend_only()
-        return names + [f"runner_wrapper.{name}" for name in self.runner_wrapper.model_extra or ()]
+        names = [*self._unused, *(f"runner_wrapper.{name}" for name in self.runner_wrapper.model_extra or ())]
+        names += [name for name in mindformers.TYPED_KEYS if lookup(self._given, split(name)) not in (ABSENT, None)]
+        if self.run_mode in ("predict", "chat"):  # which use none of train_dataset, on any device
+            names = [name for name in names if not name.startswith("train_dataset.")]
+        return [name for name in names if not (name == "processor" and self.use_legacy)]
 
     @property
     def tokenizer_settings(self) -> dict[str, Any] | None:

@@ -21,8 +21,6 @@ TARGETS: tuple[Target, ...] = get_args(Target)
 Share = Annotated[float, Field(ge=0, le=1)]
 ShareBelowOne = Annotated[float, Field(ge=0, lt=1)]
 MAX_RANK = 1024
-OTHER_NAMES = {"r": "rank", "lora_rank": "rank", "lora_alpha": "alpha", "lora_dropout": "dropout"}
-"""What PEFT and MindFormers call the keys of `lora`."""
 
 # The schedules that a CPU run follows, each with the keys that it reads beside those of warm-up.
 SCHEDULES = {
@@ -45,14 +43,6 @@ class Lora(Section):
     """The share of the adapter's inputs that training sets to zero."""
     target_modules: OneOrMore[Target] = Field(TARGETS, min_length=1)
     """The projections to adapt, in every layer. `all-linear` means all seven."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _name_our_keys(cls, keys: Any) -> Any:
-        for theirs, ours in OTHER_NAMES.items():
-            if isinstance(keys, dict) and theirs in keys:
-                raise InputError(f"unknown key {theirs}", fix=f"here it is lora.{ours}")
-        return keys
 
     @field_validator("target_modules", mode="before")
     @classmethod

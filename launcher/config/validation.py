@@ -15,10 +15,11 @@ from launcher.config.interpolation import interpolate
 from launcher.config.keys import choices, fields, is_section, sections, types_at
 from launcher.config.schema import Config
 from launcher.config.section import Section
-from launcher.errors import InputError, raise_together, suggest
+from launcher.errors import MOST_REPORTED, InputError, raise_together, suggest
 
 S = TypeVar("S", bound=Section)
-MAX_REPORTED = 30
+LORA_NAMES = {"r": "rank", "lora_rank": "rank", "lora_alpha": "alpha", "lora_dropout": "dropout"}
+"""What PEFT and MindFormers call the keys of `lora`."""
 EXPECTED = {
     "bool": "True or False",
     "int": "a whole number",
@@ -32,12 +33,10 @@ EXPECTED = {
 
 def build_config(document: Document) -> Config:
     given, problems = interpolate(document)
-    for key, value in list(walk(given))[1:]:
-        kinds = types_at(key)
-        keeps_null = {NoneType, Any} & set(kinds) if kinds else len(key) > 1 or key[0] not in mindformers.KEYS[""]
-        if value is None and not keeps_null and isinstance(key[-1], str):
-            del lookup(given, key[:-1])[key[-1]]  # a key with nothing after it keeps its default
-        elif isinstance(value, bool) and {int, float} & set(kinds) and not {bool, str} & set(kinds):
+    for key, value in list(walk(given)):
+        if value is None and _null_means_default(key):
+            del lookup(given, key[:-1])[key[-1]]
+        elif isinstance(value, bool) and _takes_only_numbers(key):  # pydantic would read True as 1
             problems[key] = InputError(f"expected a number, not {value}", document.where(key))
     values = deepcopy(given)
     values.setdefault("use_legacy", any(lookup(values, key) is not ABSENT for key in mindformers.LEGACY_SIGNS))
@@ -50,6 +49,17 @@ def build_config(document: Document) -> Config:
 def parse_section(section: type[S], values: Mapping[str, Any]) -> S:
     """One section from keyword arguments or a row of data, with the messages that a file would get."""
     return _validate(section, dict(values), Document(dict(values)), {}, {})
+
+
+def _null_means_default(key: Key) -> bool:
+    if kinds := types_at(key):
+        return isinstance(key[-1], str) and {NoneType, Any}.isdisjoint(kinds)
+    return len(key) == 1 and key[0] in mindformers.KEYS[""]
+
+
+def _takes_only_numbers(key: Key) -> bool:
+    kinds = types_at(key)
+    return not {int, float}.isdisjoint(kinds) and {bool, str}.isdisjoint(kinds)
 
 
 def _adopt_generation_keys(
@@ -66,7 +76,7 @@ def _adopt_generation_keys(
             moved["generation_config", name] = ("model", "model_config", old)
     for name, neutral in mindformers.UNSUPPORTED_GENERATION.items():
         if generation.pop(name, None) not in (None, neutral):
-            key = moved.get(("generation_config", name), ("generation_config", name))
+            key = ("generation_config", name)
             problems[key] = InputError(f"only {neutral} is supported", document.where(key), "remove this key")
     return moved
 
@@ -87,7 +97,7 @@ def _set_aside_mindformers_keys(
             theirs = [name for name in entries if name in known and not types_at((*key, name))]
             names = [dotted((*key, name)) for name in theirs if entries.pop(name) is not None] + names
         else:
-            for name in [name for name in entries if name not in known][: MAX_REPORTED + 1]:
+            for name in [name for name in entries if name not in known][: MOST_REPORTED + 1]:
                 problems[*key, name] = _unknown(Config, (*key, name), document)
     return names
 
@@ -100,11 +110,10 @@ def _validate(
     except ValidationError as failure:
         for error in failure.errors(include_url=False):
             key = _key_of(error, values)
-            if key not in problems and len(problems) <= MAX_REPORTED:
+            if key not in problems and len(problems) <= MOST_REPORTED:
                 problems[key] = _explain(error, section, key, moved.get(key, key), document)
     order = {key: number for number, (key, _) in enumerate(walk(document.tree))} if problems else {}
-    found = [problems[key] for key in sorted(problems, key=lambda key: order.get(key, len(order)))]
-    raise_together(found[:MAX_REPORTED] + [InputError("and more")] * (len(found) > MAX_REPORTED))
+    raise_together([problems[key] for key in sorted(problems, key=lambda key: order.get(key, len(order)))])
     return result
 
 
@@ -147,6 +156,8 @@ def _unknown(root: type[Section], key: Key, document: Document) -> InputError:
     name, where = str(key[-1])[:100], document.where(key)
     if dotted(key) in mindformers.REFUSED:
         return InputError("not supported", where, mindformers.REFUSED[dotted(key)])
+    if key[0] == "lora" and name in LORA_NAMES:
+        return InputError("unknown key", where, f"here it is lora.{LORA_NAMES[name]}")
     beside = {known for kind in filter(is_section, types_at(key[:-1], root)) for known in fields(kind)}
     if name in beside:
         return InputError("unknown key for an item of this type", where, "move it to the item that it is meant for")

@@ -40,24 +40,8 @@ def test_the_short_forms_of_run_mindformer():
     }
 
 
-PROMPTS = [
-    "123",
-    "yes",
-    "null",
-    "[a]",
-    "{a}",
-    "a: b",
-    "${x}",
-    "-x",
-    "-h",
-    "--",
-    "--x y",
-    "a=b",
-    "a,b",
-    "'a' #b",
-    r"a\nb",
-    " ",
-]
+PROMPTS = ["123", "yes", "null", "[a]", "{a}", "a: b", "${x}", "a=b", "a,b", "'a' #b", r"a\nb", " "]
+PROMPTS += ["-x", "-h", "--", "--x y"]
 
 
 @pytest.mark.parametrize("prompt", PROMPTS)

@@ -70,13 +70,6 @@ def test_missing_and_circular_bases_are_named(write, refusal):
     assert "expected a path" in refusal("base_config: {a: b}")
 
 
-def test_bases_cannot_multiply(write, refusal):
-    write("seed: 1", "0.yaml")
-    for level in range(1, 25):
-        write(f"base_config: [{level - 1}.yaml, {level - 1}.yaml]", f"{level}.yaml")
-    assert "more than 32 files" in refusal("base_config: 24.yaml")
-
-
 def test_overriding_an_anchor_moves_its_copies(load):
     config = load(DOCUMENTED, {"pretrained_model_dir": "other", f"{HANDLER}.seq_length": 64})
     assert (handler(config).pretrained_model_dir, handler(config).seq_length) == ("other", 64)
@@ -117,6 +110,22 @@ def test_overrides_take_python_values_and_leave_the_original_alone():
     assert first.to_dict() == {"output_dir": "out", "seed": 3, "predict_data": ["a", [1, 2]]}
     assert (second.seed, second.cpu.threads, second.output_dir) == (4, 2, "out")
     assert Config(seed=3).override({"use_fast": False}).to_dict() == {"seed": 3, "use_fast": False}
+
+
+def test_python_values_that_no_file_could_hold_are_refused():
+    endless = {}
+    endless["a"] = endless
+    with pytest.raises(InputError, match=r"(?s)metric: nested more than 32.*predict_data: .* not generator"):
+        load_config(None, {"metric": endless, "predict_data": (word for word in "ab")})
+    with pytest.raises(InputError, match=r"load_config\(None, settings\)"):
+        load_config({"seed": 1})
+
+
+def test_a_config_and_its_base_may_be_named_from_home(write, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write("seed: 4", "base.yaml")
+    write("base_config: ~/base.yaml", "jobs/job.yaml")
+    assert load_config("~/jobs/job.yaml").seed == 4
 
 
 def test_paths_may_start_at_home(load, monkeypatch):

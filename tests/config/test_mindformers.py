@@ -43,6 +43,12 @@ def test_what_a_cpu_does_not_use_is_named(load):
     }
 
 
+def test_the_trainers_keys_of_a_data_set_are_named_in_training_only(load):
+    text = "train_dataset: {repeat: 2, prefetch_size: 1, eod_reset: False}"
+    assert load(text, {"run_mode": "train"}).ascend_only() == ["train_dataset.prefetch_size", "train_dataset.eod_reset"]
+    assert load(text).ascend_only() == []
+
+
 @pytest.mark.parametrize(
     "text", ["processor: {tokenizer: {type: T}}", "model: {arch: {type: T}}", "model: {model_config: {type: T}}"]
 )

@@ -44,6 +44,7 @@ def test_all_problems_come_together_each_with_its_place_and_fix(write, refusal):
         ("cpu: 4", "cpu: expected keys and values under it, not 4"),
         ("parallel_config: 4", "parallel_config: expected keys and values under it"),
         ("cpu: {threads: True}", "cpu.threads: expected a number, not True"),
+        ("model: {model_config: {seq_length: 1e9}}", "must be less than or equal to 16777216"),
         ("seed: 1.5", "seed: expected a whole number, not 1.5"),
         ("generation_config: {temperature: inf}", "temperature: must be a finite number"),
         ("generation_config: {stop_strings: ['']}", "generation_config.stop_strings.0"),

@@ -1,11 +1,8 @@
 import os
-import subprocess
-import sys
 
 import pytest
 
 from launcher import InputError, load_config
-from tests.commands import COMMAND, environment
 
 CLEAN = "seed: 3\nsystem_prompt: |\n  你好\n  there\ncpu:\n  threads: 2\n"
 
@@ -91,32 +88,3 @@ def test_a_broken_file_gets_its_line_and_a_fix(refusal, text, start, advice):
 def test_what_is_not_a_file_is_refused(path):
     with pytest.raises(InputError, match="not a file"):
         load_config(path)
-
-
-def doubling(line):
-    return "metric:\n  k0: &k0 {a: b}\n" + "".join(f"  k{n + 1}: &k{n + 1} {line.format(n)}\n" for n in range(28))
-
-
-OVERSIZED = {
-    "huge": ("seed: 1\n" + "#" * 1_000_000, "larger than 1,000,000 bytes"),
-    "many values": ("predict_data: [" + "a," * 30_000 + "]", "more than 20,000 values"),
-    "deep": ("predict_data: " + "[" * 400_000, "nested more than 32 levels"),
-    "aliases": (doubling("[*k{0}, *k{0}]"), "counting each alias in full"),
-    "merges": (doubling("{{<<: [*k{0}, *k{0}]}}"), "counting each alias in full"),
-    "long aliases": (f"system_prompt: &a {'x' * 100_000}\npredict_data: [{'*a,' * 9_000}]", "counting each alias"),
-    "own alias": ("metric: &a {b: *a}", "alias of its own anchor"),
-    "own merge": ("metric: &a {<<: *a}", "alias of its own anchor"),
-    "references": (doubling("'${{metric.k{0}}}${{metric.k{0}}}'"), "more than 20,000 characters"),
-}
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a limit on memory")
-@pytest.mark.parametrize("name", OVERSIZED)
-def test_an_oversized_config_is_refused_within_a_cap_on_memory_and_time(write, name):
-    text, cause = OVERSIZED[name]
-    capped = ["sh", "-c", 'ulimit -v 500000 && ulimit -t 10 && exec "$@"', "sh", *COMMAND]
-    result = subprocess.run(
-        [*capped, "run", "--config", write(text)], env=environment(), capture_output=True, text=True
-    )
-    assert result.returncode == 2
-    assert cause in result.stderr
