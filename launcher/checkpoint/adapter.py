@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -20,6 +20,8 @@ from launcher.files import read_json, write_json
 
 SETTINGS, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."
+MAX_SETTING = 10**9
+SAVE_AGAIN = "save the adapter again"
 MERGE_WITH_PEFT = "merge it with PEFT's merge_and_unload(), and use the result as the model"
 # These make an adapter more than a scaled product added to the published weights, as do most use_* and *_config keys.
 VARIANTS = ("alora_invocation_tokens", "layer_replication", "lora_bias", "target_parameters", "trainable_token_indices")
@@ -61,12 +63,14 @@ class Adapter:
     @classmethod
     def read(cls, folder: Path, spec: ModelSpec) -> Self:
         settings, tensors = _open(folder)
+        rank_of = _per_projection(settings, "r", "rank_pattern", folder / SETTINGS)
+        alpha_of = _per_projection(settings, "lora_alpha", "alpha_pattern", folder / SETTINGS)
         pairs, unread = {}, set(tensors)
         for name, (outputs, inputs) in _projections(spec).items():
             keys = _keys(name)
             if unread.isdisjoint(keys):
                 continue
-            rank, alpha = (_setting(settings, key, name, folder / SETTINGS) for key in ("r", "lora_alpha"))
+            rank, alpha = rank_of(name), alpha_of(name)
             for key, shape in zip(keys, [(rank, inputs), (outputs, rank)], strict=True):
                 if tensors.shapes.get(key) != shape:
                     found = f"has shape {list(tensors.shapes[key])}" if key in tensors else "is missing"
@@ -83,7 +87,7 @@ class Adapter:
             cause = f"only LoRA matrices of the layers' projections are supported, and this adapter has {min(unread)}"
             raise InputError(cause, folder, MERGE_WITH_PEFT)
         if not pairs:
-            raise InputError("holds no tensors", folder / TENSORS, "save the adapter again")
+            raise InputError("holds no tensors", folder / TENSORS, SAVE_AGAIN)
         return cls(pairs)
 
     def write(self, folder: Path, base_model: str = "", dropout: float = 0.0) -> None:
@@ -154,7 +158,17 @@ def write_adapter(matrices: Mapping[str, tuple[np.ndarray, np.ndarray]], config:
 def write_merged(weights: Weights, adapter: Adapter, folder: Path, dtype: str | None = None) -> None:
     """Write model.safetensors, in `dtype` or each tensor's own."""
     kinds = {name: dtype_named(dtype) if dtype else weights.dtype(name) for name in weights}
-    write_tensors(folder / "model.safetensors", weights.shapes, kinds, Merged(weights, adapter).__getitem__)
+
+    def merged(name: str) -> np.ndarray:
+        stored = weights[name]
+        with np.errstate(over="ignore", invalid="ignore"):
+            values = adapter.merge(name, stored).astype(kinds[name], copy=False)
+        if values is not stored and not np.isfinite(values).all():
+            cause = f"{name} would hold NaN or infinity as {kinds[name]}"
+            raise InputError(cause, weights.path, "check the adapter, or set model.model_config.compute_dtype: float32")
+        return values
+
+    write_tensors(folder / "model.safetensors", weights.shapes, kinds, merged)
 
 
 def _projections(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
@@ -189,18 +203,22 @@ def _open(folder: Path) -> tuple[dict[str, Any], Weights]:
     return settings, Weights(folder / TENSORS)
 
 
-def _setting(settings: dict[str, Any], key: str, projection: str, path: Path) -> float:
-    """One projection's rank or alpha: that of the first pattern to match the end of its name, or the common one."""
-    table = {"r": "rank_pattern", "lora_alpha": "alpha_pattern"}[key]
+def _per_projection(settings: dict[str, Any], key: str, table: str, path: Path) -> Callable[[str], float]:
+    """A projection's rank or alpha is that of the first pattern to match the end of its name, or the common one."""
     try:
-        patterns = (settings.get(table) or {}).items()
-        matches = [value for pattern, value in patterns if re.match(rf"(.*\.)?({pattern})$", projection)]
-    except (AttributeError, re.error):
-        raise InputError(f"{table} must map regular expressions to numbers", path, "save the adapter again") from None
-    value = matches[0] if matches else settings.get(key)
-    if not isinstance(value, int | float) or value <= 0:
-        raise InputError(f"{key} must be a positive number, not {value!r:.80}", path, "save the adapter again")
-    return value
+        patterns = [(re.compile(rf"(.*\.)?({end})$"), value) for end, value in (settings.get(table) or {}).items()]
+    except (AttributeError, OverflowError, re.error):
+        raise InputError(f"{table} must map regular expressions to numbers", path, SAVE_AGAIN) from None
+
+    def value_of(projection: str) -> float:
+        value = next((value for pattern, value in patterns if pattern.match(projection)), settings.get(key))
+        if not (isinstance(value, int | float) and 0 < value <= MAX_SETTING):
+            raise InputError(
+                f"{key} must be a positive number up to {MAX_SETTING:,}, not {value!r:.80}", path, SAVE_AGAIN
+            )
+        return value
+
+    return value_of
 
 
 def _use_its_model(settings: dict[str, Any]) -> str:

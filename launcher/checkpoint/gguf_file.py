@@ -24,6 +24,7 @@ LLAMA = gguf.MODEL_ARCH.LLAMA
 ARCHITECTURES = {"llama": LLAMA, "mistral": LLAMA, "qwen2": gguf.MODEL_ARCH.QWEN2, "qwen3": gguf.MODEL_ARCH.QWEN3}
 TYPES = {"bf16": (Kind.BF16, gguf.LlamaFileType.MOSTLY_BF16), "q8_0": (Kind.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0)}
 ROWS_AT_ONCE = 4096
+MAX_INTEGER = 2**31 - 1
 
 
 def write_gguf(
@@ -72,7 +73,7 @@ def write_gguf(
         if error.errno:
             raise
         # NumPy reports a short write with no cause.
-        raise OSError(errno.ENOSPC, f"the GGUF file could not be written in full ({error})", str(path.parent)) from None
+        raise OSError(errno.ENOSPC, f"the GGUF file could not be written in full ({error})", str(path)) from None
     finally:
         writer.close()
 
@@ -86,6 +87,7 @@ def _refuse_what_would_differ(spec: ModelSpec, path: Path) -> None:
         and (spec.mlp_bias or (spec.attention_bias and spec.family != "qwen2")),
         "llama3 rope scaling": not is_llama and rope.rope_type == "llama3",
         "YaRN with settings other than its factor": rope.rope_type == "yarn" and knobs[0] != knobs[1],
+        f"a context above {MAX_INTEGER:,} tokens": spec.context_length > MAX_INTEGER,
         "a head_dim of its own": spec.family == "qwen2" and spec.head_dim * spec.heads != spec.hidden_size,
     }
     for feature, is_used in lacks.items():
@@ -126,8 +128,13 @@ def _add_sampling(writer: gguf.GGUFWriter, folder: Path) -> None:
         "repetition_penalty": writer.add_sampling_penalty_repeat,
     }
     for key, add in adders.items():
-        if isinstance(settings.get(key), int | float):
-            add(settings[key])
+        if (value := settings.get(key)) is None:
+            continue
+        lowest = -1 if key == "top_k" else 0  # vLLM's way to write "all"
+        if not (isinstance(value, int | float) and lowest <= value <= MAX_INTEGER):
+            cause = f"{key} must be a number from {lowest} to {MAX_INTEGER:,}, not {value!r:.80}"
+            raise InputError(cause, folder / "generation_config.json", "mend or remove this key")
+        add(value)
 
 
 def _frequency_divisors(spec: ModelSpec) -> np.ndarray | None:

@@ -4,21 +4,21 @@ import math
 from typing import Literal, Self
 
 import numpy as np
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveFloat, model_validator
 
 
 class Rope(BaseModel):
     """`rope_scaling` with `rope_theta` (transformers 4), or `rope_parameters` (transformers 5)."""
 
-    model_config = ConfigDict(frozen=True, defer_build=True)
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
 
     rope_type: Literal["default", "linear", "llama3", "yarn"] = Field(
         "default", validation_alias=AliasChoices("rope_type", "type")
     )
-    rope_theta: float = Field(10000.0, gt=1)
+    rope_theta: float = Field(10000.0, gt=1, le=1e30)
     partial_rotary_factor: float = Field(1.0, ge=1, le=1)
-    factor: PositiveFloat = 1.0
-    original_max_position_embeddings: PositiveInt
+    factor: float = Field(1.0, gt=0, le=1e6)
+    original_max_position_embeddings: int = Field(gt=0, lt=2**31)
     low_freq_factor: PositiveFloat = 1.0
     high_freq_factor: PositiveFloat = 4.0
     beta_fast: PositiveFloat = 32.0

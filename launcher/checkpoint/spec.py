@@ -1,10 +1,11 @@
 """What config.json says about a model, for the families that the CPU decoder runs."""
 
 from dataclasses import dataclass, field
+from os.path import lexists
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from launcher.checkpoint.rope import Rope
 from launcher.errors import InputError, raise_together
@@ -45,7 +46,7 @@ FAMILIES = {
 class ModelSpec(BaseModel):
     """The shape of a decoder. Each alias is the key in config.json."""
 
-    model_config = ConfigDict(frozen=True, defer_build=True)
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
 
     family: str = Field(alias="model_type")
     vocab_size: PositiveInt
@@ -55,8 +56,8 @@ class ModelSpec(BaseModel):
     heads: PositiveInt = Field(alias="num_attention_heads")
     given_kv_heads: PositiveInt | None = Field(None, alias="num_key_value_heads")
     given_head_dim: PositiveInt | None = Field(None, alias="head_dim")
-    max_position_embeddings: PositiveInt
-    norm_eps: PositiveFloat = Field(1e-6, alias="rms_norm_eps")
+    max_position_embeddings: int = Field(gt=0, lt=2**31)
+    norm_eps: float = Field(1e-6, alias="rms_norm_eps", gt=0, lt=1)
     tied: bool = Field(False, alias="tie_word_embeddings")
     hidden_act: Literal["silu", "swish"] = "silu"
     attention_bias: bool = False
@@ -138,7 +139,7 @@ class ModelSpec(BaseModel):
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
-    if not (folder / "config.json").exists():
+    if not lexists(folder / "config.json"):
         raise InputError("there is no config.json", folder, "give the folder of a Hugging Face model")
     return read_json(folder / "config.json")
 

@@ -10,7 +10,7 @@ import orjson
 from safetensors import SafetensorError, safe_open
 
 from launcher.checkpoint.spec import EMBEDDING, OUTPUT
-from launcher.errors import InputError, raise_together
+from launcher.errors import InputError
 from launcher.files import DOWNLOAD_AGAIN, read_json, refuse_lfs_pointer
 
 INDEX = "model.safetensors.index.json"
@@ -94,11 +94,12 @@ def _find_files(path: Path) -> list[Path]:
         return [path / "model.safetensors"]
     if (path / INDEX).exists():
         weight_map = read_json(path / INDEX).get("weight_map")
-        if not isinstance(weight_map, dict):
+        if not weight_map or not isinstance(weight_map, dict):
             raise InputError("there is no weight_map", path / INDEX, DOWNLOAD_AGAIN)
         files = sorted({path / str(name) for name in weight_map.values()})
-        cause = f"{INDEX} lists this file, but it is missing"
-        raise_together([InputError(cause, file, "download it") for file in files if not file.is_file()])
+        if missing := [file for file in files if not file.is_file()]:
+            others = f", as are {len(missing) - 1} more" * (len(missing) > 1)
+            raise InputError(f"{INDEX} lists this file, but it is missing{others}", missing[0], "finish the download")
         return files
     if files := sorted(path.glob("*.safetensors")):
         return files

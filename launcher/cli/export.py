@@ -5,6 +5,7 @@ from pathlib import Path
 
 from launcher.cli.options import add_config, config_from
 from launcher.cli.tokenizer import add_output_file, output_file
+from launcher.files import atomic, exit_on_sigterm, user_path
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -16,16 +17,16 @@ def add_arguments(parser: ArgumentParser) -> None:
     own.set_defaults(handler=gguf)
     for handler in (merged, mindformers):
         own = commands.add_parser(handler.__name__, help=handler.__doc__, description=handler.__doc__)
-        own.add_argument("--output", type=Path, required=True, metavar="DIR", help="a new folder")
+        own.add_argument("--output", type=user_path, required=True, metavar="DIR", help="a new folder")
         add_config(own)
         own.set_defaults(handler=handler)
 
 
+@exit_on_sigterm()
 def gguf(args: Namespace) -> None:
     """write a model, its tokenizer and its chat template as one file for llama.cpp"""
     from launcher.checkpoint.folder import find_folder
     from launcher.checkpoint.gguf_file import write_gguf
-    from launcher.files import atomic
     from launcher.tokenizer import build_tokenizer
     from launcher.tokenizer.gguf_vocabulary import add_vocabulary
     from launcher.tokenizer.special import stop_ids
@@ -39,6 +40,7 @@ def gguf(args: Namespace) -> None:
     print(f"{output}: {args.type.upper()}, {output.stat().st_size / 1e6:,.1f} MB")
 
 
+@exit_on_sigterm()
 def merged(args: Namespace) -> None:
     """write a Hugging Face folder with the config's adapter merged into the weights"""
     from launcher.jobs.merge import export_merged
@@ -46,6 +48,7 @@ def merged(args: Namespace) -> None:
     export_merged(config_from(args), args.output)
 
 
+@exit_on_sigterm()
 def mindformers(args: Namespace) -> None:
     """write what MindFormers' own run_mindformer.py needs to run the job"""
     from launcher.jobs.export_mindformers import export_mindformers

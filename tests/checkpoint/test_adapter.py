@@ -67,6 +67,7 @@ def test_a_new_adapter_changes_nothing_and_follows_the_seed(spec):
         ({"peft_type": "IA3"}, "peft_type is 'IA3'"),
         ({"r": 5}, r"has shape \[4, 64\], and should be \[5, 64\]"),
         ({"lora_alpha": "16"}, "lora_alpha must be a positive number"),
+        ({"lora_alpha": 1e300}, "lora_alpha must be a positive number up to"),
         ({"rank_pattern": {"(": 2}}, "rank_pattern must map regular expressions"),
         ({"alpha_pattern": [1]}, "alpha_pattern must map regular expressions"),
     ],

@@ -32,6 +32,7 @@ def test_tensor_shapes(name, tmp_path):
         ({"hidden_act": "gelu"}, "gelu"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"model_type": "llama", "architectures": None, "head_dim": None, "hidden_size": 100}, "head_dim comes to 25"),
     ],
