@@ -29,4 +29,6 @@ def show(args: Namespace) -> None:
 
     console = Console(soft_wrap=True)
     for text in preview(config_from(args), args.rows, args.scan):
-        console.print(text)
+        with console.capture() as styled:  # left to print, rich would end a closed pipe with a status of its own
+            console.print(text)
+        print(styled.get(), end="")

@@ -1,3 +1,5 @@
+import io
+
 import pytest
 
 from launcher.cli.main import main
@@ -27,6 +29,17 @@ def test_and_highlighted_in_a_terminal(preview, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.delenv("NO_COLOR", raising=False)
     assert "\x1b[32m⟦a0<|im_end|>⟧" in preview(questions(1), [ALPACA])
+
+
+def test_a_closed_pipe_ends_it_as_any_other_command(preview, tmp_path, monkeypatch):
+    class Closed(io.StringIO):
+        def write(self, text):
+            if text:
+                raise BrokenPipeError
+
+    preview(questions(1), [ALPACA])
+    monkeypatch.setattr("sys.stdout", Closed())
+    assert main(["data", "preview", "--config", str(tmp_path / "job.yaml")]) == 141
 
 
 def test_the_histogram_counts_lengths_before_any_cut(preview):
