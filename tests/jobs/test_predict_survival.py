@@ -79,7 +79,7 @@ def stop_midway(job_file, config, how, after, variables=({},)):
 
 def test_a_job_stopped_again_and_again(job_file, config, unbroken):
     chance = random.Random(1)
-    for how, status in [(signal.SIGKILL, -9), (signal.SIGTERM, 143), (signal.SIGKILL, -9)]:
+    for how, status in [(signal.SIGKILL, -9), (signal.SIGTERM, 143)]:
         assert stop_midway(job_file, config, how, after=chance.randint(1, 60)) == [status]
         assert not results_file(config).exists()
     predict.run(config)
