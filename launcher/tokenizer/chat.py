@@ -135,26 +135,22 @@ class ChatFormat:
         return texts
 
     def _prepared(self, conversation: Conversation) -> Conversation:
-        """With the system prompt, and with control tokens disguised in all that the assistant did not write."""
         messages, tools = conversation
         if len(messages) > MAX_MESSAGES:
             raise InputError(f"the conversation has more than {MAX_MESSAGES:,} messages", fix="split it")
         if self._system_prompt and messages and messages[0].role != "system":
             messages = (Message("system", self._system_prompt), *messages)
-        guarded = (
-            m
-            if m.role == "assistant"
-            else Message(m.role, self._guard(m.content), tool_call_id=self._guard(m.tool_call_id))
-            for m in messages
-        )
-        return Conversation(tuple(guarded), tuple(map(self._guard, tools)))
+        return guarded(Conversation(messages, tools), self._guarded)
 
-    def _guard(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {self._guard(key): self._guard(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._guard(item) for item in value]
-        return self._guarded.disguise_in(value) if isinstance(value, str) else value
+
+def guarded(conversation: Conversation, tokens: Phrases) -> Conversation:
+    """With the tokens disguised in all that the assistant did not write."""
+    disguise = tokens.disguise_in
+    messages = (
+        m if m.role == "assistant" else Message(m.role, disguise(m.content), tool_call_id=disguise(m.tool_call_id))
+        for m in conversation.messages
+    )
+    return Conversation(tuple(messages), tuple(map(disguise, conversation.tools)))
 
 
 def _joined(turns: list[Sample]) -> list[Sample]:

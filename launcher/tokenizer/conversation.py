@@ -1,12 +1,16 @@
 """The one conversation type, and how Alpaca rows, ShareGPT turns and OpenAI messages become it."""
 
 import json
+import re
+import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from launcher.errors import InputError, suggest
 
 THINK, END_THINK = "<think>", "</think>"
+LONE_END_THINK = re.compile(rf"\n{END_THINK}\r?\n\r?\n")
+"""How DeepSeek-R1 ends the reasoning that its prompt opened."""
 MAX_JSON_DEPTH = 64
 TURN_COLUMNS = ("messages", "conversations", "conversation")
 TEXT_PARTS = ("text", "input_text", "output_text")
@@ -129,15 +133,15 @@ def as_text(value: object, name: str) -> str:
         return ""
     if type(value) in (int, float) and value == value:
         return str(value)
-    raise InputError(f"{name} must be text, not {value!r:.60}")
+    raise InputError(f"{name} must be text, not {reprlib.repr(value)}")
 
 
 def _message(turn: object) -> Message:
     if not isinstance(turn, Mapping):
-        raise InputError(f"expected an object with role and content, not {turn!r:.60}")
+        raise InputError(f"expected an object with role and content, not {reprlib.repr(turn)}")
     speaker = as_text(_first(turn, "role", "from"), "the role").strip().lower()
     if (role := ROLES.get(speaker)) is None:
-        cause = f"unknown role {speaker!r:.60}" if speaker else "it has no role"
+        cause = f"unknown role {reprlib.repr(speaker)}" if speaker else "it has no role"
         raise InputError(cause, fix=suggest(speaker, ROLES) or "use system, user, assistant or tool")
 
     body = _first(turn, "content", "value")
@@ -163,10 +167,12 @@ def _message(turn: object) -> Message:
 
 
 def _answer(text: str) -> Message:
-    """An assistant message, whose text may start with its reasoning. Replies of DeepSeek-R1 lack the opening tag."""
-    if "<" in text:
-        reasoning, closed, answer = text.lstrip().removeprefix(THINK).partition(END_THINK)
-        if closed and THINK not in reasoning:
+    """An assistant message, whose text may start with its reasoning. Think tags anywhere else are just words."""
+    if END_THINK in text:
+        before, _, answer = text.lstrip().partition(END_THINK)
+        reasoning = before.removeprefix(THINK)
+        is_thought = before.startswith(THINK) or LONE_END_THINK.match(text.lstrip(), len(before) - 1)
+        if is_thought and THINK not in reasoning:
             return Message("assistant", answer.lstrip(), reasoning.strip())
     return Message("assistant", text)
 
@@ -188,7 +194,9 @@ def _parts(parts: Sequence[Any]) -> tuple[str, str, tuple[ToolCall, ...]]:
         part = item if isinstance(item, Mapping) else {"type": "text", "text": item}
         kind = part.get("type")
         if kind not in (*TEXT_PARTS, "reasoning", "thinking", "tool_call"):
-            raise InputError(f"a part of type {kind!r:.60} cannot be given to a text model", fix="remove that part")
+            raise InputError(
+                f"a part of type {reprlib.repr(kind)} cannot be given to a text model", fix="remove that part"
+            )
         if kind == "tool_call":
             calls += _tool_calls(_part(part) or part)
         elif _part(part) is None:
@@ -208,7 +216,7 @@ def _tool_calls(value: object) -> tuple[ToolCall, ...]:
             raise InputError("a tool call has no name", fix='write it as {"name": ..., "arguments": {...}}')
         arguments = _plain_json(_first(function, "arguments", "parameters") or {}, "a tool call's arguments")
         if not isinstance(arguments, dict):
-            raise InputError(f"a tool call's arguments must be a JSON object, not {arguments!r:.60}")
+            raise InputError(f"a tool call's arguments must be a JSON object, not {reprlib.repr(arguments)}")
         calls.append(ToolCall(function["name"], arguments, as_text(call.get("id"), "a tool call's id") or None))
     return tuple(calls)
 
@@ -225,7 +233,7 @@ def _objects(value: object, name: str) -> list[dict[str, Any]]:
     parsed = _plain_json(value, name)
     items = [_plain_json(item, name) if isinstance(item, str) else item for item in _one_or_many(parsed)]
     if not all(isinstance(item, dict) for item in items):
-        raise InputError(f"{name} must be a JSON object or a list of them, not {parsed!r:.60}")
+        raise InputError(f"{name} must be a JSON object or a list of them, not {reprlib.repr(parsed)}")
     return items
 
 
@@ -236,7 +244,7 @@ def _one_or_many(value: Any) -> list[Any]:
 def _as_list(value: object, name: str) -> Sequence[Any]:
     parsed = _plain_json(value, name) if isinstance(value, str) else value
     if not isinstance(parsed, list | tuple):
-        raise InputError(f"{name} must be a list, not {parsed!r:.60}")
+        raise InputError(f"{name} must be a list, not {reprlib.repr(parsed)}")
     return parsed
 
 

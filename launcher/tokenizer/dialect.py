@@ -13,7 +13,7 @@ from launcher.tokenizer.template import Template
 PROBE = "zqxprobe"
 QUESTION = {"role": "user", "content": "?"}
 VEILED_END_THINK = "\ud801"
-"""Stands for </think> where the template must not cut the text at it."""
+"""Stands for </think> where the text must not be cut at it. What a Dialect writes holds it until `unveil`."""
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
@@ -53,16 +53,17 @@ class Dialect:
             unanswered = deque(zip(ids, (call.name for call in message.tool_calls), strict=True))
             calls_made += len(ids)
             turns += self._with_calls(turn, message.tool_calls, ids)
-        text = self.template.render(turns, tools, add_generation_prompt=add_generation_prompt, **variables)
-        return text.replace(VEILED_END_THINK, END_THINK)
+        return self.template.render(turns, tools, add_generation_prompt=add_generation_prompt, **variables)
 
     def _words(self, message: Message, is_last: bool) -> dict[str, str]:
-        content = message.content.replace(END_THINK, VEILED_END_THINK)
-        if not message.reasoning:
+        content, reasoning = (
+            text.replace(END_THINK, VEILED_END_THINK) for text in (message.content, message.reasoning)
+        )
+        if not reasoning:
             return {"content": content}
         if self.reasoning_field:
-            return {"content": content, self.reasoning_field: message.reasoning}
-        return {"content": f"{THINK}\n{message.reasoning}\n{VEILED_END_THINK if is_last else END_THINK}\n\n{content}"}
+            return {"content": content, self.reasoning_field: reasoning}
+        return {"content": f"{THINK}\n{reasoning}\n{VEILED_END_THINK if is_last else END_THINK}\n\n{content}"}
 
     def _with_calls(self, turn: dict[str, Any], calls: tuple[ToolCall, ...], ids: list[str]) -> list[dict[str, Any]]:
         if self.speaks_glm:
@@ -107,6 +108,10 @@ class Dialect:
             switches = dict.fromkeys(THINKING_SWITCHES, True)
             return self.template.render([QUESTION, answer], tools, add_generation_prompt=False, **switches)
         return ""
+
+
+def unveil(text: str) -> str:
+    return text.replace(VEILED_END_THINK, END_THINK)
 
 
 def trial_tool(name: str) -> dict[str, Any]:

@@ -7,6 +7,7 @@ unrecognised, and the Encoder spells it back and encodes it as any other charact
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 MARK = "\ud800"
 _FIRST_BYTE = 0xDC00
@@ -31,8 +32,13 @@ class Phrases:
                 return True
         return False
 
-    def disguise_in(self, text: str) -> str:
-        return self.pattern.sub(_disguise, text) if self.occur_in(text) else text
+    def disguise_in(self, value: Any) -> Any:
+        """In a text, or in every text of a JSON value."""
+        if isinstance(value, str):
+            return self.pattern.sub(_disguise, value) if self.occur_in(value) else value
+        if isinstance(value, dict):
+            return {self.disguise_in(key): self.disguise_in(item) for key, item in value.items()}
+        return list(map(self.disguise_in, value)) if isinstance(value, list | tuple) else value
 
 
 def reveal(text: str) -> str:

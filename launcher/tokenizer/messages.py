@@ -12,12 +12,13 @@ import numpy as np
 
 from launcher.config import Config
 from launcher.errors import InputError
-from launcher.tokenizer.chat import ChatFormat, control_tokens
+from launcher.tokenizer.chat import ChatFormat, control_tokens, guarded
 from launcher.tokenizer.conversation import Conversation, from_messages
-from launcher.tokenizer.dialect import Dialect
+from launcher.tokenizer.dialect import Dialect, unveil
 from launcher.tokenizer.encoder import Encoder
 from launcher.tokenizer.library import import_transformers
 from launcher.tokenizer.literal import Phrases
+from launcher.tokenizer.sandbox import RunawayError
 from launcher.tokenizer.special import stop_ids
 from launcher.tokenizer.template import GENERATION_TAG, Template
 from launcher.tokenizer.turns import Turns
@@ -44,18 +45,20 @@ def apply_template(tokenizer: Any, stock: Callable[..., Any], *args: Any, **kwar
     with_tools = [chat for chat in tidy if tools or any(m.get("tool_calls") or m["role"] == "tool" for m in chat)]
     for chat in with_tools:
         turns.prompt(from_messages(chat, tools))  # refuses what the template would drop
-    guard: Callable[[str], str] = str
+    control = Phrases(())
     if options.get("tokenize", True):
-        control = control_tokens(Encoder(tokenizer), dialect.template) - set(tokenizer.allowed_special_tokens)
-        guard = Phrases(control).disguise_in
-        options |= {key: _map_text(guard, options[key]) for key in ("tools", "documents") if key in options}
+        control = Phrases(control_tokens(Encoder(tokenizer), dialect.template) - set(tokenizer.allowed_special_tokens))
+        options |= {key: control.disguise_in(options[key]) for key in ("tools", "documents") if key in options}
+    prompts = bool(options.get("add_generation_prompt"))
     if with_tools and dialect.speaks_glm:
-        prompts = bool(options.get("add_generation_prompt"))
-        texts = [dialect.render(_for_glm(chat, tools, guard), prompts, **variables) for chat in tidy]
-        tidy = [[{"role": "user", "content": text}] for text in texts]
+        texts = [dialect.render(guarded(_for_glm(chat, tools), control), prompts, **variables) for chat in tidy]
+        tidy = [[{"role": "user", "content": unveil(text)}] for text in texts]
         source = options["chat_template"] = VERBATIM
     else:
-        tidy = [[turn if turn["role"] == "assistant" else _map_text(guard, turn) for turn in chat] for chat in tidy]
+        tidy = [[turn if turn["role"] == "assistant" else control.disguise_in(turn) for turn in chat] for chat in tidy]
+        given = variables | {"add_generation_prompt": prompts, "documents": options.get("documents")}
+        for chat in tidy:
+            _refuse_runaway(dialect.template, chat, tools, given)
     needs_mask = not GENERATION_TAG.search(source) and options.pop("return_assistant_tokens_mask", False)
     if needs_mask:
         options["return_dict"] = True
@@ -73,20 +76,27 @@ def _turns(source: str, bos: str, eos: str) -> Turns:
     return Turns(Dialect(Template(source, {"bos_token": bos, "eos_token": eos}, datetime.now())), [], Phrases(()))
 
 
-def _for_glm(chat: list[dict[str, Any]], tools: Any, guard: Callable[[str], str]) -> Conversation:
+def _refuse_runaway(template: Template, chat: list[dict[str, Any]], tools: Any, variables: dict[str, Any]) -> None:
+    """transformers runs a template with no limits. Any other failure is left for it to raise in its own way."""
+    try:
+        template.render(chat, tools, **variables)
+    except InputError as error:
+        if isinstance(error, RunawayError):
+            raise
+
+
+def _for_glm(chat: list[dict[str, Any]], tools: Any) -> Conversation:
     """GLM-4's template reads neither `tools` nor `tool_calls`, so the Dialect has to lay the whole chat out."""
     if any(turn.get("metadata") or turn.get("tools") for turn in chat):
         cause = "GLM-4's own message fields, metadata and tools, are mixed with OpenAI's way of using tools"
         raise InputError(cause, "conversation", "use one of the two throughout")
-    messages, definitions = from_messages(chat, tools)
-    guarded = (m if m.role == "assistant" else m._replace(content=guard(m.content)) for m in messages)
-    return Conversation(tuple(guarded), tuple(_map_text(guard, definitions)))
+    return from_messages(chat, tools)
 
 
 def _tidy(turn: Any, number: int, dialect: Dialect) -> dict[str, Any]:
     """A message in the shape that the template reads. What it can read already, its own roles included, is kept."""
     source = dialect.template.source
-    role = turn.get("role") if isinstance(turn, dict) else None
+    role = turn["role"] if isinstance(turn, dict) and isinstance(turn.get("role"), str) else None
     is_known = role in ("system", "user", "assistant") or f"'{role}'" in source or f'"{role}"' in source
     is_known |= role == "observation" and dialect.speaks_glm
     is_plain = is_known and not (turn.get("tool_calls") or turn.get("function_call"))
@@ -109,14 +119,6 @@ def _tidy(turn: Any, number: int, dialect: Dialect) -> dict[str, Any]:
     return kept
 
 
-def _map_text(change: Callable[[str], str], value: Any) -> Any:
-    if isinstance(value, dict):
-        return {_map_text(change, key): _map_text(change, item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_map_text(change, item) for item in value]
-    return change(value) if isinstance(value, str) else value
-
-
 def _answer_masks(
     tokenizer: Any, chats: Any, tools: Any, variables: dict[str, Any], encoded: Any, is_nested: bool
 ) -> list[list[int]]:
@@ -129,11 +131,15 @@ def _answer_masks(
     for samples, row, attention in zip(all_samples, rows, attended, strict=True):
         if isinstance(samples, InputError):
             raise samples
-        places = np.flatnonzero(attention)[: len(samples[0].ids)]
-        if len(samples) > 1 or not np.array_equal(np.asarray(row)[places], samples[0].ids[: len(places)]):
-            cause = "this template rewrites earlier turns, so no one mask shows what the model should learn"
-            raise InputError(cause, "return_assistant_tokens_mask", "use build_dataset, which splits the conversation")
+        (ids, supervised), *others = samples
+        places = np.flatnonzero(attention)[: len(ids)]
+        agrees = np.asarray(row)[places] == ids[: len(places)]
+        # The last end token may be absent: GLM-4's is the opening of the user's turn, which need not follow.
+        if others or not agrees[: len(ids) - 1].all():
+            cause = "this template rewrites earlier turns" if others else "the model would write this in other tokens"
+            fix = "use build_dataset, which trains each answer after its own prompt"
+            raise InputError(f"{cause}, so no one mask shows what it should learn", "return_assistant_tokens_mask", fix)
         mask = np.zeros(len(row), int)
-        mask[places] = samples[0].supervised[: len(places)]
+        mask[places] = supervised[: len(places)] & agrees
         masks.append(mask.tolist())
     return masks

@@ -1,16 +1,15 @@
-"""Running a chat template as transformers does. Templates come with models, so they run in Jinja's sandbox."""
+"""Running a chat template as transformers does. Templates come with models, so they run in a sandbox."""
 
 import json
 import re
-import time
 from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import Any
 
 from jinja2 import TemplateSyntaxError, nodes
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from launcher.errors import InputError
+from launcher.tokenizer.sandbox import MEND, Sandbox, render
 
 PLAIN = (
     "{{ start_of_text }}{% for message in messages %}"
@@ -20,7 +19,9 @@ PLAIN = (
     "{% endif %}{% endfor %}{% if add_generation_prompt %}{{ '### Response:\n' }}{% endif %}"
 )
 """The format for a model with no template of its own."""
-MAX_SECONDS = 10
+MAX_SOURCE_CHARACTERS = 200_000
+FREE_CHARACTERS = 1_000_000
+"""What a rendering may build besides its copies of what it is given."""
 ROLE_NAMES = frozenset({"system", "developer", "user", "assistant", "model", "tool", "function"})
 # transformers' own tag for marking answers. Answers are found another way here, so its body is simply kept.
 GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
@@ -31,41 +32,39 @@ class Template:
         named = {"default": source} if isinstance(source, str) else source
         if "default" not in named:
             raise InputError(f"none of the chat templates ({', '.join(named)}) is named default", "chat_template")
-        self._sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
-        self._sandbox.filters["tojson"] = _to_json
         self._variables = {"raise_exception": _refuse, "strftime_now": now.strftime, "documents": None, **variables}
-        sources = {key: GENERATION_TAG.sub(_as_block, named[key]) for key in ("default", "tool_use") if key in named}
-        try:
-            trees = [self._sandbox.parse(text) for text in sources.values()]
-            self._compiled = {key: self._sandbox.from_string(text) for key, text in sources.items()}
-        except (TemplateSyntaxError, RecursionError) as error:
-            cause = f"not valid Jinja at line {getattr(error, 'lineno', 1)}: {error}"
-            raise InputError(cause, "chat_template", "mend the model's template, or download it again") from None
+        self._variables_size = len(str(variables))
+        sources = {key: named[key] for key in ("default", "tool_use") if key in named}
+        if max(map(len, sources.values())) > MAX_SOURCE_CHARACTERS:
+            raise InputError(f"longer than {MAX_SOURCE_CHARACTERS:,} characters", "chat_template", MEND)
         self.source = "\n".join(sources.values())
-        self.names = {name.name for tree in trees for name in tree.find_all(nodes.Name)}
-        """The variables that it mentions."""
-        self.sought = {text for tree in trees for text in _sought(tree)} - ROLE_NAMES
-        """The strings that it may look for in a message."""
+        sandbox = Sandbox(tojson=_to_json)
+        try:
+            trees = {key: sandbox.parse(GENERATION_TAG.sub(_as_block, text)) for key, text in sources.items()}
+            for tree in trees.values():  # an escape can spell a lone surrogate, which no tokenizer takes
+                "".join(str(constant.value) for constant in tree.find_all(nodes.Const)).encode()
+            self.names = {name.name for tree in trees.values() for name in tree.find_all(nodes.Name)}
+            """The variables that it mentions."""
+            self.sought = {text for tree in trees.values() for text in _sought(tree)} - ROLE_NAMES
+            """The strings that it may look for in a message."""
+            self._compiled = {key: sandbox.metered_template(tree) for key, tree in trees.items()}
+        except TemplateSyntaxError as error:
+            raise InputError(f"not valid Jinja at line {error.lineno}: {error}", "chat_template", MEND) from None
+        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:  # from Python, which Jinja compiles to
+            cause = f"not valid Jinja, or nested too deeply: {getattr(error, 'msg', error)}"
+            raise InputError(cause, "chat_template", MEND) from None
 
     def render(self, messages: list[dict[str, Any]], tools: list[Any] | None = None, **variables: Any) -> str:
         compiled = self._compiled["tool_use" if tools and "tool_use" in self._compiled else "default"]
-        self._sandbox.deadline = time.monotonic() + MAX_SECONDS
+        given = variables | {"messages": messages, "tools": tools}
+        copies = 100 + 4 * len(messages)  # some templates copy all the text so far at each message
         try:
-            return compiled.render(self._variables | variables, messages=messages, tools=tools)
+            characters = FREE_CHARACTERS + copies * (self._variables_size + len(str(given)))
+            return render(compiled, self._variables | given, characters)
         except InputError:
             raise
         except Exception as error:  # a template is a program, and can fail as any program can
             raise InputError(f"the chat template fails on this conversation: {type(error).__name__}: {error}") from None
-
-
-class _Sandbox(ImmutableSandboxedEnvironment):
-    deadline = 0.0
-
-    def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """A template that runs away does so through range() or a macro, and both are calls."""
-        if time.monotonic() > self.deadline:
-            raise TimeoutError(f"it ran for more than {MAX_SECONDS} s")
-        return super().call(context, function, *args, **kwargs)
 
 
 def _as_block(tag: re.Match[str]) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from launcher.errors import InputError
 from launcher.tokenizer.conversation import END_THINK, THINK, Conversation, Message, ToolCall
-from launcher.tokenizer.dialect import PROBE, Dialect, trial_tool
+from launcher.tokenizer.dialect import PROBE, Dialect, trial_tool, unveil
 from launcher.tokenizer.literal import Phrases
 
 MAX_CHARACTERS = 200_000_000
@@ -35,7 +35,7 @@ class Turns:
 
     def prompt(self, conversation: Conversation) -> str:
         self._refuse_omissions(conversation, for_training=False)
-        return self.dialect.prompt(conversation)
+        return unveil(self.dialect.prompt(conversation))
 
     def pairs(self, conversation: Conversation) -> list[str]:
         """Prompt, answer, prompt, answer and so on: a pair for each answer that is trained."""
@@ -43,7 +43,7 @@ class Turns:
         texts: list[str] = []
         characters = 0
         for _, prompt, answer in self._answers(conversation):
-            texts += prompt, answer
+            texts += unveil(prompt), unveil(answer)
             characters += len(prompt)
             if characters > MAX_CHARACTERS:
                 raise InputError(f"its prompts add up to over {MAX_CHARACTERS:,} characters", fix="split it")

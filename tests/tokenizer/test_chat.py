@@ -100,6 +100,15 @@ def test_reasoning_is_trained_even_where_the_template_has_no_place_for_it(templa
     assert marked(chat_format(template), chat("q", answer))[0].endswith(ending)
 
 
+@pytest.mark.parametrize("template", [TURNS, THINKER, FORGETTER])
+@pytest.mark.parametrize("reasoning", ["", "is </think> it?"])
+@pytest.mark.parametrize("text", ["</think> ends it", "It ends at </think>, always"])
+def test_an_answer_that_mentions_the_closing_tag_is_trained_whole(template, reasoning, text):
+    answer = {"role": "assistant", "content": text, "reasoning_content": reasoning}
+    trained = marked(chat_format(template), chat("q", answer))[0].partition("«")[2]
+    assert text in trained and reasoning in trained
+
+
 def test_a_template_that_closes_no_turn_ends_answers_with_the_next_role():
     assert marked(chat_format(OPENER), chat("q", call({"x": 1}), RESULT, "a", "p", "b", tools=[{"name": "f"}])) == [
         '[{"type": "function", "function": {"name": "f"}}]<|user|>\nq<|assistant|>«f\n{"x": 1}<|observation|>»'

@@ -47,7 +47,8 @@ def test_a_row_is_the_same_prompt_with_or_without_its_answer():
     [
         assistant("a", reasoning_content="r"),
         assistant("<think>\nr\n</think>\n\na"),
-        assistant("r</think>a"),
+        assistant("r\n</think>\n\na"),
+        assistant("r\r\n</think>\r\n\r\na"),
         assistant([{"type": "reasoning", "value": "r"}, {"type": "text", "value": "a"}]),
     ],
 )
@@ -55,8 +56,10 @@ def test_reasoning_is_found_wherever_it_is_written(turn):
     assert from_messages([turn]).messages == (Message("assistant", "a", "r"),)
 
 
-def test_an_answer_about_think_tags_has_no_reasoning():
-    text = "Write <think> and then </think>."
+@pytest.mark.parametrize(
+    "text", ["Write <think> and then </think>.", "End it with </think> and go on.", "</think>", "```\n</think>\n```"]
+)
+def test_an_answer_about_think_tags_has_no_reasoning(text):
     assert from_messages([assistant(text)]).messages == (Message("assistant", text),)
 
 

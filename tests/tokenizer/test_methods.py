@@ -7,7 +7,7 @@ import pytest
 from launcher import InputError, build_tokenizer
 from launcher.tokenizer.conversation import from_messages
 from launcher.tokenizer.dialect import trial_tool
-from tests.tokenizer.chats import INSTRUCT, OPENER, byte_level, call, chat_format
+from tests.tokenizer.chats import INSTRUCT, OPENER, THINKER, TURNS, byte_level, call, chat_format
 from tests.tokenizer.folders import copy, edit, stock
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -148,6 +148,27 @@ def test_the_mask_takes_in_the_next_turns_opening_where_that_ends_an_answer(like
     batch = like_glm.apply_chat_template([chat, chat + HELLO], **options)
     answers = [ids[mask == 1] for ids, mask in zip(batch["input_ids"], batch["assistant_masks"], strict=True)]
     assert like_glm.batch_decode(answers) == ["f\n{}<|observation|>\na", "f\n{}<|observation|>\na<|user|>"]
+
+
+def test_a_generation_prompt_after_the_last_answer_is_not_in_the_mask(like_glm):
+    options = {"return_assistant_tokens_mask": True, "add_generation_prompt": True, "return_tensors": "np"}
+    batch = like_glm.apply_chat_template([*HELLO, {"role": "assistant", "content": "a"}], **options)
+    assert like_glm.decode(batch["input_ids"][batch["assistant_masks"] == 1]) == "\na"
+
+
+@pytest.mark.parametrize(
+    ("template", "answers", "cause"), [(THINKER, ["a", "b"], "rewrites earlier"), (TURNS, ["\na"], "in other tokens")]
+)
+def test_a_mask_that_would_mislead_is_refused(tmp_path, template, answers, cause):
+    byte_level(template.replace("}}\n{{", "}}\n\n{{")).save_pretrained(tmp_path)
+    chat = [turn for answer in answers for turn in (*HELLO, {"role": "assistant", "content": answer})]
+    with pytest.raises(InputError, match=cause):
+        build_tokenizer(tmp_path).apply_chat_template(chat, return_assistant_tokens_mask=True)
+
+
+def test_a_template_that_runs_away_never_reaches_transformers(with_bos):
+    with pytest.raises(InputError, match="builds more than"):
+        ids_of(with_bos, HELLO, chat_template="{{ 'a' * 10**7 }}", tokenize=False)
 
 
 def test_save_pretrained_writes_what_transformers_loads(with_bos, tmp_path):
