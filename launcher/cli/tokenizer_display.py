@@ -43,9 +43,8 @@ def print_pieces(tokenizer: Any, text: str) -> None:
     pieces = [
         escape(piece) if isinstance(piece, str) else repr(piece) for piece in tokenizer.convert_ids_to_tokens(ids)
     ]
-    lead = encoder.encode("a")  # at the start of a text, a SentencePiece piece would lose its space
-    skip = len(encoder.decode(lead))
-    spelt = [escape(encoder.decode([*lead, number])[skip:]).replace(r"\u0020", " ") for number in ids]
+    skip = len(encoder.decode(encoder.word))  # at the start of a text, a SentencePiece piece would lose its space
+    spelt = [escape(encoder.decode([*encoder.word, number])[skip:]).replace(r"\u0020", " ") for number in ids]
     if console.is_terminal:
         console.print(Text.assemble(*zip(spelt, cycle(PIECE_STYLES))), end="\n\n")
     width = max(map(cell_len, pieces), default=0)

@@ -1,33 +1,32 @@
 """Checking that what goes into a model fits it: the tokenizer, and each prompt."""
 
-from collections.abc import Mapping, Sequence
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from launcher.checkpoint.folder import model_folder, optional_json
+from launcher.checkpoint.folder import model_folder
 from launcher.config import Config
 from launcher.errors import InputError
 from launcher.tokenizer.conversation import Conversation, from_messages, from_row
 from launcher.tokenizer.encoder import Encoder
+from launcher.tokenizer.settings import embedding_rows, is_rounded_up
 
-SPARE_ROWS, SPARE_SHARE = 1024, 0.1
-"""Embeddings are rounded up past the vocabulary, but not by more than both of these."""
 MAX_TOKEN_CHARACTERS = 256
 
 
 def folder_if_any(config: Config) -> Path | None:
     """The model's folder. A legacy config may have none, since it describes the model and the tokenizer itself."""
-    is_named = config.pretrained_model_dir or Path(config.load_checkpoint, "config.json").expanduser().exists()
+    is_named = config.pretrained_model_dir or Path(config.load_checkpoint, "config.json").exists()
     return model_folder(config) if is_named or not config.use_legacy else None
 
 
 def vocabulary_size(encoder: Encoder, folder: Path | None) -> int:
     """One past the tokenizer's last id, provided that the tokenizer can be this model's."""
-    size = encoder.size
-    rows = optional_json(folder, "config.json").get("vocab_size") if folder else None
-    if isinstance(rows, int) and not 0 <= rows - size <= max(SPARE_ROWS, SPARE_SHARE * rows):
+    size, rows = encoder.size, embedding_rows(folder) if folder else None
+    if rows is not None and not is_rounded_up(rows, size):
         raise InputError(
             f"the tokenizer does not fit the model: it has {size:,} tokens, and the embedding has {rows:,} rows",
             folder,
@@ -38,7 +37,7 @@ def vocabulary_size(encoder: Encoder, folder: Path | None) -> int:
 
 def as_batch(prompts: Any) -> list[Any]:
     """A list of prompts, given one prompt or several."""
-    if isinstance(prompts, str | bytes | Mapping | Conversation):
+    if isinstance(prompts, str | bytes | Mapping | Conversation) or not isinstance(prompts, Iterable):
         return [prompts]
     items = list(prompts)
     is_turn = items and isinstance(items[0], Mapping) and ("role" in items[0] or "from" in items[0])
@@ -56,7 +55,7 @@ def read_prompt(prompt: Any, context_length: int) -> str | Conversation | list[A
             return list(prompt)
         prompt = from_messages(prompt)
     if not isinstance(prompt, str | Conversation):
-        raise InputError(f"a prompt is text, messages or token ids, not {prompt!r:.60}")
+        raise InputError(f"a prompt is text, messages or token ids, not {reprlib.repr(prompt)}")
     characters = len(prompt) if isinstance(prompt, str) else sum(len(message.content) for message in prompt.messages)
     if characters > MAX_TOKEN_CHARACTERS * context_length:
         raise too_long(f"{characters:,} characters", context_length)
@@ -66,7 +65,8 @@ def read_prompt(prompt: Any, context_length: int) -> str | Conversation | list[A
 def checked_ids(ids: Sequence[Any], vocabulary: int) -> list[int]:
     for number in ids:
         if isinstance(number, bool) or not isinstance(number, int | np.integer) or not 0 <= number < vocabulary:
-            raise InputError(f"{number!r:.60} is not a token id: this tokenizer's go from 0 to {vocabulary - 1:,}")
+            known = f"this tokenizer's go from 0 to {vocabulary - 1:,}"
+            raise InputError(f"{reprlib.repr(number)} is not a token id: {known}")
     return list(map(int, ids))
 
 

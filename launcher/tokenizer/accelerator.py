@@ -13,7 +13,6 @@ from launcher.errors import InputError
 from launcher.files import read_text
 from launcher.tokenizer.load import is_from_data
 from launcher.tokenizer.settings import FLAGS
-from launcher.tokenizer.vocabulary import file_start
 
 MODEL_START = re.compile(r'"model":\s*\{\s*"type":\s*"BPE",\s*"dropout":\s*null')
 
@@ -38,7 +37,6 @@ def load_alongside(folder: Path, build: Callable[[], Any]) -> None:
 
     path = folder / "tokenizer.json"
     try:
-        file_start(path)
         text = read_text(path)
         if not (model := MODEL_START.search(text)):
             return

@@ -17,14 +17,13 @@ from launcher.tokenizer.families import PROBES
 from launcher.tokenizer.load import is_from_data, load_folder
 from launcher.tokenizer.pieces import all_pieces, line_break_ids
 from launcher.tokenizer.report import Report
-from launcher.tokenizer.settings import declared_ids
+from launcher.tokenizer.settings import declared_ids, is_rounded_up
 from launcher.tokenizer.special import stop_ids
 from launcher.tokenizer.vocabulary import COPY_TOKENIZER
 
 CLASS_FAMILIES = {"Qwen2Tokenizer": "Qwen", "LlamaTokenizer": "Llama 2"}
 """Classes that impose one family's rules on whatever vocabulary they are given."""
 MARKER = re.compile(r"<[|｜][^\s<>]+[|｜]>")
-MOST_PADDING_ROWS = 4096
 CHAT = Conversation((Message("user", "Hi"), Message("assistant", "Hello"), Message("user", "Bye")))
 
 
@@ -34,11 +33,12 @@ def check_folder(folder: Path, trust_remote_code: bool = False) -> Report:
     check_weights(report, folder)
     try:
         tokenizer, report.loaded = load_folder(folder, trust_remote_code)
+        pieces = all_pieces(tokenizer)
     except InputError as error:
         report.add_error(error, "warning" if isinstance(error, NeedsCodeError) else "error")
         return report
 
-    encoder, pieces = Encoder(tokenizer), all_pieces(tokenizer)
+    encoder = Encoder(tokenizer)
     report.format, report.tokens, report.prefix_ids = "Python code", len(pieces), encoder.prefix
     if is_from_data(tokenizer):
         _check_vocabulary(report, folder, read_definition(folder))
@@ -95,7 +95,7 @@ def _check_rows(report: Report, folder: Path, tokens: int) -> None:
         report.add(
             "error", folder, cause, "use the model's own tokenizer, and extend it with `mindlaunch tokenizer add`"
         )
-    elif rows - tokens > max(MOST_PADDING_ROWS, tokens // 10):
+    elif not is_rounded_up(rows, tokens):
         cause = f"the embedding has {rows:,} rows for {tokens:,} tokens: the tokenizer belongs to another model"
         report.add("error", folder, cause, COPY_TOKENIZER)
 

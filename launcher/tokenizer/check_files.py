@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from launcher.checkpoint.embedding import vocabulary_tensors
+from launcher.checkpoint.folder import optional_json
 from launcher.checkpoint.weights import Weights
 from launcher.errors import InputError
-from launcher.files import read_json
 from launcher.tokenizer.definition import Definition
 from launcher.tokenizer.report import Report, Severity
 from launcher.tokenizer.settings import MODEL_CONFIGS, embedding_rows
@@ -35,8 +35,7 @@ def reporting(report: Report, severity: Severity = "error") -> Iterator[None]:
 def check_configs(report: Report, folder: Path) -> None:
     for name in CONFIGS:
         with reporting(report):
-            if (folder / name).exists():
-                read_json(folder / name)
+            optional_json(folder, name)
     if not (folder / "tokenizer_config.json").exists():
         cause = "tokenizer_config.json is missing: it names the special tokens and often holds the chat template"
         report.add("warning", folder, cause, "download it from the model's repository")

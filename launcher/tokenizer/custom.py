@@ -7,6 +7,7 @@ from typing import Any
 
 from launcher.checkpoint.folder import optional_json
 from launcher.errors import InputError
+from launcher.files import read_bytes
 from launcher.tokenizer.definition import Definition, read_definition
 from launcher.tokenizer.families import FAMILIES
 from launcher.tokenizer.library import import_transformers, quiet_transformers
@@ -61,7 +62,7 @@ class CustomCode:
         if vocabulary.family and vocabulary.family.vendor_class == self.class_name:
             return definition
         if self.path.is_file():
-            exact = (vocabulary.family or not vocabulary.is_bare) and not CHANGES_IDS.search(self.path.read_bytes())
+            exact = (vocabulary.family or not vocabulary.is_bare) and not CHANGES_IDS.search(read_bytes(self.path))
         else:
             exact = not vocabulary.is_bare
         if not exact:
@@ -88,6 +89,6 @@ def find_custom_code(folder: Path, use_fast: bool = True) -> CustomCode | None:
         return CustomCode(folder, slow_then_fast[-1 if use_fast else 0])
     label = settings.get("tokenizer_class")
     for path in sorted(folder.glob("*tokeniz*.py")):
-        if path.is_file() and f"class {label}(".encode() in path.read_bytes():
+        if path.is_file() and f"class {label}(".encode() in read_bytes(path):
             return CustomCode(folder, f"{path.stem}.{label}")
     return None

@@ -11,6 +11,7 @@ from launcher.errors import InputError
 from launcher.files import new_folder, write_json
 from launcher.tokenizer.definition import copy_backend, surrounding_ids
 from launcher.tokenizer.load import build_tokenizer, is_from_data
+from launcher.tokenizer.pieces import all_pieces
 from launcher.tokenizer.settings import FLAGS, MODEL_CONFIGS, ROLES
 from launcher.tokenizer.special import stop_ids
 from launcher.tokenizer.vocabulary import is_byte_level, read_pieces
@@ -48,6 +49,7 @@ def write_tokenizer(tokenizer: Any, source_folder: Path | None, target_folder: P
     if not is_from_data(tokenizer):
         _write_foreign(tokenizer, source_folder, target_folder)
         return
+    all_pieces(tokenizer)  # refuses a stray id, up to which the library would count
     backend = copy_backend(tokenizer.backend_tokenizer)
     text = backend.to_str()
     (target_folder / "tokenizer.json").write_text(text, encoding="utf-8")
@@ -84,10 +86,7 @@ def write_model_configs(folder: Path, target_folder: Path, rows: int | None = No
             if isinstance(config.get("auto_map"), dict):
                 config["auto_map"].pop("AutoTokenizer", None)
             sizes = {key: rows for key in ("vocab_size", "padded_vocab_size") if rows and key in config}
-            try:
-                write_json(target_folder / name, config | sizes)
-            except orjson.JSONEncodeError:  # it reads deeper than it writes
-                raise InputError("nested over 255 levels deep", folder / name, "remove the nested value") from None
+            write_json(target_folder / name, config | sizes)
 
 
 def _settings(tokenizer: Any) -> dict[str, Any]:

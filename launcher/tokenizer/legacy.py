@@ -7,7 +7,7 @@ from typing import Any
 from launcher.config import Config
 from launcher.errors import InputError, suggest
 from launcher.tokenizer.library import import_mindformers, quiet_mindformers, set_register_path
-from launcher.tokenizer.vocabulary import file_start
+from launcher.tokenizer.vocabulary import checked_bytes
 
 KEY = "processor.tokenizer"
 USE_MODERN = "set use_legacy: False to take the tokenizer from pretrained_model_dir"
@@ -41,8 +41,8 @@ def legacy_tokenizer(config: Config) -> Any:
 
 def _vocabulary_file(config: Config, settings: dict[str, Any]) -> Path:
     given = settings.get("vocab_file")
-    path = Path(str(given) if given else Path(config.pretrained_model_dir, "tokenizer.model")).expanduser()
+    path = Path(str(given)).expanduser() if given else Path(config.pretrained_model_dir, "tokenizer.model")
     if not path.is_file():
         raise InputError(f"there is no file {path}", config.where(f"{KEY}.vocab_file"), "name the tokenizer.model")
-    file_start(path)
+    checked_bytes(path)
     return path

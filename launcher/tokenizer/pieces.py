@@ -8,7 +8,10 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from launcher.errors import InputError
+from launcher.tokenizer.definition import MAX_UNUSED_IDS
 from launcher.tokenizer.encoder import Encoder
+from launcher.tokenizer.vocabulary import COPY_TOKENIZER
 
 LINE_BREAKS = "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"
 """What `str.splitlines`, and so some reader or other, takes for the end of a line."""
@@ -33,7 +36,9 @@ def escape(piece: str) -> str:
 def all_pieces(tokenizer: Any) -> list[str]:
     """The piece of each id. Those that a custom tokenizer gives as bytes are spelt as Python prints bytes."""
     vocabulary = tokenizer.get_vocab()
-    pieces = [""] * (max(vocabulary.values()) + 1)
+    if (last := max(vocabulary.values())) > len(vocabulary) + MAX_UNUSED_IDS:
+        raise InputError(f"the id {last} lies far past the vocabulary", tokenizer.name_or_path, COPY_TOKENIZER)
+    pieces = [""] * (last + 1)
     for piece, number in vocabulary.items():
         pieces[number] = piece.decode(errors="backslashreplace") if isinstance(piece, bytes) else piece
     return pieces

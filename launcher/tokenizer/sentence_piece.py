@@ -6,7 +6,7 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from launcher.errors import InputError
-from launcher.files import DOWNLOAD_AGAIN
+from launcher.files import DOWNLOAD_AGAIN, read_bytes
 from launcher.tokenizer.families import PROBES
 from launcher.tokenizer.vocabulary import COPY_TOKENIZER, merges_by_rank
 
@@ -32,7 +32,7 @@ def read_model(path: Path) -> tuple[Any, Any]:
     from google.protobuf.message import DecodeError
     from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 
-    content = path.read_bytes()
+    content = read_bytes(path)
     try:
         proto = sentencepiece_model_pb2.ModelProto.FromString(content)  # type: ignore[attr-defined]
         if not proto.HasField("normalizer_spec"):  # it comes last, and a file cut between pieces still parses

@@ -9,7 +9,7 @@ from tokenizers import AddedToken
 from launcher.checkpoint.folder import optional_json
 from launcher.errors import InputError
 from launcher.files import DOWNLOAD_AGAIN, read_text
-from launcher.tokenizer.vocabulary import file_start
+from launcher.tokenizer.vocabulary import checked_bytes
 
 ROLES = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
 FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -45,10 +45,10 @@ def read_settings(folder: Path) -> Settings:
     given, token_map = _read(path), _read(folder / "special_tokens_map.json")
     # As in transformers, the older special_tokens_map.json wins unless the config is new enough to list added tokens.
     named = token_map | given if "added_tokens_decoder" in given else given | token_map
-    roles = {role: token_text(named[role], path) for role in ROLES if named.get(role)}
+    roles = {role: _token_text(named[role], path) for role in ROLES if named.get(role)}
     extra = named.get("extra_special_tokens", [])
     others = [*named.get("additional_special_tokens", []), *(extra.values() if isinstance(extra, dict) else extra)]
-    others = list(dict.fromkeys(token_text(token, path) for token in others))
+    others = list(dict.fromkeys(_token_text(token, path) for token in others))
     added = _added_tokens(folder, given.get("added_tokens_decoder", {}))
     return Settings(path, given, roles, others, added, _chat_template(folder, given.get("chat_template")))
 
@@ -73,7 +73,12 @@ def embedding_rows(folder: Path) -> int | None:
     return rows if isinstance(rows, int) else None
 
 
-def token_text(token: object, path: Path) -> str:
+def is_rounded_up(rows: int, tokens: int) -> bool:
+    """Whether an embedding could be the vocabulary's. They are made a little larger, to a size that suits the card."""
+    return 0 <= rows - tokens <= max(1024, rows // 10)
+
+
+def _token_text(token: object, path: Path) -> str:
     text = token.get("content") if isinstance(token, dict) else token
     if not isinstance(text, str) or not text:
         raise InputError(f"{token!r:.80} is not a token", path, "write a token as text, or as an object with `content`")
@@ -96,19 +101,19 @@ def _added_tokens(folder: Path, listed: dict[str, Any]) -> dict[int, AddedToken]
         listed = {str(number): text for text, number in optional_json(folder, path.name).items()}
     tokens = {}
     for number, token in listed.items():
-        if not number.isdecimal():
-            raise InputError(f"{number!r} is not the id of an added token", path, f"mend it, or {DOWNLOAD_AGAIN}")
+        if not number.isdecimal() or len(number) > 40:
+            raise InputError(f"{number!r:.60} is not the id of an added token", path, f"mend it, or {DOWNLOAD_AGAIN}")
         flags = {flag: bool(token[flag]) for flag in FLAGS if flag in token} if isinstance(token, dict) else {}
-        tokens[int(number)] = AddedToken(token_text(token, path), **{"normalized": False} | flags)
+        tokens[int(number)] = AddedToken(_token_text(token, path), **{"normalized": False} | flags)
     return tokens
 
 
 def _chat_template(folder: Path, inline: Any) -> str | dict[str, str] | None:
     files = {path.stem: path for path in sorted((folder / NAMED_TEMPLATES).glob("*.jinja"))}
-    if (folder / "chat_template.jinja").exists():
-        files["default"] = folder / "chat_template.jinja"
+    if (default := folder / "chat_template.jinja").exists() or default.is_symlink():
+        files["default"] = default
     for path in files.values():
-        file_start(path)
+        checked_bytes(path)
     templates: Any = {name: read_text(path) for name, path in files.items()}
     templates = templates or inline or optional_json(folder, "chat_template.json").get("chat_template")
     if not templates or isinstance(templates, str):

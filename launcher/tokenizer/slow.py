@@ -6,7 +6,7 @@ from launcher.errors import InputError
 from launcher.tokenizer.definition import Definition, surrounding_ids
 from launcher.tokenizer.families import PROBES
 from launcher.tokenizer.library import import_transformers, quiet_transformers
-from launcher.tokenizer.vocabulary import file_start
+from launcher.tokenizer.vocabulary import checked_bytes
 
 
 def slow_tokenizer(definition: Definition) -> Any:
@@ -25,7 +25,7 @@ def slow_tokenizer(definition: Definition) -> Any:
     for name, files in candidates.items():
         try:
             for path in files.values():
-                file_start(path)
+                checked_bytes(path)
             with quiet_transformers():
                 tokenizer = getattr(transformers, name)(
                     **{key: str(path) for key, path in files.items()},

@@ -10,10 +10,9 @@ import orjson
 from tokenizers import Tokenizer, decoders, models
 
 from launcher.errors import InputError
-from launcher.files import DOWNLOAD_AGAIN, read_json, read_text, refuse_lfs_pointer
+from launcher.files import DOWNLOAD_AGAIN, read_bytes, read_json, read_text, refuse_lfs_pointer
 from launcher.tokenizer.families import FAMILIES, Family, recognise
 
-MAX_FILE_BYTES = 256 << 20
 COPY_TOKENIZER = "copy tokenizer.json and tokenizer_config.json from the model that this one was made from"
 TIKTOKEN_LINE = re.compile(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/]+=* \d+\r?\n")
 
@@ -49,12 +48,12 @@ def read_vocabulary(folder: Path) -> Vocabulary:
     if path is None:
         cause = "no vocabulary: it needs tokenizer.json, or vocab.json with merges.txt, or tokenizer.model"
         raise InputError(cause, folder, COPY_TOKENIZER)
-    start = file_start(path)
+    content = checked_bytes(path)
     if path.name == "tokenizer.json":
         return _read_tokenizer_json(path)
     if path.name == "vocab.json":
         return _read_vocab_and_merges(path)
-    if TIKTOKEN_LINE.match(start):
+    if TIKTOKEN_LINE.match(content):
         return _read_tiktoken(path)
     from launcher.tokenizer.sentence_piece import read_sentence_piece
 
@@ -64,10 +63,10 @@ def read_vocabulary(folder: Path) -> Vocabulary:
 
 def read_pieces(path: Path) -> dict[str, int]:
     """Just the pieces and ids of a vocab.json, a tiktoken file or a SentencePiece file."""
-    start = file_start(path)
+    content = checked_bytes(path)
     if path.name == "vocab.json":
         return _read_vocab(path)
-    if TIKTOKEN_LINE.match(start):
+    if TIKTOKEN_LINE.match(content):
         return _read_ranks(path)
     from launcher.tokenizer.sentence_piece import read_model
 
@@ -83,20 +82,12 @@ def is_byte_level(backend: Tokenizer) -> bool:
     return isinstance(backend.model, models.BPE) and isinstance(backend.decoder, decoders.ByteLevel)
 
 
-def file_start(path: Path) -> bytes:
-    """The first bytes of a file, once it is known to be readable, of a sane size and no LFS pointer."""
-    try:
-        size = path.stat().st_size
-        if not size:
-            raise InputError("the file is empty", path, DOWNLOAD_AGAIN)
-        if size > MAX_FILE_BYTES:
-            raise InputError(f"over {MAX_FILE_BYTES >> 20} MB, too large for a tokenizer file", path, DOWNLOAD_AGAIN)
-        refuse_lfs_pointer(path)
-        with path.open("rb") as file:
-            return file.read(256)
-    except OSError as error:
-        fix = "check its permissions; if it is a link, copy the folder again with `cp -rL`"
-        raise InputError(f"cannot be read: {error.strerror}", path, fix) from None
+def checked_bytes(path: Path) -> bytes:
+    """A file's content, unless it is what a failed download leaves: nothing, or an LFS pointer."""
+    refuse_lfs_pointer(path)
+    if not (content := read_bytes(path)):
+        raise InputError("the file is empty", path, DOWNLOAD_AGAIN)
+    return content
 
 
 def merges_by_rank(pieces: dict[str, int], rank: Callable[[str], float]) -> list[tuple[str, str]]:
@@ -113,12 +104,16 @@ def _read_tokenizer_json(path: Path) -> Vocabulary:
     text = read_text(path)
     try:
         backend = Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing narrower
+        backend.no_padding()
+        letter, _ = (backend.encode(probe) for probe in ("a", "龘"))  # a step that is wrong fails only when it is used
+    except (KeyboardInterrupt, MemoryError):
+        raise
+    except BaseException as error:  # the library raises nothing narrower, and its panics are no Exception
         read_json(path)  # names the line, if it is the JSON that is broken
         fix = f"{DOWNLOAD_AGAIN}; if a newer `tokenizers` package wrote it, upgrade that"
         raise InputError(f"not a tokenizer file: {error}", path, fix) from None
-    if not backend.get_vocab_size(with_added_tokens=False):
-        raise InputError("the vocabulary is empty", path, COPY_TOKENIZER)
+    if all(letter.special_tokens_mask):
+        raise InputError("the vocabulary is empty, or cannot spell the letter a", path, COPY_TOKENIZER)
     return Vocabulary(backend, path, "tokenizer.json", recognise(backend))
 
 
@@ -157,7 +152,7 @@ def _parse_merges(path: Path, lines: list[str], pieces: dict[str, int]) -> list[
 def merge_lines(path: Path) -> list[str]:
     if not path.exists():
         raise InputError("merges.txt is missing, and vocab.json is no use without it", path.parent, COPY_TOKENIZER)
-    file_start(path)
+    checked_bytes(path)
     return read_text(path).split("\n")
 
 

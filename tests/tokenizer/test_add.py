@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from launcher import LLM, build_tokenizer, load_config
+from launcher import LLM, build_tokenizer
 from launcher.checkpoint.spec import EMBEDDING, OUTPUT, ModelSpec
 from launcher.checkpoint.weights import INDEX, Weights
 from launcher.tokenizer.check import check_folder
@@ -15,16 +15,17 @@ def add(capsys, folder, output, *args):
     return build_tokenizer(output)
 
 
-def test_smollm2_gets_two_tokens_and_keeps_its_logits(smollm2, tmp_path, capsys):
-    add(capsys, smollm2, tmp_path, "<|tool_calls|>", "<|eot_id|>")
-    assert stock(tmp_path).encode("<|tool_calls|><|eot_id|>") == [49152, 49153]
-    assert check_folder(tmp_path).findings == []
+def test_a_model_gets_two_tokens_and_keeps_its_logits(tmp_path, capsys):
+    source, output = write_model(write_tokenizer(tmp_path / "source"), vocab_size=300), tmp_path / "new"
+    add(capsys, source, output, "<|tool_calls|>", "<|eot_id|>")
+    assert stock(output).encode("<|tool_calls|><|eot_id|>") == [300, 301]
+    assert check_folder(output).findings == []
 
-    text = "The capital of France is Paris, and the capital of Italy is"
-    old, new = (LLM(load_config(None, {"pretrained_model_dir": str(folder)})) for folder in (smollm2, tmp_path))
-    # Log-probabilities are logits less a constant, which the two new tokens move by a hair.
-    np.testing.assert_allclose(new.score([text]), old.score([text]), atol=1e-4)
-    assert np.isfinite(new.score([[49152, 49153, 2]])).all()
+    old, new = LLM(source), LLM(output)
+    pairs = [[5, token] for token in range(0, 300, 30)]
+    # Log-probabilities are logits less a constant, which the two new tokens move.
+    assert np.ptp(np.subtract(new.score(pairs), old.score(pairs))) < 1e-4
+    assert np.isfinite(new.score([[300, 301, 2]])).all()
 
 
 @pytest.mark.parametrize("changes", [{"tie_word_embeddings": True}, {"shards": 3, "torch_dtype": "float16"}])

@@ -67,7 +67,7 @@ def test_llama2s_carriage_returns_are_listed(fixtures, capsys):
         (lambda folder: cut(folder / "model.safetensors"), "model.safetensors", "cut off"),
         (lambda folder: [(folder / name).unlink() for name in ("tokenizer.json", "vocab.json")], "", "no vocabulary"),
         (lambda folder: write_model(folder, vocab_size=290), "", "300 tokens, but the embedding only 290 rows"),
-        (lambda folder: write_model(folder, vocab_size=9000), "", "belongs to another model"),
+        (lambda folder: write_model(folder, vocab_size=2000), "", "belongs to another model"),
         (setting("config.json", vocab_size=310), "config.json", "has 320 rows"),
         (setting("config.json", eos_token_id=50), "config.json", "ordinary piece"),
         (setting("generation_config.json", eos_token_id=[2, 151645]), "generation_config.json", "past the vocabulary"),

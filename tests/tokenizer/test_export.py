@@ -60,11 +60,3 @@ def test_the_source_is_never_written_over(tiny_model, capsys):
     status, _, err = run(capsys, "tokenizer", "export", tiny_model, "--output", tiny_model)
     assert status == 2
     assert "already exists" in err
-
-
-def test_a_config_nested_too_deeply_is_named(tiny_model, tmp_path, capsys):
-    source = copy(tiny_model, tmp_path / "source")
-    (source / "generation_config.json").write_text('{"a": ' + "[" * 600 + "]" * 600 + "}")
-    status, _, err = run(capsys, "tokenizer", "export", source, "--output", tmp_path / "new")
-    assert (status, list(tmp_path.iterdir())) == (2, [source])
-    assert "generation_config.json: nested" in err

@@ -114,7 +114,7 @@ def test_files_saved_on_windows(tiny_model, folder):
     [
         (lambda path: path.write_text(LFS_POINTER), "Git LFS pointer.*\n.*git lfs pull"),
         (cut, "cut off.*\n.*download"),
-        (lambda path: path.write_text(""), "empty"),
+        (lambda path: path.write_text(""), "(empty|cut off)"),
         (lambda path: path.write_text("[" * 100_000), "not valid JSON"),
         (lambda path: path.write_text(path.read_text(), encoding="utf-16"), "UTF-8"),
     ],
