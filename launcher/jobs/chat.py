@@ -17,6 +17,7 @@ from launcher.tokenizer.conversation import Conversation, Message, as_text
 log = logging.getLogger(__name__)
 
 FENCE = '"""'
+MAX_CHARACTERS = 10_000_000
 HELP = (
     f"/clear starts afresh, /exit or Ctrl-D leaves, Ctrl-C stops an answer, and {FENCE} opens and closes a long message"
 )
@@ -95,17 +96,23 @@ def _messages(is_typed: bool) -> Iterator[str]:
             import readline  # noqa: F401
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding="utf-8" if is_typed else "utf-8-sig", errors="surrogateescape")
-    while (text := _line("> " * is_typed)) is not None:
+    while (text := _line("> ")) is not None:
         if text.startswith(FENCE):
-            lines = [text.removeprefix(FENCE)]
-            while not lines[-1].endswith(FENCE) and (line := _line("… " * is_typed)) is not None:
+            lines, size = [text.removeprefix(FENCE)], len(text)
+            while not lines[-1].endswith(FENCE) and (line := _line("… ", size)) is not None:
                 lines.append(line)
+                size += len(line) + 1
             text = "\n".join(lines).removesuffix(FENCE).strip("\n")
         yield text
 
 
-def _line(cue: str) -> str | None:
-    """A line without its ending, or None at the end of the input."""
+def _line(cue: str, size_so_far: int = 0) -> str | None:
+    """A line of a message without its ending, or None at the end of the input."""
+    if not sys.stdin.isatty():
+        line = sys.stdin.readline(MAX_CHARACTERS + 1)
+        if size_so_far + len(line) > MAX_CHARACTERS:
+            raise InputError(f"a message is longer than {MAX_CHARACTERS:,} characters", "standard input", "shorten it")
+        return line.removesuffix("\n").removesuffix("\r") if line else None
     if not sys.stdout.isatty():  # input() would write the cue among the answers
         print(cue, end="", file=sys.stderr, flush=True)
         cue = ""

@@ -45,6 +45,9 @@ class Answer:
         if reason:
             self._finish(reason)
 
+    def fail(self, cause: str) -> None:
+        self.completion = Completion(prompt_tokens=len(self.request.prompt), error=cause)
+
     def _finish(self, reason: FinishReason) -> None:
         undecoded = [] if self._is_watched else self._token_ids[:-1] if reason == "stop" else self._token_ids
         self.pieces.append(self._reply.finish(undecoded))
@@ -56,7 +59,6 @@ class Answer:
             finish_reason="stop" if self._reply.stopped else reason,
             prompt_tokens=len(self.request.prompt),
             logprobs=self._logprobs if self.request.sampling.logprobs else None,
-            error="the device could not finish this answer" if reason == "error" else None,
         )
 
 

@@ -27,7 +27,19 @@ class Dispatcher:
             self.backend.cancel(answer.request)
 
     def step(self) -> None:
-        """Advance every answer, whoever waits for it."""
+        """Advance every answer, whoever waits for it. A step that is cut short may lose tokens, so it ends them all."""
+        try:
+            self._advance()
+        except BaseException as error:
+            running, self._running = self._running, {}
+            for answer, on_finish in running.values():
+                answer.fail(f"the model was stopped in the middle of this answer: {error!r}")
+                on_finish(answer)
+            for request in running:
+                self.backend.cancel(request)
+            raise
+
+    def _advance(self) -> None:
         for event in self.backend.step():
             if running := self._running.get(event.request):
                 answer, on_finish = running

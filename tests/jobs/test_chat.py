@@ -49,6 +49,13 @@ def test_a_bad_message_is_skipped_at_a_terminal_and_ends_a_pipe(tiny_model, typi
         chat.converse(llm)
 
 
+@pytest.mark.parametrize("start", [b"", b'"""\n'])
+def test_a_piped_message_that_never_ends_is_refused(typing, start):
+    typing(start + b"a" * chat.MAX_CHARACTERS + b"\n")
+    with pytest.raises(InputError, match="longer than 10,000,000 characters"):
+        chat.converse(None)
+
+
 def test_ctrl_c_stops_the_answer_and_not_the_chat(tiny_model, typing, capsys):
     def answer(prompt):
         if "one" in prompt:

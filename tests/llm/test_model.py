@@ -1,10 +1,11 @@
 import itertools
 import re
+from functools import reduce
 
 import numpy as np
 import pytest
 
-from launcher.errors import InputError
+from launcher.errors import InputError, JobError
 from launcher.llm import LLM, Query
 from tests.llm.scripted import saying
 from tests.models import write_model, write_tokenizer
@@ -56,6 +57,7 @@ def test_queries_are_read_only_as_there_is_room_and_leaving_cancels_the_rest(tin
         (Query(["a", "b"]), "'a' is not a token id"),
         (Query(""), "empty"),
         (Query([]), "empty"),
+        (Query(reduce(lambda inner, _: [inner], range(5000), [])), "not a token id"),
         (Query(None), "text, messages or token ids"),
         (Query("\ud83d"), "not valid Unicode"),
         (Query([*MESSAGES, {"role": "assistant", "content": "a"}]), "nothing to answer"),
@@ -117,6 +119,26 @@ def test_streams_and_batches_can_be_open_at_once(tiny_model):
     assert (starts[0] + "".join(first), starts[1] + "".join(second)) == ("1234", "56789")
 
 
+def test_an_interrupted_step_ends_the_other_answers_rather_than_leave_gaps_in_them(tiny_model, monkeypatch):
+    llm = saying(tiny_model, echo)
+    llm.backend.room = 3
+    stream, batch, step = llm.stream("12345"), llm.complete([Query("1"), Query("12345")]), llm.backend.step
+    next(stream), next(batch)
+
+    def interrupted():
+        step()
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(llm.backend, "step", interrupted)
+        llm.generate("Hi")
+    assert not llm.backend.running
+    with pytest.raises(JobError, match="in the middle of this answer"):
+        list(stream)
+    assert [completion.finish_reason for _, (completion,) in batch] == ["error"]
+    assert llm.generate("ok")[0].text == "ok"
+
+
 def test_a_bad_call_raises_at_once(tiny_model):
     llm = saying(tiny_model)
     with pytest.raises(InputError, match="too long"):
@@ -127,6 +149,8 @@ def test_a_bad_call_raises_at_once(tiny_model):
         llm.generate("Hi", max_tokens=3)
     with pytest.raises(InputError, match=r"texts\[1\]: 300 is not a token id"):
         llm.score(["a", [1, 300]])
+    with pytest.raises(InputError, match="not None"):
+        llm.score(None)
 
 
 def test_two_workers_make_the_same_calls(tiny_model):
