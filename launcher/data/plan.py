@@ -21,6 +21,7 @@ from launcher.config.handlers import (
 from launcher.data.rows import Layout
 from launcher.data.source import KEY
 from launcher.errors import InputError
+from launcher.files import user_path
 
 log = logging.getLogger(__name__)
 
@@ -137,7 +138,7 @@ class Plan:
     @cached_property
     def own_files(self) -> tuple[Path, ...]:
         """Those of the user's own handlers."""
-        return tuple(Path(step.file).expanduser() for step in self.loader.handler if isinstance(step, OwnHandler))
+        return tuple(user_path(step.file) for step in self.loader.handler if isinstance(step, OwnHandler))
 
     @property
     def skips_bad_rows(self) -> bool:

@@ -14,6 +14,7 @@ from launcher.data import exact_json
 from launcher.data.formats.chunks import COLUMNS
 from launcher.data.records import ReadOptions, Record, count_records, is_data_file, read_chunks
 from launcher.errors import InputError, JobError, suggest
+from launcher.files import user_path
 from launcher.tokenizer import conversation
 from launcher.tokenizer.conversation import Conversation
 
@@ -52,8 +53,8 @@ def prompt_file(config: Config) -> Path | None:
         return None
     if "\n" in given:
         return None
-    # os.path, unlike pathlib, says no to a text that is too long for a name or starts with an unknown ~user.
-    path, words = Path(os.path.expanduser(given)), given.split()  # noqa: PTH111
+    # os.path, unlike pathlib, says no to a text that is too long for a name.
+    path, words = user_path(given), given.split()
     if os.path.isfile(path) or (os.path.exists(path) and ("/" in given or is_data_file(path))):  # noqa: PTH110, PTH113
         return path
     is_rooted = given.startswith(("/", "./", "../", "~/")) and len(words) == 1 and (path.suffix or "/" in given[1:])

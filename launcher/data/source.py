@@ -14,7 +14,7 @@ from launcher.data.formats import table_rows
 from launcher.data.formats.chunks import COLUMNS
 from launcher.data.records import READERS, Chunk, ReadOptions, is_data_file, read_chunks
 from launcher.errors import InputError, suggest
-from launcher.files import read_json
+from launcher.files import read_json, user_path
 from launcher.tokenizer.library import import_transformers
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ def open_source(loader: DataLoader) -> Files | Loaded:
 def local_files(loader: DataLoader) -> Files | None:
     """The files that the loader names, or None for a data set that `datasets` must resolve."""
     path = loader.location
-    place = Path(path).expanduser()
+    place = user_path(path)
     options = replace(_options(loader), format=FORMATS.get(path.lower()))
     is_format = not path or options.format is not None
     if not is_format and not place.exists() and not is_data_file(path):
@@ -131,14 +131,14 @@ def _expand(patterns: tuple[str, ...], folder: str | Path | None) -> tuple[Path,
 
 
 def _matches(pattern: str, folder: str | Path | None) -> list[Path]:
-    root = Path(folder or "").expanduser()
-    literal = root / Path(pattern).expanduser()
+    root = user_path(folder or "")
+    literal = root / user_path(pattern)
     if literal.is_dir():
         inside = (path for path in literal.rglob("*") if is_data_file(path) and path.name.lower() != "readme.md")
         return sorted(path for path in inside if not any(part[0] == "." for part in path.relative_to(literal).parts))
     if literal.exists():
         return [literal]
-    found = glob.glob(str(Path(pattern).expanduser()), root_dir=root, recursive=True)  # noqa: PTH207 (it may be absolute)
+    found = glob.glob(str(user_path(pattern)), root_dir=root, recursive=True)  # noqa: PTH207 (it may be absolute)
     return sorted(root / name for name in found if (root / name).is_file())
 
 
@@ -160,7 +160,7 @@ def _load(loader: DataLoader) -> Loaded:
     given = loader.model_dump(mode="json", include={*HUB_KEYS, "data_files", "data_dir", "field", "delimiter"})
     try:
         dataset = datasets.load_dataset(
-            str(Path(name).expanduser()),
+            str(user_path(name)),
             split=loader.split,
             **{key: value for key, value in given.items() if value is not None},
         )

@@ -8,7 +8,6 @@ import tempfile
 import traceback
 from array import array
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,6 +15,7 @@ import numpy as np
 from launcher.config.handlers import OwnHandler, ShuffleHandler, SliceHandler
 from launcher.data.records import Record
 from launcher.errors import InputError, suggest
+from launcher.files import user_path
 
 T = TypeVar("T")
 
@@ -56,7 +56,7 @@ class OwnFunction:
     """A handler that the user wrote."""
 
     def __init__(self, step: OwnHandler) -> None:
-        self.name, self.path, self.settings = step.type, Path(step.file).expanduser(), step.model_extra or {}
+        self.name, self.path, self.settings = step.type, user_path(step.file), step.model_extra or {}
         spec = importlib.util.spec_from_file_location(f"own_handlers_{self.path.stem}", self.path)
         if not (self.path.is_file() and spec and spec.loader):
             raise InputError(f"there is no Python file for the handler {self.name}", self.path, "check its `file`")

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from launcher.backends.framework import uninterrupted
 from launcher.cluster.workers import Worker
 from launcher.config import Config
 from launcher.data.online import build_table
@@ -18,7 +19,8 @@ BOUNDARIES = ("actual_seq_len", "attention_mask")
 
 def build_dataloader(config: Config, *, shard_id: int | None = None, num_shards: int | None = None) -> Any:
     """Batches of `build_dataset`'s rows. Left out, the shard is this worker's rank among those of its launcher."""
-    from mindspore.dataset import GeneratorDataset
+    with uninterrupted():
+        from mindspore.dataset import GeneratorDataset
 
     plan, settings = Plan.of(config), config.train_dataset
     assert settings

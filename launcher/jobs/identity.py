@@ -12,6 +12,7 @@ import xxhash
 from launcher.checkpoint.folder import SMALL_FILES, model_folder, weights_path
 from launcher.config import Config
 from launcher.errors import InputError
+from launcher.files import user_path
 
 TOKENIZER_KEYS = (
     "use_legacy",
@@ -52,7 +53,7 @@ def model_files(config: Config, *, weights: bool) -> dict[str, Path]:
     if config.pretrained_model_dir or config.load_checkpoint:
         files |= tokenizer_files(model_folder(config))
     if config.use_legacy and (vocabulary := (config.tokenizer_settings or {}).get("vocab_file")):
-        files["the legacy tokenizer's vocab_file"] = Path(vocabulary).expanduser()
+        files["the legacy tokenizer's vocab_file"] = user_path(vocabulary)
     if weights:
         source = weights_path(config)
         found = [source] if source.is_file() else list(source.glob("*.safetensors"))

@@ -13,8 +13,6 @@ import glob
 import logging
 import math
 import shutil
-import signal
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -24,7 +22,7 @@ from pathlib import Path
 from launcher.cluster.workers import Worker
 from launcher.config import Config
 from launcher.errors import InputError, JobError
-from launcher.files import atomic, write_json
+from launcher.files import atomic, exit_on_sigterm, write_json
 from launcher.jobs.identity import Job, differences, fingerprint
 from launcher.jobs.locks import Locks
 from launcher.jobs.status import VERSION, Record, Report, Summary, job_folder, read_record
@@ -32,7 +30,6 @@ from launcher.jobs.status import VERSION, Record, Report, Summary, job_folder, r
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_REPORTS = 2.0
-EXIT_AFTER_SIGTERM = 128 + signal.SIGTERM
 
 
 def check_claim(config: Config, job: Job) -> None:
@@ -50,7 +47,7 @@ def claim(config: Config, job: Job, worker: Worker | None = None) -> Iterator["O
     if not folder.exists():
         check_claim(config, job)  # a refusal leaves no folder behind
     with ExitStack() as stack:
-        stack.enter_context(_exit_on_sigterm())
+        stack.enter_context(exit_on_sigterm())
         try:
             folder.mkdir(parents=True, exist_ok=True)
             locks = stack.enter_context(closing(Locks(folder / "lock")))
@@ -200,23 +197,6 @@ def _in_the_way(config: Config, job: Job, earlier: Record | None, obstacle: str)
 
 def _sizes(job: Job) -> dict[str, int]:
     return {path.name: path.stat().st_size for path in job.outputs if path.is_file()}
-
-
-@contextmanager
-def _exit_on_sigterm() -> Iterator[None]:
-    """A container's first process ignores SIGTERM unless it has a handler."""
-
-    def leave(number: int, frame: object) -> None:
-        raise SystemExit(EXIT_AFTER_SIGTERM)
-
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = signal.signal(signal.SIGTERM, leave)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
 
 
 def _holds_something(path: Path) -> bool:

@@ -1,6 +1,7 @@
 """Input past a stated limit is refused by the real command, in little memory and time."""
 
 import gzip
+import json
 import os
 
 import pytest
@@ -29,6 +30,12 @@ def test_an_endless_item_of_a_compressed_array(job, tmp_path):
     (tmp_path / "job.yaml").write_text(job(path, TEXT, run_mode="preprocess").to_yaml())
     assert "a row is larger than 64 MB" in refusal("run", "--config", tmp_path / "job.yaml")
     assert not (tmp_path / "out/train.parquet").exists()
+
+
+def test_an_endless_seq_length(tmp_path):
+    section = {"data_files": "a.txt", "handler": [TEXT | {"seq_length": 2**24 + 1}]}
+    (tmp_path / "job.yaml").write_text(json.dumps({"train_dataset": {"data_loader": section}}))
+    assert "seq_length" in refusal("data", "preview", "--config", tmp_path / "job.yaml")
 
 
 @pytest.mark.parametrize(("name", "depth"), [("a.jsonl", 251), ("a.json", 10**6)])

@@ -153,9 +153,10 @@ def test_parquet_does_not_lend_one_call_the_arguments_of_another(tmp_path):
         ("a.jsonl", b'{"a": 1}\n7\n{"a": 3}', "must be a JSON object"),
         ("a.jsonl", b'{"a": 1}\n{"a": ' + b"[" * 500 + b"]" * 500 + b'}\n{"a": 3}', "nested too deeply"),
         ("a.json", b'[{"a": 1},\n{"a": "\\ud800"},\n{"a": 3}]', "not valid JSON"),
+        ("a.jsonl", b'{"a": 1}\n{"a": ' + b"9" * 309 + b'}\n{"a": 3}', "not valid JSON"),
         ("a.csv", b"id,prompt\n1,one\n2,two, or so\n3,three", "more cells"),
     ],
-    ids=["syntax", "encoding", "number", "nesting", "surrogate", "cells"],
+    ids=["syntax", "encoding", "number", "nesting", "surrogate", "digits", "cells"],
 )
 def test_a_bad_row_spoils_no_other(read, name, content, cause):
     first, bad, last = read(name, content)

@@ -71,6 +71,7 @@ def test_a_hub_data_set_gets_the_loaders_keys(monkeypatch):
         ({"data_files": "data/trian.jsonl"}, "did you mean train.jsonl"),
         ({"data_files": ["data/train.jsonl", "data/*.csv"]}, "found no data file data/\\*.csv"),
         ({"data_files": "data/train.jsonl", "split": "train[:10]"}, "`take`"),
+        ({"data_files": "~nobody-at-all/a.txt"}, "found no data file ~nobody"),
         ({"path": "/no/such/folder"}, "there is no file or folder"),
         ({"path": "data", "split": "dev", "cache_dir": "cache"}, "could not load the data set data"),
     ],
