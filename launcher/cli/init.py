@@ -51,7 +51,7 @@ def _write(config: Path) -> None:
         elif path.read_bytes() != source.read_bytes():
             log.info("kept your own %s", path)
     print(target)
-    command = "submit" if config.parent.name == "cluster" else "run"
+    command = "submit" if "\ncluster:" in config.read_text(encoding="utf-8") else "run"
     log.info("edit it, then: mindlaunch %s --config %s", command, shlex.quote(str(target)))
 
 

@@ -24,8 +24,10 @@ def test_it_lists_every_shipped_config_with_a_summary(capsys):
 @pytest.mark.parametrize("name", NAMES)
 def test_each_config_comes_with_what_it_needs(capsys, name):
     assert main(["init", name]) == 0
-    assert capsys.readouterr().out == f"configs/{name}.yaml\n"
-    assert load_config(f"configs/{name}.yaml") == load_config(ROOT / f"configs/{name}.yaml")
+    printed, config = capsys.readouterr(), load_config(f"configs/{name}.yaml")
+    assert printed.out == f"configs/{name}.yaml\n"
+    assert config == load_config(ROOT / f"configs/{name}.yaml")
+    assert ("mindlaunch submit" in printed.err) == ("cluster" in config.to_dict())
 
 
 def test_sample_data_comes_along():
