@@ -57,7 +57,8 @@ def _row(name: str, info: FieldInfo) -> str:
 
 
 def _bounds(info: FieldInfo) -> str:
-    schema = TypeAdapter(Annotated[info.annotation, Field(), *info.metadata]).json_schema()
+    kind: Any = Annotated[info.annotation, Field(), *info.metadata]
+    schema = TypeAdapter(kind).json_schema()
     keys = schema.get("anyOf", [schema])[0]
     return " and".join(f" {sign} {keys[name]}" for name, sign in BOUNDS.items() if name in keys)
 

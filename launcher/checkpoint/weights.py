@@ -98,8 +98,8 @@ def _find_files(path: Path) -> list[Path]:
             raise InputError("there is no weight_map", path / INDEX, DOWNLOAD_AGAIN)
         files = sorted({path / str(name) for name in weight_map.values()})
         if missing := [file for file in files if not file.is_file()]:
-            others = f", as are {len(missing) - 1} more" * (len(missing) > 1)
-            raise InputError(f"{INDEX} lists this file, but it is missing{others}", missing[0], "finish the download")
+            rest = f", as are {len(missing) - 1} more" * (len(missing) > 1)
+            raise InputError(f"{INDEX} lists this file, but it is missing{rest}", missing[0], "finish the download")
         return files
     if files := sorted(path.glob("*.safetensors")):
         return files
