@@ -2,6 +2,10 @@
 
 import math
 import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -49,3 +53,20 @@ def _groups(controller: str) -> list[Path]:
 
 def _words(*paths: Path) -> list[str]:
     return [word for path in paths if path.exists() for word in path.read_text().split()]
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Ctrl-C and SIGTERM wait for the block's end. MindSpore aborts the process if its import is cut short."""
+    arrived: list[int] = []
+    # Python runs handlers in the main thread only, so no other can be interrupted.
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [number for number in (signal.SIGINT, signal.SIGTERM) if is_main and callable(signal.getsignal(number))]
+    handlers = {number: signal.signal(number, lambda sent, _: arrived.append(sent)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if arrived:
+            signal.raise_signal(arrived[0])

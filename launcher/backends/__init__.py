@@ -4,9 +4,9 @@ import logging
 from importlib import import_module
 
 from launcher.backends.ascend import host
-from launcher.backends.framework import uninterrupted
 from launcher.config import Config
 from launcher.engine.types import Backend
+from launcher.machine import uninterrupted
 
 log = logging.getLogger(__name__)
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from launcher.backends.framework import uninterrupted
 from launcher.cluster.workers import Worker
 from launcher.config import Config
 from launcher.data.online import build_table
 from launcher.data.plan import Plan
 from launcher.data.rows import IGNORED
 from launcher.errors import InputError
+from launcher.machine import uninterrupted
 
 BOUNDARIES = ("actual_seq_len", "attention_mask")
 

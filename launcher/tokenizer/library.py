@@ -9,11 +9,11 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from pathlib import Path
 from types import ModuleType
 
 from launcher.config import Config
-from launcher.files import cache_folder
+from launcher.files import cache_folder, user_path
+from launcher.machine import uninterrupted
 
 
 def import_transformers() -> ModuleType:
@@ -43,7 +43,7 @@ def import_mindformers() -> ModuleType:
         atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     os.environ.setdefault("OM_MODULES_CACHE", str(cache_folder() / "mindformers-modules"))  # else ./modules
     import_transformers()
-    with quiet_mindformers():
+    with quiet_mindformers(), uninterrupted():
         import mindformers
     return mindformers
 
@@ -63,7 +63,7 @@ def quiet_mindformers() -> Iterator[None]:
 def set_register_path(config: Config) -> None:
     """Tell MindFormers where the modules are that `auto_register` names."""
     if register_path := config.to_dict().get("register_path"):
-        os.environ["REGISTER_PATH"] = str(Path(register_path).resolve())
+        os.environ["REGISTER_PATH"] = str(user_path(register_path).resolve())
         sys.path.append(os.environ["REGISTER_PATH"])
 
 

@@ -16,10 +16,10 @@ from launcher.backends.ascend import host
 from launcher.backends.ascend.families import Settings
 from launcher.backends.ascend.parallel import Degrees
 from launcher.backends.ascend.staging import digest
-from launcher.backends.framework import uninterrupted
 from launcher.config import Config
 from launcher.errors import JobError
 from launcher.files import atomic
+from launcher.machine import uninterrupted
 from launcher.tokenizer.library import import_mindformers, set_register_path
 
 log = logging.getLogger(__name__)

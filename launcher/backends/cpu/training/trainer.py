@@ -17,12 +17,12 @@ from launcher.backends.cpu.training.optimizer import State, adamw, clip
 from launcher.backends.cpu.training.plan import TrainingPlan, starting_adapter
 from launcher.backends.cpu.training.plot import write_plot
 from launcher.backends.cpu.training.schedule import Schedule
-from launcher.backends.framework import uninterrupted
 from launcher.checkpoint.adapter import Adapter
 from launcher.checkpoint.job_model import open_model
 from launcher.config import Config
 from launcher.data.online import build_sample_rows
 from launcher.errors import JobError
+from launcher.machine import uninterrupted
 from launcher.progress import progress
 
 log = logging.getLogger(__name__)
