@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import InputError, suggest
+from launcher.files import atomic, exit_on_sigterm
 
 log = logging.getLogger(__name__)
 
@@ -90,9 +91,9 @@ def show(args: Namespace) -> None:
     print_pieces(_tokenizer(args), args.text)
 
 
+@exit_on_sigterm()
 def encode(args: Namespace) -> None:
     """write a corpus as ids or pieces, one line for each document"""
-    from launcher.files import atomic
     from launcher.progress import progress
     from launcher.tokenizer.pieces import write_corpus
 
@@ -113,6 +114,7 @@ def encode(args: Namespace) -> None:
     print(f"{totals.with_line_breaks:,} documents held pieces with line breaks")
 
 
+@exit_on_sigterm()
 def add(args: Namespace) -> None:
     """write a new folder with more tokens, and an embedding to match"""
     from tokenizers import AddedToken
@@ -128,6 +130,7 @@ def add(args: Namespace) -> None:
     log.info("Wrote %s", args.output)
 
 
+@exit_on_sigterm()
 def export(args: Namespace) -> None:
     """write a complete folder that transformers 4 and 5 both load"""
     from launcher.checkpoint.folder import find_folder

@@ -6,6 +6,7 @@ from typing import Any
 
 from launcher.config import Config
 from launcher.errors import InputError, suggest
+from launcher.files import user_path
 from launcher.tokenizer.library import import_mindformers, quiet_mindformers, set_register_path
 from launcher.tokenizer.vocabulary import checked_bytes
 
@@ -41,7 +42,7 @@ def legacy_tokenizer(config: Config) -> Any:
 
 def _vocabulary_file(config: Config, settings: dict[str, Any]) -> Path:
     given = settings.get("vocab_file")
-    path = Path(str(given)).expanduser() if given else Path(config.pretrained_model_dir, "tokenizer.model")
+    path = user_path(str(given)) if given else Path(config.pretrained_model_dir, "tokenizer.model")
     if not path.is_file():
         raise InputError(f"there is no file {path}", config.where(f"{KEY}.vocab_file"), "name the tokenizer.model")
     checked_bytes(path)

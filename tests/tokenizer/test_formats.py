@@ -1,6 +1,8 @@
 """Folders with a bare vocabulary and no tokenizer.json."""
 
 import base64
+import subprocess
+import sys
 
 import pytest
 import tiktoken
@@ -12,6 +14,7 @@ from launcher.tokenizer.export import export_tokenizer
 from launcher.tokenizer.families import LLAMA3_PATTERN
 from launcher.tokenizer.special import stop_ids
 from launcher.tokenizer.vocabulary import BYTE_SPELLING
+from tests.commands import environment
 from tests.tokenizer.folders import LFS_POINTER, TEXTS, copy, cut, edit, read, vectors, write_sentence_piece
 
 
@@ -97,6 +100,15 @@ def sentence_piece(request, tmp_path_factory):
 def test_sentence_piece_agrees_with_its_library(sentence_piece, text):
     reference, tokenizer = sentence_piece
     assert tokenizer.encode(text) == reference.encode(text, add_bos=True)
+
+
+def test_mindspore_can_be_imported_after_a_sentence_piece_file_is_read(tmp_path):
+    write_sentence_piece(tmp_path)
+    variables = environment()
+    variables.pop("PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION")
+    script = "from launcher import build_tokenizer; build_tokenizer('.'); import mindspore"
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_unigram_model(tmp_path):
