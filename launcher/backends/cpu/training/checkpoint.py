@@ -1,10 +1,12 @@
 """All that an interrupted run needs to go on as if it had never stopped."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import orjson
+import xxhash
 from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
@@ -20,8 +22,9 @@ History = list[dict[str, Any]]
 
 
 def save_checkpoint(path: Path, state: State, history: History) -> None:
-    record = {"version": VERSION, "step": state.step, "history": [row for row in history if row["step"] <= state.step]}
     tensors = {name: getattr(state, name) for name in VECTORS}
+    history = [row for row in history if row["step"] <= state.step]
+    record = {"version": VERSION, "step": state.step, "history": history, "digests": _digests(tensors.values())}
     with atomic(path) as draft:
         draft.write_bytes(save(tensors | {"record": np.frombuffer(orjson.dumps(record), np.uint8)}))
 
@@ -39,7 +42,13 @@ def load_checkpoint(path: Path, size: int) -> tuple[State, History]:
         raise InputError("a later release of mindlaunch wrote this checkpoint", path, "upgrade mindlaunch")
     if not (version == VERSION and _is_whole(record) and all(_is_sound(vector, size) for vector in vectors)):
         raise damaged
+    if "digests" in record and record["digests"] != _digests(vectors):
+        raise damaged
     return State(record["step"], *vectors), record["history"]
+
+
+def _digests(vectors: Iterable[np.ndarray]) -> list[str]:
+    return [xxhash.xxh3_64_hexdigest(vector.data) for vector in vectors]
 
 
 def _is_sound(vector: np.ndarray, size: int) -> bool:

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from launcher.backends.cpu.training.checkpoint import load_checkpoint
+from launcher.backends.cpu.training.checkpoint import load_checkpoint, save_checkpoint
+from launcher.backends.cpu.training.optimizer import State
 from launcher.errors import InputError
 from tests.commands import refusal
 
@@ -42,6 +43,14 @@ def test_a_sound_checkpoint_loads(tmp_path):
 def test_a_checkpoint_with_wrong_contents_is_refused(tmp_path, changes):
     with pytest.raises(InputError, match="the checkpoint is damaged"):
         load_checkpoint(write_checkpoint(tmp_path / "checkpoint", **changes), size=4)
+
+
+def test_a_changed_value_is_noticed(tmp_path):
+    save_checkpoint(path := tmp_path / "checkpoint", State(1, VECTOR * 3, VECTOR, VECTOR), HISTORY)
+    assert load_checkpoint(path, size=4)[0].values.tolist() == [3] * 4
+    path.write_bytes(path.read_bytes().replace(np.float32(3).tobytes(), np.float32(2).tobytes(), 1))
+    with pytest.raises(InputError, match="the checkpoint is damaged"):
+        load_checkpoint(path, size=4)
 
 
 def test_a_huge_checkpoint_is_refused_unread(tmp_path):
