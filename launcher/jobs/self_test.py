@@ -4,9 +4,12 @@ Two right implementations part ways at the first near-tie, so texts are not comp
 reference says how likely it finds each of those tokens.
 """
 
-from concurrent.futures import ProcessPoolExecutor
+import signal
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from dataclasses import dataclass
-from multiprocessing import get_context
+from functools import partial
+from multiprocessing import active_children, get_context
 
 import numpy as np
 
@@ -16,7 +19,7 @@ from launcher.cluster.workers import Worker
 from launcher.config import Config, load_config
 from launcher.engine.sampler import log_normalizers
 from launcher.engine.types import Request, Sampling
-from launcher.errors import InputError
+from launcher.errors import InputError, JobError
 from launcher.llm import LLM
 
 # Unequal lengths show a fault in padding, and the long one a fault in positions.
@@ -77,9 +80,23 @@ def compare_with_reference(config: Config) -> Comparison | None:
 
     keys = {name: getattr(config, name) for name in ("pretrained_model_dir", "load_checkpoint", "adapter_dir")}
     pairs = [(list(request.prompt), answer) for request, answer in answers.items()]
-    # MindSpore keeps to one device for the life of a process.
+    return _in_another_process(partial(_compare, keys, pairs, len(llm.tokenizer)))
+
+
+def _in_another_process(compare: Callable[[], Comparison]) -> Comparison:
+    """MindSpore keeps to one device for the life of a process."""
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(_compare, keys, pairs, len(llm.tokenizer)).result()
+        on_ctrl_c = signal.signal(signal.SIGINT, signal.SIG_IGN)  # the child inherits this, and so prints no traceback
+        comparison = pool.submit(compare)
+        signal.signal(signal.SIGINT, on_ctrl_c)
+        try:
+            return comparison.result()
+        except BrokenExecutor:
+            raise JobError("the reference was killed, which often means that memory ran out") from None
+        except KeyboardInterrupt:
+            for child in active_children():
+                child.kill()
+            raise
 
 
 def _compare(keys: dict[str, str], pairs: list[tuple[list[int], list[tuple[int, float]]]], tokens: int) -> Comparison:

@@ -4,7 +4,8 @@ from tests.models import write_model, write_tokenizer
 
 
 def job(folder):
-    return load_config(None, {"pretrained_model_dir": folder, "device_target": "CPU", "cpu.kernels": "mindspore"})
+    keys = {"device_target": "CPU", "cpu.threads": 1, "model.model_config.compute_dtype": "float32"}
+    return load_config(None, keys | {"pretrained_model_dir": folder})
 
 
 def test_a_sound_device_passes(tiny_model):
@@ -17,6 +18,7 @@ def test_a_sound_device_passes(tiny_model):
 def test_a_device_that_misreads_rope_theta_fails(tiny_model, tmp_path, monkeypatch):
     misread = write_model(write_tokenizer(tmp_path), rope_theta=1e6)
     monkeypatch.setattr(self_test, "LLM", lambda config: LLM(job(misread)))
+    monkeypatch.setattr(self_test, "_in_another_process", lambda compare: compare())
     comparison = self_test.compare_with_reference(job(tiny_model))
     assert not comparison.agrees
     assert "FAIL" in str(comparison)
