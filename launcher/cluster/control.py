@@ -1,7 +1,5 @@
 """A submitted job's state, whatever its scheduler, and waiting for it or cancelling it."""
 
-import logging
-import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,8 +10,7 @@ from launcher.cluster.submission import Status, Submission, is_locked
 from launcher.config import Config
 from launcher.config.cluster import Cluster
 from launcher.errors import InputError, JobError
-
-log = logging.getLogger(__name__)
+from launcher.files import user_path
 
 TICK_SECONDS = 0.25
 LONGEST_POLL_SECONDS = 30
@@ -41,8 +38,7 @@ SCHEDULERS: dict[str, Scheduler] = {"local": local, "slurm": slurm, "kubernetes"
 
 
 def find_submission(output_dir: Path) -> Submission:
-    output_dir = Path(os.path.expanduser(output_dir))  # noqa: PTH111 (pathlib's raises for an unknown user)
-    while job := Submission.latest(output_dir):
+    while job := Submission.latest(user_path(output_dir)):
         if job.id:
             return job
         if not is_locked(job.handover_lock):

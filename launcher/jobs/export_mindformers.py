@@ -16,7 +16,7 @@ from launcher.checkpoint.folder import model_folder
 from launcher.config import Config
 from launcher.data.plan import data_loader
 from launcher.errors import InputError, raise_together
-from launcher.files import new_folder
+from launcher.files import new_folder, user_path
 from launcher.llm.settings import Settings as DecodingSettings
 from launcher.tokenizer import build_tokenizer
 from launcher.tokenizer.export import write_tokenizer
@@ -34,7 +34,7 @@ def export_mindformers(config: Config, output: Path) -> None:
     if config.run_mode not in ("predict", "finetune", "train"):
         fix = "add --run_mode predict, finetune or train"
         raise InputError(f"MindFormers has no {config.run_mode} mode", config.where("run_mode"), fix)
-    output = Path(output).expanduser().resolve()
+    output = user_path(output).resolve()
     cards = config.cluster.nodes * config.cluster.workers_per_node
     with new_folder(output) as draft:
         settings = (_inference if config.run_mode == "predict" else _training)(config, cards, output, draft)
