@@ -29,6 +29,7 @@ class Job:
             "predict_data": "prompts.jsonl",
             "output_dir": "out",
             "generation_config": {"max_new_tokens": 4, "do_sample": True},
+            "cpu": {"threads": 1},  # the pretended nodes share this machine's cores
             "cluster": {"workers_per_node": 2},
         }
 

@@ -89,7 +89,9 @@ def test_an_evicted_pod_is_replaced(job):
     job.until_idle(times=1)
     container.terminate()
     assert container.wait(PATIENCE) == 143
-    report(pod, phase="Failed", conditions=[{"type": "DisruptionTarget", "status": "True"}])
+    # The controller would wait ten seconds from the pod's end.
+    ended = in_state(terminated={"exitCode": 143, "finishedAt": "2020-01-01T00:00:00Z"})
+    report(pod, phase="Failed", conditions=[{"type": "DisruptionTarget", "status": "True"}], containerStatuses=ended)
     waiting = [pod for pod in pods_of(name, count=3) if pod["status"]["phase"] == "Pending"]
     (job.folder / "go").touch()
     assert [container.wait(PATIENCE) for container in [start_container(pod) for pod in waiting]] == [0, 0]

@@ -36,7 +36,11 @@ def test_training_on_a_cpu_can_be_submitted(job):
 
 def test_a_job_outlives_ctrl_c_until_it_is_cancelled(job):
     job.act("idle")
-    waiting = subprocess.Popen([*COMMAND, "submit", "--config", job.write(), "--wait"], stderr=subprocess.PIPE)
+    waiting = subprocess.Popen(
+        [*COMMAND, "submit", "--config", job.write(), "--wait"],
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # tests in the background have it ignored
+    )
     assert any(b"I am 0 of 2" in line for line in waiting.stderr)
     waiting.send_signal(signal.SIGINT)
     assert b"the job goes on" in waiting.communicate()[1]

@@ -35,15 +35,6 @@ def start_again(number):
     run("scontrol", "update", f"JobId={number}", "StartTime=now+2")
 
 
-def test_two_tasks_give_the_results_of_one_process(job):
-    number = job.submit("--wait").strip()
-    assert job.results() == job.unbroken_results()
-    assert {"JobState=COMPLETED", "NumTasks=2"} <= set(described(number).split())
-    status, report, _ = job.command("status", job.output)
-    assert status == 0
-    assert all(part in report for part in ("succeeded", f"slurm {number}", "2 of 2 done", "16 of 16 (100%)"))
-
-
 def test_status_logs_and_cancel(job):
     job.act("idle")
     job.cluster(nodes=2, workers_per_node=1, slurm={"options": ["--hold"]})
@@ -72,16 +63,19 @@ def test_a_failing_worker_ends_the_job_and_its_log_is_shown(job):
     assert not job.processes()
 
 
-def test_near_its_time_limit_a_job_is_requeued_and_resumes(job):
+def test_near_its_time_limit_a_job_is_requeued_and_gives_the_results_of_one_process(job):
     job.act("stall_in_first_attempt")
     number = job.submit().strip()
     job.until_idle()
     run("scancel", "--batch", "--signal=USR1", number)  # what --signal sends, without the minutes of waiting
     start_again(number)
     assert job.until_ended() == "succeeded"
-    assert "Restarts=1" in described(number)
+    assert {"JobState=COMPLETED", "NumTasks=2", "Restarts=1"} <= set(described(number).split())
     assert job.logs().count("answered one") == len(PROMPTS)
     assert job.results() == job.unbroken_results()
+    status, report, _ = job.command("status", job.output)
+    assert status == 0
+    assert all(part in report for part in ("succeeded", f"slurm {number}", "2 of 2 done", "16 of 16 (100%)"))
 
 
 def test_a_pre_empted_job_returns_to_the_queue(job):

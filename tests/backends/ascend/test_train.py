@@ -2,6 +2,7 @@
 
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -135,12 +136,26 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def ours(folder):
-    return without_a_card(train_twice_with_lora, folder)
+def trainings(folder, tmp_path_factory):
+    """Ours and the exported ones. Each process takes seconds, so they run side by side."""
+    files = export_jobs(folder)
+    with ThreadPoolExecutor() as pool:
+        ours = pool.submit(without_a_card, train_twice_with_lora, folder)
+        runs, _ = without_a_card(run_as_mindformers_does, tmp_path_factory.mktemp("theirs"), files=[*files.values()])
+    return ours.result(), dict(zip(files, runs, strict=True))
 
 
-@pytest.fixture(scope="module")
-def exported(folder):
+@pytest.fixture
+def ours(trainings):
+    return trainings[0]
+
+
+@pytest.fixture
+def exported(trainings):
+    return trainings[1]
+
+
+def export_jobs(folder):
     loader = "train_dataset.data_loader"
     jobs = {
         "packed": {},
@@ -154,10 +169,7 @@ def exported(folder):
     (write_tokenizer(write_family(folder / "deepseek", "deepseek_v3")) / "model.safetensors").unlink()
     for name, changes in jobs.items():
         export_mindformers(small_job(folder, output_dir=folder / "theirs", **changes), folder / name)
-    runs, _ = without_a_card(
-        run_as_mindformers_does, folder, files=[folder / name / "mindformers.yaml" for name in jobs]
-    )
-    return dict(zip(jobs, runs, strict=True))
+    return {name: folder / name / "mindformers.yaml" for name in jobs}
 
 
 @pytest.fixture(scope="module")
