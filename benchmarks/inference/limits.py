@@ -6,7 +6,7 @@ import numpy as np
 from numba import njit, prange
 
 from launcher.backends.cpu.kernels.instructions import CPU
-from launcher.backends.cpu.kernels.tile import INT8_GROUP, ROWS, tile
+from launcher.backends.cpu.kernels.tile import INTEGER_GROUP, ROWS, tile
 from launcher.backends.cpu.kernels.vector import WIDTH, address
 from launcher.backends.cpu.memory import Arena
 
@@ -43,7 +43,7 @@ def machine_limits(threads):
     limits = {"GB/s": words.nbytes / fastest(read, words, zeros((threads, 64), np.int64)) / 1e9}
     inputs = {
         "16-bit": zeros((8, ROWS, WIDTH), np.uint16 if CPU.bfloat16 else np.float32),
-        "int8": zeros((4, ROWS, INT8_GROUP), np.int8),
+        "int8": zeros((4, ROWS, INTEGER_GROUP), np.int8),
     }
     for precision, dtype in (("16-bit", np.uint16), ("int8", np.int8)):
         seconds = fastest(

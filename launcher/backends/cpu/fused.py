@@ -16,7 +16,7 @@ from launcher.backends.cpu.kernels.attention import Room, attention
 from launcher.backends.cpu.kernels.instructions import CPU
 from launcher.backends.cpu.kernels.tile import ROWS
 from launcher.backends.cpu.kernels.vector import WIDTH
-from launcher.backends.cpu.matrix import Matrix, Workspace, padded, stand_in
+from launcher.backends.cpu.matrix import NARROW, Matrix, Workspace, padded, stand_in
 from launcher.checkpoint.spec import ModelSpec
 from launcher.engine.batch import Batch
 from launcher.engine.blocks import BLOCK
@@ -90,8 +90,8 @@ class FusedOperators:
     def __init__(self, spec: ModelSpec, blocks: int, weights: str, cache: np.dtype, threads: int) -> None:
         """`weights` is the type that matrices are kept in, and `cache` that of keys, values and the arithmetic."""
         self.spec, self._weights = spec, weights
-        self._narrow = cache.name == "bfloat16" and CPU.bfloat16 is not None
-        self.free_rows = 2 * ROWS if self._narrow or weights == "int8" else ROWS
+        self._narrow = cache.name == "bfloat16"
+        self.free_rows = 2 * ROWS if (self._narrow and NARROW) or weights == "int8" else ROWS
         self.workspace = Workspace(threads)
         self._limit_threads()  # packing the weights runs on them too
         self._frequencies = spec.rope.frequencies(spec.head_dim)
@@ -152,7 +152,7 @@ class FusedOperators:
         return Askers(tokens, np.array(tiles, np.int64).reshape(-1, 2))
 
     def _room(self, blocks: int) -> Room:
-        threads, activations = self.workspace.threads, np.uint16 if self._narrow else np.float32
+        threads, activations = self.workspace.threads, np.uint16 if self._narrow and CPU.bfloat16 else np.float32
 
         def tiles(role: str, count: int, dtype: DTypeLike = np.float32) -> np.ndarray:
             flat = self.workspace.scratch.rows(role, threads * count, (ROWS, WIDTH), dtype)

@@ -4,16 +4,27 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from launcher.backends.cpu.kernels.instructions import CPU
 from launcher.backends.cpu.kernels.linear import Packed, Room, linear, pack, quantize
-from launcher.backends.cpu.kernels.tile import INT8_GROUP, ROWS
+from launcher.backends.cpu.kernels.tile import INTEGER_GROUP, ROWS
 from launcher.backends.cpu.kernels.vector import WIDTH
 from launcher.backends.cpu.memory import Arena, Scratch
 from launcher.checkpoint.weights import dtype_named
 
+RECORDS = {
+    "float32": (WIDTH, np.float32, WIDTH),
+    "bfloat16": (WIDTH, np.uint16, WIDTH),
+    "int16": (INTEGER_GROUP, np.int32, INTEGER_GROUP // 2),
+    "int8": (INTEGER_GROUP, np.int8, INTEGER_GROUP),
+}
+"""For each type of activations: the values in a tile's record, and the elements that kernels see them as."""
+NARROW = "bfloat16" if CPU.bfloat16 else "int16" if CPU.int16 else None
+"""The 16-bit type that this CPU multiplies faster than float32."""
+
 
 def padded(size: int) -> int:
     """The width of a row of activations in memory. The columns past `size` hold zeros."""
-    return size + -size % INT8_GROUP
+    return size + -size % INTEGER_GROUP
 
 
 def stand_in(dtype: np.dtype) -> np.dtype:
@@ -37,10 +48,10 @@ class Workspace:
         room = self._rooms.get(kind)
         if room is None or len(room[1]) < rows:
             (width, dtype), tiles = kind, 1 << (rows // ROWS).bit_length()
-            group = INT8_GROUP if dtype == "int8" else WIDTH
+            values, element, count = RECORDS[dtype]
             room = self._rooms[kind] = tuple(
                 Room(
-                    inputs=self.arena.zeros((tiles, width // group, ROWS, group), dtype),
+                    inputs=self.arena.zeros((tiles, width // values, ROWS, count), element),
                     rescaling=self.arena.zeros((tiles * ROWS, 2), np.float32),
                     row=self.spare_rows(width),
                     sums=self.scratch.rows("sums", self.threads, (ROWS, WIDTH)),
@@ -63,7 +74,7 @@ class Matrix:
     ) -> None:
         """Join `parts`, each outputs by inputs, and keep them as `storage`: int8 or a float type.
 
-        With `narrow`, activations are rounded to bfloat16 for the CPU's dot instruction.
+        With `narrow`, which is for bfloat16, both factors are rounded to the CPU's NARROW type, if it has one.
         `norm` is a gain and an epsilon.
         """
         self.workspace = workspace
@@ -79,16 +90,21 @@ class Matrix:
         gain = workspace.arena.zeros((inputs,), np.float32)[: len(values)]
         gain[:] = values
 
-        if storage == "int8":
-            source, weights = _read_only(weights.view(stand_in(weights.dtype))), np.empty(weights.shape, np.int8)
-            quantize(source, workspace.spare_rows(inputs), weights.reshape(len(weights), -1, INT8_GROUP), affine[0])
+        activations = "int8" if storage == "int8" else NARROW if narrow and NARROW else "float32"
+        if activations in ("int8", "int16"):
+            _, element, count = RECORDS[activations]
+            integers = np.empty((len(weights), inputs // INTEGER_GROUP, count), element)
+            quantize(
+                _read_only(weights.view(stand_in(weights.dtype))), workspace.spare_rows(inputs), integers, affine[0]
+            )
+            weights = integers.reshape(len(weights), -1)
         else:
             weights = weights.astype(dtype_named(storage), copy=False)
         words = _read_only(weights.view(np.int32))
         panels = workspace.arena.zeros((len(words) // WIDTH, words.shape[1], WIDTH), np.int32)
         pack(words, panels)
         self._packed = tuple(Packed(panels.view(stand_in(weights.dtype)), affine, gain, eps, gated))
-        self._activations = (inputs, "int8" if storage == "int8" else "uint16" if narrow else "float32")
+        self._activations = (inputs, activations)
 
     def apply(self, x: np.ndarray, out: np.ndarray, add: bool = False) -> np.ndarray:
         """Write or add the product to `out`. Both arrays are contiguous float32, with padded rows."""

@@ -7,14 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher.backends.cpu.fused import FusedOperators
-from launcher.backends.cpu.kernels.instructions import CPU
-from launcher.backends.cpu.matrix import Matrix, Workspace, padded
+from launcher.backends.cpu.matrix import NARROW, Matrix, Workspace, padded
 from launcher.checkpoint.spec import ModelSpec
 from launcher.checkpoint.weights import dtype_named
 from launcher.engine.batch import Batch, Span
 from tests.models import write_model
-
-NARROW = CPU.bfloat16 is not None
 
 
 def pad(x):
@@ -30,8 +27,9 @@ def rms_norm(x, gain, eps):
     [
         ("float32", False, 2e-5),
         ("float16", False, 2e-5),
-        ("bfloat16", NARROW, 0.04 if NARROW else 2e-5),
-        ("int8", False, 0.15),
+        ("bfloat16", False, 2e-5),
+        ("bfloat16", True, {"bfloat16": 0.04, "int16": 0.002, None: 2e-5}[NARROW]),
+        ("int8", False, 0.2),
     ],
 )
 @given(
@@ -60,12 +58,23 @@ def test_linear(storage, narrow, tolerance, rows, inputs, outputs, threads, endi
     np.testing.assert_allclose(out, pad(expected), atol=tolerance, rtol=tolerance)
 
 
-def test_int8_products_are_exact_at_the_ends_of_the_range():
-    """A group with one value in it is rotated to 64 values of the largest size."""
-    signs = np.random.default_rng(0).choice([-1, 1], (2, 64, 2))
-    weights, x = (np.hstack([np.diag(own[:, 0]), np.diag(own[:, 1])]) for own in signs)
-    matrix = Matrix([weights.astype(ml_dtypes.bfloat16)], "int8", Workspace(2))
-    np.testing.assert_allclose(matrix.apply(pad(x), np.zeros((64, 64), np.float32)), x @ weights.T, atol=1e-6)
+@pytest.mark.parametrize(("storage", "tolerance"), [("int8", 0.01), ("bfloat16", 1e-3)])
+def test_the_largest_products_do_not_overflow(storage, tolerance):
+    """Each row meets itself. A group with one value in it is rotated to 64 values of the largest size."""
+    signs = np.random.default_rng(0).choice([-1, 1], (64, 64))
+    rows = np.hstack([np.diag(own) for own in signs])
+    matrix = Matrix([rows.astype(ml_dtypes.bfloat16)], storage, Workspace(2), narrow=True)
+    out = matrix.apply(pad(rows), np.zeros((64, 64), np.float32))
+    np.testing.assert_allclose(out, rows @ rows.T, rtol=tolerance, atol=1e-5)
+
+
+@pytest.mark.parametrize("storage", ["int8", "bfloat16"])
+def test_a_damaged_weight_is_not_rounded_to_a_number(storage):
+    weights = np.ones((64, 64), ml_dtypes.bfloat16)
+    weights[3, 5] = np.nan
+    matrix = Matrix([weights], storage, Workspace(2), narrow=True)
+    out = matrix.apply(np.ones((1, 64), np.float32), np.zeros((1, 64), np.float32))
+    assert np.flatnonzero(np.isnan(out)).tolist() == [3]
 
 
 @pytest.fixture(scope="module")

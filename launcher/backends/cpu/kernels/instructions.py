@@ -63,24 +63,21 @@ def _bfloat16_pairs(b: ir.IRBuilder, sums: ir.Value, weights: ir.Value, inputs: 
     return call(b, "llvm.x86.avx512bf16.dpbf16ps.512", sums.type, sums, *pairs)
 
 
-def _vnni(b: ir.IRBuilder, sums: ir.Value, weights: ir.Value, inputs: ir.Value) -> ir.Value:
+def _vnni_bytes(b: ir.IRBuilder, sums: ir.Value, weights: ir.Value, inputs: ir.Value) -> ir.Value:
     name = f"llvm.x86.avx512.vpdpbusd.{32 * sums.type.count}"
     return call(b, name, sums.type, sums, recast(b, weights, I8, 4), recast(b, inputs, I8, 4))
 
 
+def _short_pairs(b: ir.IRBuilder, sums: ir.Value, weights: ir.Value, inputs: ir.Value) -> ir.Value:
+    """With VNNI, LLVM makes one instruction of these two."""
+    name = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}[sums.type.count]
+    return b.add(sums, call(b, name, sums.type, recast(b, weights, I16, 2), recast(b, inputs, I16, 2)))
+
+
 def _byte_pairs(b: ir.IRBuilder, sums: ir.Value, weights: ir.Value, inputs: ir.Value) -> ir.Value:
-    """x86 without VNNI wants one factor unsigned. Moving the weight's sign to the input keeps pairs within 16 bits."""
-    lanes = sums.type.count
-    weights, inputs = recast(b, weights, I8, 4), recast(b, inputs, I8, 4)
-    negative = b.icmp_signed("<", weights, like(weights, 0))
-    sizes = b.select(negative, b.sub(like(weights, 0), weights), weights)
-    if lanes == 8:
-        signed = call(b, "llvm.x86.avx2.psign.b", inputs.type, inputs, weights)
-        pairs = call(b, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), sizes, signed)
-        return b.add(sums, call(b, "llvm.x86.avx2.pmadd.wd", sums.type, pairs, like(pairs, 1)))
-    signed = b.select(negative, b.sub(like(inputs, 0), inputs), inputs)
-    pairs = call(b, "llvm.x86.avx512.pmaddubs.w.512", ir.VectorType(I16, 32), sizes, signed)
-    return b.add(sums, call(b, "llvm.x86.avx512.pmaddw.d.512", sums.type, pairs, like(pairs, 1)))
+    name = {8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx512.pmaddubs.w.512"}[sums.type.count]
+    pairs = call(b, name, ir.VectorType(I16, 2 * sums.type.count), recast(b, weights, I8, 4), recast(b, inputs, I8, 4))
+    return _short_pairs(b, sums, b.bitcast(pairs, sums.type), like(sums, 0x10001))
 
 
 def _sdot(b: ir.IRBuilder, sums: ir.Value, weights: ir.Value, inputs: ir.Value) -> ir.Value:
@@ -101,26 +98,33 @@ class Cpu:
     needs: set[str]
     lanes: int
     """Words in a vector register."""
+    registers: int
     rows: int
-    """Rows of 32 sums that stay in registers."""
+    """The most rows of activations in a tile."""
     int8: Step
+    int16: Step | None = None
     bfloat16: Step | None = None
-    """Without it, bfloat16 weights are widened and the activations stay in float32."""
+    """A CPU with neither widens 16-bit weights, and leaves the activations in float32."""
 
     @property
     def int8_offset(self) -> int:
-        """VNNI takes its weights unsigned."""
-        return 128 if self.int8 is _vnni else 0
+        """x86 takes its weights unsigned."""
+        return 128 if self.int8 in (_vnni_bytes, _byte_pairs) else 0
+
+    @property
+    def int8_in_pairs(self) -> bool:
+        """Whether neighbouring products are first added in 16 bits, which they must not overflow."""
+        return self.int8 is _byte_pairs
 
 
 CPUS = [
-    Cpu("AVX-512 BF16", {"avx512bf16", "avx512vnni", "avx512bw"}, 16, 12, _vnni, _bfloat16_pairs),
-    Cpu("AVX-512 VNNI", {"avx512vnni", "avx512bw"}, 16, 12, _vnni),
-    Cpu("AVX-512", {"avx512bw"}, 16, 12, _byte_pairs),
-    Cpu("AVX-VNNI", {"avxvnni", "avx2"}, 8, 3, _vnni),
-    Cpu("AVX2", {"avx2"}, 8, 3, _byte_pairs),
-    Cpu("NEON sdot", {"dotprod"}, 4, 3, _sdot),
-    Cpu("portable", set(), 4, 3, _any_cpu),
+    Cpu("AVX-512 BF16", {"avx512bf16", "avx512vnni", "avx512bw"}, 16, 32, 12, _vnni_bytes, bfloat16=_bfloat16_pairs),
+    Cpu("AVX-512 VNNI", {"avx512vnni", "avx512bw"}, 16, 32, 12, _vnni_bytes, _short_pairs),
+    Cpu("AVX-512", {"avx512bw"}, 16, 32, 12, _byte_pairs, _short_pairs),
+    Cpu("AVX-VNNI", {"avxvnni", "avx2"}, 8, 16, 6, _vnni_bytes, _short_pairs),
+    Cpu("AVX2", {"avx2"}, 8, 16, 6, _byte_pairs, _short_pairs),
+    Cpu("NEON sdot", {"dotprod"}, 4, 32, 6, _sdot),
+    Cpu("portable", set(), 4, 32, 6, _any_cpu),
 ]
 
 

@@ -8,7 +8,7 @@ from numba import prange
 
 from launcher.backends.cpu.kernels.compiler import kernel, routine
 from launcher.backends.cpu.kernels.instructions import CPU
-from launcher.backends.cpu.kernels.tile import INT8_GROUP, ROWS, STEP_BYTES, tile
+from launcher.backends.cpu.kernels.tile import INTEGER_GROUP, ROWS, STEP_BYTES, tile
 from launcher.backends.cpu.kernels.vector import (
     WIDTH,
     absolute,
@@ -18,6 +18,7 @@ from launcher.backends.cpu.kernels.vector import (
     largest,
     load,
     maximum,
+    pair_sums,
     prefetch,
     rounded,
     splat,
@@ -26,7 +27,9 @@ from launcher.backends.cpu.kernels.vector import (
 )
 
 Array = np.ndarray
-INT8_OFFSET = CPU.int8_offset
+INT8_OFFSET, INT8_IN_PAIRS = CPU.int8_offset, CPU.int8_in_pairs
+INT16_LENGTH = 46_000.0
+"""The product of two vectors this long fits in 32 bits, with room for their rounding."""
 LOG2_E = math.log2(math.e)
 FEW_ROWS = 8
 """Up to here, waking the other threads costs more than a pass over the rows."""
@@ -97,9 +100,9 @@ def _stage(x: Array, matrix: Packed, room: Room, thread: int, threads: int) -> N
             for start in range(0, len(values), WIDTH):
                 store(spare, start, load(values, start) * factor * load(gain, start))
             values = spare
-        if records.itemsize == 1:
-            scale, level = _quantize_row(values, spare, records, 0)
-            room.rescaling[row, 0], room.rescaling[row, 1] = INT8_OFFSET * level, scale
+        if len(records) * INTEGER_GROUP == len(values):
+            scale, level = _quantize_row(values, spare, records, np.bool_(False))
+            room.rescaling[row, 0], room.rescaling[row, 1] = level, scale
         else:
             for group in range(len(records)):
                 store(records[group], 0, load(values, group * WIDTH))
@@ -107,24 +110,28 @@ def _stage(x: Array, matrix: Packed, room: Room, thread: int, threads: int) -> N
 
 
 @routine
-def _quantize_row(values: Array, spare: Array, groups: Array, offset: int) -> tuple[np.float32, np.float32]:
-    """Round to int8 under one scale, and return the scale and the total of the integers.
+def _quantize_row(values: Array, spare: Array, groups: Array, are_weights: bool) -> tuple[np.float32, np.float32]:
+    """Round to 8-bit or 16-bit integers under one scale. Return it, and what the weights' offset adds to a product.
 
     One large value would cost all the others their precision, so each group is first rotated to spread it over 64.
     Weights and activations get the same rotation, which leaves their products as they were.
     """
-    peak, level = splat(1e-30), splat(0)
-    for start in range(0, len(values), INT8_GROUP):
+    is_int8 = groups.itemsize == 1
+    most, longest, offset, per_element = (127, np.inf, INT8_OFFSET, 1) if is_int8 else (32767, INT16_LENGTH, 0, 2)
+    in_pairs = is_int8 and INT8_IN_PAIRS and not are_weights
+    peak, squares, level = splat(1e-30), splat(0), splat(0)
+    for start in range(0, len(values), INTEGER_GROUP):
         low, high = hadamard(load(values, start)), hadamard(load(values, start + WIDTH))
-        store(spare, start, low + high)
-        store(spare, start + WIDTH, low - high)
-        peak = maximum(peak, absolute(low) + absolute(high))
-    step = largest(peak) / np.float32(127)
+        for place, rotated in ((start, low + high), (start + WIDTH, low - high)):
+            store(spare, place, rotated)
+            peak = maximum(peak, pair_sums(absolute(rotated)) if in_pairs else absolute(rotated))
+            squares = squares + rotated * rotated
+    step = np.maximum(largest(peak) / most, math.sqrt(total(squares)) / longest)  # a NaN shows in the scale
     for start in range(0, len(values), WIDTH):
         integers = rounded(load(spare, start) * (1 / step))
-        store(groups[start // INT8_GROUP], start % INT8_GROUP, integers + offset)
+        store(groups[start // INTEGER_GROUP], start % INTEGER_GROUP // per_element, integers + offset * are_weights)
         level = level + integers
-    return step / np.float32(math.sqrt(INT8_GROUP)), total(level)
+    return np.float32(step / math.sqrt(INTEGER_GROUP)), np.float32(offset * total(level))
 
 
 @routine
@@ -174,8 +181,8 @@ def pack(words: Array, panels: Array) -> None:
 
 @kernel
 def quantize(matrix: Array, spare: Array, integers: Array, scales: Array) -> None:
-    """Round a matrix to [row][group] int8 values, with a scale for each row. `spare` has a row for each thread."""
+    """Round a matrix to [row][group] integers, with a scale for each row. `spare` has a row for each thread."""
     for thread in prange(len(spare)):
         first, last = share(len(matrix), np.intp(thread), len(spare))
         for row in range(first, last):
-            scales[row], _ = _quantize_row(matrix[row], spare[thread], integers[row], np.intp(INT8_OFFSET))
+            scales[row], _ = _quantize_row(matrix[row], spare[thread], integers[row], np.bool_(True))

@@ -2,9 +2,10 @@
 
 Matrices, keys and values are all stored as panels: [step][column] words, so that a step is 128 consecutive bytes.
 Activations are stored as [group][row] records, so that all of a tile's rows are at fixed offsets. A record holds 32
-floats or 64 int8 values.
+floats or 64 integers.
 """
 
+from itertools import product
 from typing import Any
 
 from llvmlite import ir
@@ -29,7 +30,7 @@ from launcher.backends.cpu.kernels.vector import WIDTH, data_of
 
 ROWS = CPU.rows
 STEP_BYTES = 4 * WIDTH
-INT8_GROUP = 64
+INTEGER_GROUP = 64
 
 
 @intrinsic
@@ -77,50 +78,56 @@ def _load_here(b: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
 
 class _Tile:
     def __init__(self, b: ir.IRBuilder, cpu: Cpu, weights: str, inputs: str, rows: int) -> None:
-        self.b, self.cpu, self.weights, self.rows = b, cpu, weights, rows
+        self.b, self.cpu, self.weights = b, cpu, weights
         self.inputs, self.panel, self.out, self.groups, _, self.resume, self.ahead, self.pace = b.function.args
-        self.quantized = weights == "int8"
-        self.multiply: Any = {"float32": multiply_add, "uint16": cpu.bfloat16, "int8": cpu.int8}[inputs]
+        self.integers = weights in ("int8", "int32")
+        instructions = {"float32": multiply_add, "uint16": cpu.bfloat16, "int32": cpu.int16, "int8": cpu.int8}
+        self.multiply: Any = instructions[inputs]
         self.widened = inputs == "float32" and weights != "float32"
-        self.steps = 32 if weights == "float32" else 16
-        self.record = 32 if inputs == "float32" else 16  # in words
-        self.columns = range(0, WIDTH, cpu.lanes)
+        self.steps = 32 if weights in ("float32", "int32") else 16
+        self.record = 32 if inputs in ("float32", "int32") else 16  # in words
+        # The shorter side of the tile stays in registers beside the sums, while the longer one streams through two
+        # more. Where those do not all fit, the panel's halves take turns.
+        vectors = WIDTH // cpu.lanes
+        self.width = WIDTH if rows * vectors + min(rows, vectors) + 2 <= cpu.registers else WIDTH // 2
+        columns = range(0, self.width, cpu.lanes)
+        places = sorted(product(range(rows), columns), key=lambda place: place[rows < len(columns)])
         self.floats = ir.VectorType(F32, cpu.lanes)
-        register = ir.VectorType(I32, cpu.lanes) if self.quantized else self.floats
-        self.sums = {(row, column): cgutils.alloca_once(b, register) for row in range(rows) for column in self.columns}
-        # The shorter side of the tile stays in the spare registers while the longer one streams through.
-        self.order = sorted(self.sums, key=lambda place: place[rows < len(self.columns)])
+        register = ir.VectorType(I32, cpu.lanes) if self.integers else self.floats
+        self.sums = {place: cgutils.alloca_once(b, register) for place in places}
 
     def emit(self) -> None:
         b = self.b
-        for (row, column), register in self.sums.items():
+        with cgutils.for_range_slice(b, I64(0), I64(WIDTH), I64(self.width)) as (first_column, _):
+            self._columns(b.gep(self.panel, [first_column]), b.gep(self.out, [first_column]))
+
+    def _columns(self, panel: ir.Value, out: ir.Value) -> None:
+        b = self.b
+        results = {(row, column): self._vector_at(out, row * WIDTH + column, F32) for row, column in self.sums}
+        for place, register in self.sums.items():
             zeros = ir.Constant(register.allocated_type, None)
-            b.store(
-                zeros if self.quantized else b.select(self.resume, b.load(self._out(row, column), align=4), zeros),
-                register,
-            )
+            b.store(zeros if self.integers else b.select(self.resume, b.load(results[place], align=4), zeros), register)
         with cgutils.for_range(b, self.groups) as group, cgutils.for_range(b, I64(self.steps)) as step:
             word = b.add(b.mul(group.index, I64(self.cpu.rows * self.record)), b.mul(step.index, I64(1 + self.widened)))
-            self._step(b.gep(self.inputs, [word]), b.add(b.mul(group.index, I64(self.steps)), step.index))
-        for (row, column), register in self.sums.items():
+            self._step(b.gep(self.inputs, [word]), panel, b.add(b.mul(group.index, I64(self.steps)), step.index))
+        for place, register in self.sums.items():
             sums = b.load(register)
-            b.store(b.sitofp(sums, self.floats) if self.quantized else sums, self._out(row, column), align=4)
+            b.store(b.sitofp(sums, self.floats) if self.integers else sums, results[place], align=4)
 
-    def _step(self, inputs: ir.Value, number: ir.Value) -> None:
+    def _step(self, inputs: ir.Value, panel: ir.Value, number: ir.Value) -> None:
         b = self.b
         for offset in (I64(0), b.lshr(self.pace, I64(1))):
             prefetch_line(b, b.add(b.add(self.ahead, offset), b.mul(number, self.pace)))
-        weights = b.gep(self.panel, [b.mul(number, I64(WIDTH))])
+        weights = b.gep(panel, [b.mul(number, I64(WIDTH))])
         for half in range(1 + self.widened):
             operands: dict[int, ir.Value] = {}
             words: dict[int, ir.Value] = {}
-            for row, column in self.order:
+            for (row, column), register in self.sums.items():
                 if column not in operands:
                     loaded = _load_here(b, self._vector_at(weights, column, I32))
                     operands[column] = self._widen(loaded, half) if self.widened else loaded
                 if row not in words:
                     words[row] = self._word(inputs, row, half)
-                register = self.sums[row, column]
                 b.store(self.multiply(b, b.load(register), operands[column], words[row]), register)
 
     def _widen(self, words: ir.Value, half: int) -> ir.Value:
@@ -134,9 +141,6 @@ class _Tile:
     def _word(self, records: ir.Value, row: int, offset: int) -> ir.Value:
         word = _load_here(self.b, self.b.gep(records, [I64(row * self.record + offset)]))
         return broadcast(self.b, word, self.cpu.lanes)
-
-    def _out(self, row: int, column: int) -> ir.Value:
-        return self._vector_at(self.out, row * WIDTH + column, F32)
 
     def _vector_at(self, words: ir.Value, offset: int, element: ir.Type) -> ir.Value:
         return self.b.bitcast(self.b.gep(words, [I64(offset)]), ir.VectorType(element, self.cpu.lanes).as_pointer())

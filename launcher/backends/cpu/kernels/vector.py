@@ -88,8 +88,8 @@ def between(_: Any, values: Any, start: Any, end: Any, filler: Any) -> Any:
 
 
 def _narrow(b: ir.IRBuilder, x: ir.Value, dtype: Any) -> ir.Value:
-    if dtype == types.int8:
-        return b.trunc(b.fptosi(_rounded(b, x), WORDS), ir.VectorType(I8, WIDTH))
+    if dtype in (types.int8, types.int32):
+        return b.trunc(b.fptosi(_rounded(b, x), WORDS), ir.VectorType(I8 if dtype == types.int8 else I16, WIDTH))
     if dtype == types.int16:  # an infinity left in the KV cache would spoil the block for its next user
         return b.fptrunc(_clamp(b, x, -FLOAT16_MAX, FLOAT16_MAX), ir.VectorType(ir.HalfType(), WIDTH))
     if dtype == types.uint16 and CPU.bfloat16:
@@ -132,12 +132,15 @@ def _exp2(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return b.fmul(series, b.bitcast(b.shl(exponent, like(exponent, 23)), FLOATS))
 
 
+def _partners(b: ir.IRBuilder, x: ir.Value, bit: int) -> ir.Value:
+    return b.shuffle_vector(x, x, ir.Constant(WORDS, [lane ^ bit for lane in range(WIDTH)]))
+
+
 def _hadamard(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
     """The Walsh-Hadamard transform of the lanes, not normalized."""
     for bit in (1, 2, 4, 8, 16):
-        partners = b.shuffle_vector(x, x, ir.Constant(WORDS, [lane ^ bit for lane in range(WIDTH)]))
         signs = ir.Constant(FLOATS, [-1.0 if lane & bit else 1.0 for lane in range(WIDTH)])
-        x = call(b, f"llvm.fmuladd.v{WIDTH}f32", FLOATS, x, signs, partners)
+        x = call(b, f"llvm.fmuladd.v{WIDTH}f32", FLOATS, x, signs, _partners(b, x, bit))
     return x
 
 
@@ -166,6 +169,7 @@ splat = _operation(vector, lambda b, x: x)
 rounded = _operation(vector, _rounded)
 exp2 = _operation(vector, _exp2)
 hadamard = _operation(vector, _hadamard)
+pair_sums = _operation(vector, lambda b, x: b.fadd(x, _partners(b, x, 1)))
 absolute = _operation(vector, lambda b, x: call(b, f"llvm.fabs.v{WIDTH}f32", FLOATS, x))
 maximum = _operation(vector, _larger)
 total = _operation(types.float32, lambda b, x: _fold(b, x, ir.IRBuilder.fadd))
