@@ -4,24 +4,21 @@ python -m benchmarks.startup [--rounds 7]
 """
 
 import argparse
-import statistics
 import tempfile
-import time
 from pathlib import Path
 
+from benchmarks.timing import median_seconds
 from launcher.cli.main import COMMANDS
 from tests.commands import mindlaunch
 from tests.models import ROOT
 
 
-def median_seconds(argv, status, rounds):
-    seconds = []
-    for _ in range(rounds):
-        start = time.perf_counter()
+def command_seconds(argv, status, rounds):
+    def run():
         result = mindlaunch(*argv)
-        seconds.append(time.perf_counter() - start)
         assert result.returncode == status, result.stderr
-    return statistics.median(seconds)
+
+    return median_seconds(run, rounds)
 
 
 def main():
@@ -40,7 +37,7 @@ def main():
             cases[f"the same, with {count:,} prompts inline"] = ([*mistake, path], 2)
         print("| Command | Median seconds |\n|---|---|")
         for name, (argv, status) in cases.items():
-            print(f"| {name} | {median_seconds(argv, status, rounds):.2f} |", flush=True)
+            print(f"| {name} | {command_seconds(argv, status, rounds):.2f} |", flush=True)
 
 
 if __name__ == "__main__":

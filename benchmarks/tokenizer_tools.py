@@ -4,13 +4,12 @@ python -m benchmarks.tokenizer_tools FOLDER_OR_HUB_ID... [--corpus FILE] [--roun
 """
 
 import argparse
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
+from benchmarks.timing import median_seconds
 from launcher import build_tokenizer
 from launcher.checkpoint.folder import find_folder
 from tests.commands import COMMAND, environment
@@ -20,15 +19,6 @@ STOCK = (
     "import sys, transformers;"
     "transformers.AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code=False).encode('Hi')"
 )
-
-
-def median_seconds(action, rounds):
-    seconds = []
-    for _ in range(rounds):
-        start = time.perf_counter()
-        action()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds)
 
 
 def command_seconds(argv, rounds):

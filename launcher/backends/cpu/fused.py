@@ -17,6 +17,7 @@ from launcher.backends.cpu.kernels.instructions import CPU
 from launcher.backends.cpu.kernels.tile import ROWS
 from launcher.backends.cpu.kernels.vector import WIDTH
 from launcher.backends.cpu.matrix import NARROW, Matrix, Workspace, padded, stand_in
+from launcher.backends.cpu.plan import block_shape
 from launcher.checkpoint.spec import ModelSpec
 from launcher.engine.batch import Batch
 from launcher.engine.blocks import BLOCK
@@ -95,10 +96,8 @@ class FusedOperators:
         self.workspace = Workspace(threads)
         self._limit_threads()  # packing the weights runs on them too
         self._frequencies = spec.rope.frequencies(spec.head_dim)
-        self._groups = padded(spec.head_dim) // WIDTH
-        # With an odd number of slots, one head's blocks spread over the sets of the CPU's caches.
-        shape = (blocks, spec.layers * spec.kv_heads | 1, 2, self._groups, WIDTH * WIDTH)
-        self.cache = self.workspace.arena.zeros(shape, stand_in(cache))
+        self.cache = self.workspace.arena.zeros((blocks, *block_shape(spec)), stand_in(cache))
+        self._groups = self.cache.shape[3]
 
     def embedding(self, table: np.ndarray) -> Embedding:
         return Embedding(table, self.workspace)

@@ -42,8 +42,7 @@ class Plan:
         storage = "int8" if cpu.quantization == "int8" else stored if kept else arithmetic
 
         context = min(spec.context_length, config.model.settings.seq_length or spec.context_length)
-        head = spec.head_dim + -spec.head_dim % (2 * BLOCK)
-        block_bytes = 2 * (spec.layers * spec.kv_heads | 1) * head * BLOCK * dtype_named(arithmetic).itemsize
+        block_bytes = math.prod(block_shape(spec)) * dtype_named(arithmetic).itemsize
         blocks = _cache_blocks(config, _weight_bytes(spec, storage), block_bytes, context)
         if blocks * BLOCK < context:
             log.info("The KV cache holds %d tokens, so that is the context; the model's is %d", blocks * BLOCK, context)
@@ -56,6 +55,14 @@ class Plan:
             speculation=cpu.speculation,
         )
         return cls(storage, dtype_named(arithmetic), cpu.threads or usable_cores(), limits)
+
+
+def block_shape(spec: ModelSpec) -> tuple[int, int, int, int]:
+    """[slot][keys or values][group] squares, as the attention kernel reads them.
+
+    With an odd number of slots, one head's blocks spread over the sets of the CPU's caches.
+    """
+    return spec.layers * spec.kv_heads | 1, 2, 2 * blocks_for(spec.head_dim // 2), BLOCK * BLOCK
 
 
 def _weight_bytes(spec: ModelSpec, storage: str) -> int:
