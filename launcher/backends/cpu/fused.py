@@ -158,7 +158,6 @@ class FusedOperators:
             return flat.reshape(threads, count, ROWS, WIDTH)
 
         return Room(
-            staged=tiles("staged", self._groups, self.cache.dtype),
             queries=tiles("queries", self._groups, activations),
             scores=tiles("scores", blocks),
             weights=tiles("weights", blocks, activations),

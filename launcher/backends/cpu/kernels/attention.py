@@ -16,7 +16,7 @@ from numba import prange
 
 from launcher.backends.cpu.kernels.compiler import kernel, routine
 from launcher.backends.cpu.kernels.linear import FEW_ROWS, LOG2_E, Array, share
-from launcher.backends.cpu.kernels.tile import STEP_BYTES, tile
+from launcher.backends.cpu.kernels.tile import ROWS, STEP_BYTES, tile
 from launcher.backends.cpu.kernels.vector import (
     WIDTH,
     address,
@@ -28,12 +28,15 @@ from launcher.backends.cpu.kernels.vector import (
     prefetch,
     splat,
     store,
+    store_column,
+    store_row,
     take_ticket,
     total,
 )
 
 KEYS, VALUES = 0, 1
 POSITION, SPAN = 0, 1
+SQUARE = WIDTH * WIDTH
 
 
 class Layer(NamedTuple):
@@ -59,8 +62,6 @@ class Layer(NamedTuple):
 class Room(NamedTuple):
     """Scratch arrays, each with a part for every thread."""
 
-    staged: Array
-    """One head's groups, in the cache's type."""
     queries: Array
     scores: Array
     weights: Array
@@ -78,65 +79,64 @@ def attention(layer: tuple, room: tuple, askers: Array, tiles: Array, out: Array
     """
     threads, ticket = len(room[0]), np.zeros(1, np.int64)
     if len(layer[0]) <= FEW_ROWS:
-        _remember(Layer(*layer), Room(*room), np.intp(0), np.intp(1))
+        _remember(Layer(*layer), np.intp(0), np.intp(1))
     else:
         for thread in prange(threads):
-            _remember(Layer(*layer), Room(*room), np.intp(thread), threads)
+            _remember(Layer(*layer), np.intp(thread), threads)
     for thread in prange(threads):
         _take_turns(Layer(*layer), Room(*room), np.intp(thread), askers, tiles, ticket, out)
 
 
 @routine
-def _remember(layer: Layer, room: Room, thread: int, threads: int) -> None:
-    staged, tokens = room.staged[thread], len(layer.qkv)
-    first, last = share(layer.kv_heads * tokens, thread, threads)
+def _remember(layer: Layer, thread: int, threads: int) -> None:
+    size, per_word = layer.head_dim, 4 // layer.cache.itemsize
+    first, last = share(layer.kv_heads * len(layer.qkv), thread, threads)
     for task in range(first, last):
         token, kv_head = divmod(task, layer.kv_heads)
-        for number in (layer.heads + kv_head, layer.heads + layer.kv_heads + kv_head):
-            prefetch(layer.qkv[token], layer.qkv.shape[1] + number * layer.head_dim, layer.head_dim)  # the next token's
         span, position = layer.places[token, SPAN], layer.places[token, POSITION]
         keys, values = layer.cache[layer.tables[span, position // WIDTH], layer.first_slot + kv_head]
-        row, per_word = position % WIDTH, 4 // staged.itemsize
-
-        _read_head(layer, token, layer.heads + kv_head, 1.0, staged, 0)
-        for group in range(len(staged)):
-            _scatter(staged[group, 0].view(np.int32), keys[group].view(np.int32)[row:], WIDTH)
-        _read_head(layer, token, layer.heads + layer.kv_heads + kv_head, 1.0, staged, 0)
-        for group in range(len(staged)):
-            _scatter(staged[group, 0], values[group, (row & -per_word) * WIDTH + (row & (per_word - 1)) :], per_word)
-
-
-@routine
-def _scatter(source: Array, target: Array, stride: int) -> None:
-    for index in range(len(source)):
-        target[np.uintp(index * stride)] = source[index]
-
-
-@routine
-def _halves(head: Array, half: int, start: int) -> tuple[Any, Any]:
-    return between(load(head, start), 0, half - start, 0), between(load(head, half + start), 0, half - start, 0)
+        key = token * layer.qkv.shape[1] + (layer.heads + kv_head) * size
+        value = key + layer.kv_heads * size
+        prefetch(layer.qkv, key + layer.qkv.shape[1], size)  # the next token's
+        prefetch(layer.qkv, value + layer.qkv.shape[1], size)
+        column, factor = position % WIDTH, _inverse_rms(layer, key)
+        row = (column & -per_word) * WIDTH + (column & (per_word - 1))
+        for start in range(0, size // 2, WIDTH):
+            square = 2 * start * WIDTH
+            x, y = _rotated(layer, layer.gains[1], token, key, start)
+            store_column(keys, square + column * per_word, x * factor)
+            store_column(keys, square + SQUARE + column * per_word, y * factor)
+            x, y = _halves(layer, value, start)
+            store_row(values, square + row, x)
+            store_row(values, square + SQUARE + row, y)
 
 
 @routine
-def _read_head(layer: Layer, token: int, number: int, factor: float, groups: Array, row: int) -> None:
-    """Write one head of a token, times `factor`, to a row of `groups`. Queries and keys are normed and rotated."""
-    head, half = layer.qkv[token, number * layer.head_dim :], layer.head_dim // 2
-    gain, is_rotated = layer.gains[0 if number < layer.heads else 1], number < layer.heads + layer.kv_heads
-    if is_rotated and len(gain):
-        squares = splat(0)
-        for start in range(0, half, WIDTH):
-            x, y = _halves(head, half, start)
-            squares = squares + x * x + y * y
-        factor /= math.sqrt(total(squares) / layer.head_dim + layer.eps)
-    for start in range(0, half, WIDTH):
-        x, y = _halves(head, half, start)
-        if is_rotated:
-            if len(gain):
-                x, y = x * load(gain, start), y * load(gain, half + start)
-            cos, sin = load(layer.rotations[token, 0], start), load(layer.rotations[token, 1], start)
-            x, y = x * cos - y * sin, y * cos + x * sin
-        store(groups[start // WIDTH * 2, row], 0, x * factor)
-        store(groups[start // WIDTH * 2 + 1, row], 0, y * factor)
+def _halves(layer: Layer, head: int, start: int) -> tuple[Any, Any]:
+    """A vector from `start` on in each half of the head that begins at this element of qkv."""
+    half = layer.head_dim // 2
+    x, y = load(layer.qkv, head + start), load(layer.qkv, head + half + start)
+    return between(x, 0, half - start, 0), between(y, 0, half - start, 0)
+
+
+@routine
+def _inverse_rms(layer: Layer, head: int) -> np.float32:
+    if not layer.gains.size:
+        return np.float32(1)
+    squares = splat(0)
+    for start in range(0, layer.head_dim // 2, WIDTH):
+        x, y = _halves(layer, head, start)
+        squares = squares + x * x + y * y
+    return np.float32(1 / math.sqrt(total(squares) / layer.head_dim + layer.eps))
+
+
+@routine
+def _rotated(layer: Layer, gain: Array, token: int, head: int, start: int) -> tuple[Any, Any]:
+    x, y = _halves(layer, head, start)
+    if len(gain):
+        x, y = x * load(gain, start), y * load(gain, layer.head_dim // 2 + start)
+    cos, sin = load(layer.rotations[token, 0], start), load(layer.rotations[token, 1], start)
+    return x * cos - y * sin, y * cos + x * sin
 
 
 @routine
@@ -176,7 +176,12 @@ def _attend(
 
     for row in range(rows):
         asker, sharer = divmod(first_row + row, sharers)
-        _read_head(layer, askers[asker], kv_head * sharers + sharer, LOG2_E / math.sqrt(size), queries, row)
+        head = askers[asker] * layer.qkv.shape[1] + (kv_head * sharers + sharer) * size
+        factor = _inverse_rms(layer, head) * np.float32(LOG2_E / math.sqrt(size))
+        for start in range(0, size // 2, WIDTH):
+            x, y = _rotated(layer, layer.gains[0], askers[asker], head, start)
+            store(queries, (2 * start // WIDTH * ROWS + row) * WIDTH, x * factor)
+            store(queries, ((2 * start // WIDTH + 1) * ROWS + row) * WIDTH, y * factor)
 
     earliest, latest = (
         layer.places[askers[first_row // sharers]],
@@ -200,13 +205,15 @@ def _attend(
 
     for row in range(rows):
         asker, sharer = divmod(first_row + row, sharers)
-        head = out[asker, (kv_head * sharers + sharer) * size :]
+        head, factor = asker * out.shape[1] + (kv_head * sharers + sharer) * size, np.float32(1) / totals[row]
         for group in range(len(mixed)):
-            start, result = group // 2 * WIDTH, mixed[group, row]
-            target, count = head[group % 2 * size // 2 + start :], size // 2 - start
-            store(target if count >= WIDTH else result, 0, load(result, 0) * (1 / totals[row]))
-            for index in range(count if count < WIDTH else 0):  # a whole vector would reach into another thread's head
-                target[index] = result[index]
+            start, place = group // 2 * WIDTH, (group * ROWS + row) * WIDTH
+            target, count = head + group % 2 * size // 2 + start, size // 2 - start
+            if count >= WIDTH:
+                store(out, target, load(mixed, place) * factor)
+            else:  # a whole vector would reach into another thread's head
+                for index in range(count):
+                    out.flat[target + index] = mixed.flat[place + index] * factor
 
 
 @routine
@@ -214,14 +221,14 @@ def _softmax(scores: Array, row: int, start: int, end: int, weights: Array) -> n
     """Unnormalized weights and their total. Those outside start:end are exactly 0, and so change no sum."""
     peaks, sums = splat(-np.inf), splat(0)
     for block in range(len(scores)):
-        seen = load(scores[block, row], 0)
+        seen = load(scores, (block * ROWS + row) * WIDTH)
         if block * WIDTH < start or (block + 1) * WIDTH > end:
             seen = between(seen, start - block * WIDTH, end - block * WIDTH, -np.inf)
-            store(scores[block, row], 0, seen)
+            store(scores, (block * ROWS + row) * WIDTH, seen)
         peaks = maximum(peaks, seen)
     peak = largest(peaks)
     for block in range(len(scores)):
-        weight = exp2(load(scores[block, row], 0) - peak)
-        store(weights[block, row], 0, weight)
+        weight = exp2(load(scores, (block * ROWS + row) * WIDTH) - peak)
+        store(weights, (block * ROWS + row) * WIDTH, weight)
         sums = sums + weight
     return total(sums)

@@ -25,9 +25,8 @@ def _kernel_folder() -> str:
 CACHE_FOLDER = _kernel_folder()
 
 
-def routine(function: Callable[..., Any]) -> Any:
-    """A part of a kernel. It cannot allocate, so its array views need no reference counts and cost nothing."""
-    return numba.njit(_nrt=False, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+routine = numba.njit(_nrt=False, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
+"""A part of a kernel. It cannot allocate, so its array views need no reference counts, and it is always inlined."""
 
 
 def kernel(function: Callable[..., Any]) -> Any:

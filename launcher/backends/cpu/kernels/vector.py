@@ -76,6 +76,36 @@ def store(_: Any, array: Any, start: Any, values: Any) -> Any:
 
 
 @intrinsic
+def store_column(_: Any, panel: Any, start: Any, values: Any) -> Any:
+    """Like `store`, but each 32-bit word goes to the next step of a panel."""
+
+    def emit(context: Any, b: ir.IRBuilder, _: Any, arguments: Any) -> None:
+        first = b.bitcast(b.gep(data_of(context, b, panel, arguments[0]), [arguments[1]]), I32.as_pointer())
+        steps = WIDTH * panel.dtype.bitwidth // 32
+        words = b.bitcast(_narrow(b, arguments[2], panel.dtype), ir.VectorType(I32, steps))
+        for step in range(steps):
+            b.store(b.extract_element(words, I32(step)), b.gep(first, [I64(step * WIDTH)]))
+
+    return types.void(panel, types.intp, vector), emit
+
+
+@intrinsic
+def store_row(_: Any, panel: Any, start: Any, values: Any) -> Any:
+    """Like `store`, but each value goes to the next word. The other half of a word stays as it is."""
+
+    def emit(context: Any, b: ir.IRBuilder, _: Any, arguments: Any) -> None:
+        first = b.gep(data_of(context, b, panel, arguments[0]), [arguments[1]])
+        bits = panel.dtype.bitwidth
+        narrowed = b.bitcast(_narrow(b, arguments[2], panel.dtype), ir.VectorType(ir.IntType(bits), WIDTH))
+        count = WIDTH * 32 // bits
+        spread = b.bitcast(b.zext(narrowed, WORDS), ir.VectorType(ir.IntType(bits), count))
+        mask = ir.Constant(ir.VectorType(ir.IntType(1), count), [lane * bits % 32 == 0 for lane in range(count)])
+        call(b, f"llvm.masked.store.v{count}i{bits}.p0", ir.VoidType(), spread, first, I32(1), mask)
+
+    return types.void(panel, types.intp, vector), emit
+
+
+@intrinsic
 def between(_: Any, values: Any, start: Any, end: Any, filler: Any) -> Any:
     """The values in lanes start:end, and `filler` in the others."""
 
