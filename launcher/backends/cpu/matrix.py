@@ -55,6 +55,7 @@ class Workspace:
                     rescaling=self.arena.zeros((tiles * ROWS, 2), np.float32),
                     row=self.spare_rows(width),
                     sums=self.scratch.rows("sums", self.threads, (ROWS, WIDTH)),
+                    tickets=self.scratch.rows("tickets", self.threads, (16,), np.int64),
                 )
             )
         return room

@@ -23,6 +23,7 @@ from launcher.backends.cpu.kernels.vector import (
     rounded,
     splat,
     store,
+    take_ticket,
     total,
 )
 
@@ -34,6 +35,7 @@ LOG2_E = math.log2(math.e)
 FEW_ROWS = 8
 """Up to here, waking the other threads costs more than a pass over the rows."""
 READ_AHEAD = 4096
+HELPED = 3
 BAND_BYTES, BAND_ROWS = 400_000, 96
 """The activations of a band fit in a second-level cache, unless it would be too low to hide reading the weights."""
 
@@ -58,6 +60,8 @@ class Room(NamedTuple):
     """For each thread, one row of activations on its way to `inputs`."""
     sums: Array
     """For each thread, one tile of results."""
+    tickets: Array
+    """For each thread, on a cache line of its own, how many of its tasks have been taken."""
 
 
 @kernel
@@ -67,6 +71,8 @@ def linear(x: Array, matrix: tuple, room: tuple, add: bool, out: Array) -> None:
     `matrix` and `room` are the fields of a Packed and a Room, as plain tuples since Numba takes those in faster.
     """
     threads = len(room[-1])
+    for thread in range(threads):
+        room[-1][thread, 0] = 0
     if len(x) <= FEW_ROWS:
         _stage(x, Packed(*matrix), Room(*room), np.intp(0), np.intp(1))
     else:
@@ -136,14 +142,23 @@ def _quantize_row(values: Array, spare: Array, groups: Array, are_weights: bool)
 
 @routine
 def _multiply(matrix: Packed, room: Room, add: bool, out: Array, thread: int, threads: int) -> None:
-    """A thread takes its own panels through one band of rows after another, so that both stay in its cache."""
+    """A thread takes its own panels through one band of rows after another, so that both stay in its cache.
+
+    Then it helps the next few threads with theirs, since cores are seldom equally fast or equally free.
+    """
     parts, tiles = 1 + matrix.gated, (len(out) + ROWS - 1) // ROWS
-    first, last = share(len(matrix.panels) // parts, thread, threads)
     bands = 1 + tiles // max(BAND_ROWS // ROWS, BAND_BYTES // room.inputs.strides[0])
-    for band in range(bands):
-        start, end = share(tiles, band, bands)
-        for panel in range(first * parts, last * parts):
-            _multiply_panel(matrix, room, room.sums[thread], add, out, panel, start, end)
+    for turn in range(min(threads, 1 + HELPED)):
+        owner = (thread + turn) % threads
+        first, last = share(len(matrix.panels) // parts, owner, threads)
+        while True:
+            task = take_ticket(room.tickets[owner])
+            if task >= bands * (last - first):
+                break
+            band, column = divmod(task, last - first)
+            start, end = share(tiles, band, bands)
+            for panel in range((first + column) * parts, (first + column + 1) * parts):
+                _multiply_panel(matrix, room, room.sums[thread], add, out, panel, start, end)
 
 
 @routine
