@@ -6,6 +6,8 @@ each layer. A square is a panel: its columns are tokens in the keys, and dimensi
 Rope pairs each dimension in the first half of a head with one in the second, so the groups alternate between the
 halves. A half that ends within a group is padded with zeros. Loading it reads on past its end, so every row of the
 arrays that hold heads or halves is followed by at least a vector's width of memory.
+
+A head or a record is addressed by its offset in a whole array, since slicing one out costs more than its arithmetic.
 """
 
 import math
@@ -37,6 +39,7 @@ from launcher.backends.cpu.kernels.vector import (
 KEYS, VALUES = 0, 1
 POSITION, SPAN = 0, 1
 SQUARE = WIDTH * WIDTH
+TOKENS_AHEAD = 3
 
 
 class Layer(NamedTuple):
@@ -89,16 +92,17 @@ def attention(layer: tuple, room: tuple, askers: Array, tiles: Array, out: Array
 
 @routine
 def _remember(layer: Layer, thread: int, threads: int) -> None:
+    """Head by head, so that the squares being filled stay in the first-level cache."""
     size, per_word = layer.head_dim, 4 // layer.cache.itemsize
-    first, last = share(layer.kv_heads * len(layer.qkv), thread, threads)
-    for task in range(first, last):
-        token, kv_head = divmod(task, layer.kv_heads)
+    first, last = share(len(layer.qkv), thread, threads)
+    for task in range(layer.kv_heads * (last - first)):
+        kv_head, token = task // (last - first), first + task % (last - first)
         span, position = layer.places[token, SPAN], layer.places[token, POSITION]
         keys, values = layer.cache[layer.tables[span, position // WIDTH], layer.first_slot + kv_head]
         key = token * layer.qkv.shape[1] + (layer.heads + kv_head) * size
         value = key + layer.kv_heads * size
-        prefetch(layer.qkv, key + layer.qkv.shape[1], size)  # the next token's
-        prefetch(layer.qkv, value + layer.qkv.shape[1], size)
+        prefetch(layer.qkv, key + TOKENS_AHEAD * layer.qkv.shape[1], size)
+        prefetch(layer.qkv, value + TOKENS_AHEAD * layer.qkv.shape[1], size)
         column, factor = position % WIDTH, _inverse_rms(layer, key)
         row = (column & -per_word) * WIDTH + (column & (per_word - 1))
         for start in range(0, size // 2, WIDTH):
@@ -142,27 +146,11 @@ def _rotated(layer: Layer, gain: Array, token: int, head: int, start: int) -> tu
 @routine
 def _take_turns(layer: Layer, room: Room, thread: int, askers: Array, tiles: Array, ticket: Array, out: Array) -> None:
     """Head by head, so that the tiles of a long prompt, or of prompts that share a prefix, find its keys in cache."""
-    task = upcoming = take_ticket(ticket)
-    tasks = layer.kv_heads * len(tiles)
-    while task < tasks:
-        # With tasks to spare, the next is claimed now so that its rows can arrive while this one is worked on.
-        is_early = task + 2 * len(room.queries) < tasks
-        if is_early:
-            upcoming = take_ticket(ticket)
-            _prefetch_rows(layer, askers, min(upcoming, tasks - 1), tiles, out)
-        first_row, rows = tiles[task % len(tiles), 0], tiles[task % len(tiles), 1]
-        _attend(layer, room, thread, askers, task // len(tiles), first_row, rows, out)
-        task = upcoming if is_early else take_ticket(ticket)
-
-
-@routine
-def _prefetch_rows(layer: Layer, askers: Array, task: int, tiles: Array, out: Array) -> None:
-    first_row, rows = tiles[task % len(tiles), 0], tiles[task % len(tiles), 1]
-    sharers = layer.heads // layer.kv_heads
-    width = sharers * layer.head_dim
-    for asker in range(first_row // sharers, (first_row + rows - 1) // sharers + 1):
-        prefetch(layer.qkv[askers[asker]], task // len(tiles) * width, width)
-        prefetch(out[asker], task // len(tiles) * width, width)
+    task = take_ticket(ticket)
+    while task < layer.kv_heads * len(tiles):
+        kv_head, number = divmod(task, len(tiles))
+        _attend(layer, room, thread, askers, kv_head, tiles[number, 0], tiles[number, 1], out)
+        task = take_ticket(ticket)
 
 
 @routine
@@ -174,14 +162,12 @@ def _attend(
     sharers, size = layer.heads // layer.kv_heads, layer.head_dim
     cache, slot = layer.cache, layer.first_slot + kv_head
 
+    to_next_turn = len(room.queries) * ROWS // sharers * layer.qkv.shape[1]
     for row in range(rows):
         asker, sharer = divmod(first_row + row, sharers)
         head = askers[asker] * layer.qkv.shape[1] + (kv_head * sharers + sharer) * size
-        factor = _inverse_rms(layer, head) * np.float32(LOG2_E / math.sqrt(size))
-        for start in range(0, size // 2, WIDTH):
-            x, y = _rotated(layer, layer.gains[0], askers[asker], head, start)
-            store(queries, (2 * start // WIDTH * ROWS + row) * WIDTH, x * factor)
-            store(queries, ((2 * start // WIDTH + 1) * ROWS + row) * WIDTH, y * factor)
+        prefetch(layer.qkv, head + to_next_turn, size)
+        _read_query(layer, askers[asker], head, queries, row)
 
     earliest, latest = (
         layer.places[askers[first_row // sharers]],
@@ -194,7 +180,9 @@ def _attend(
         tile(queries, cache[block, slot, KEYS], scores[index], rows, False, address(ahead), STEP_BYTES)
 
     for row in range(rows):
-        end = layer.places[askers[(first_row + row) // sharers], POSITION] + 1 - first_block * WIDTH
+        asker, sharer = divmod(first_row + row, sharers)
+        prefetch(out, asker * out.shape[1] + (kv_head * sharers + sharer) * size, size)
+        end = layer.places[askers[asker], POSITION] + 1 - first_block * WIDTH
         totals[row] = _softmax(scores[: len(blocks)], row, end - layer.window, end, weights)
 
     for index, block in enumerate(blocks):
@@ -205,15 +193,30 @@ def _attend(
 
     for row in range(rows):
         asker, sharer = divmod(first_row + row, sharers)
-        head, factor = asker * out.shape[1] + (kv_head * sharers + sharer) * size, np.float32(1) / totals[row]
-        for group in range(len(mixed)):
-            start, place = group // 2 * WIDTH, (group * ROWS + row) * WIDTH
-            target, count = head + group % 2 * size // 2 + start, size // 2 - start
-            if count >= WIDTH:
-                store(out, target, load(mixed, place) * factor)
-            else:  # a whole vector would reach into another thread's head
-                for index in range(count):
-                    out.flat[target + index] = mixed.flat[place + index] * factor
+        head = asker * out.shape[1] + (kv_head * sharers + sharer) * size
+        _write_head(mixed, row, np.float32(1) / totals[row], out, head, size // 2)
+
+
+@routine
+def _read_query(layer: Layer, token: int, head: int, queries: Array, row: int) -> None:
+    factor = _inverse_rms(layer, head) * np.float32(LOG2_E / math.sqrt(layer.head_dim))
+    for start in range(0, layer.head_dim // 2, WIDTH):
+        x, y = _rotated(layer, layer.gains[0], token, head, start)
+        place = 2 * start * ROWS + row * WIDTH
+        store(queries, place, x * factor)
+        store(queries, place + ROWS * WIDTH, y * factor)
+
+
+@routine
+def _write_head(mixed: Array, row: int, factor: np.float32, out: Array, head: int, half: int) -> None:
+    for group in range(len(mixed)):
+        start, place = group // 2 * WIDTH, (group * ROWS + row) * WIDTH
+        target = head + group % 2 * half + start
+        if start + WIDTH <= half:
+            store(out, target, load(mixed, place) * factor)
+        else:  # a whole vector would reach into another thread's head
+            for index in range(half - start):
+                out.flat[target + index] = mixed.flat[place + index] * factor
 
 
 @routine

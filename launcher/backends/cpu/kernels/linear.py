@@ -171,18 +171,20 @@ def _multiply_panel(
     for number in range(start, end):
         first, rows = number * ROWS, min(ROWS, len(out) - number * ROWS)
         for row in range(first, first + rows):
-            prefetch(out[row], column, WIDTH)
+            prefetch(out, row * out.shape[1] + column, WIDTH)
         ahead = READ_AHEAD if tiles == 1 else size + (number - start) * size // tiles
         tile(room.inputs[number], weights, sums, rows, False, address(weights) + ahead, -(-STEP_BYTES // tiles))
         scale, bias = load(matrix.affine[0], panel * WIDTH), load(matrix.affine[1], panel * WIDTH)
-        for row in range(first, first + rows):
-            result = (load(sums[row - first], 0) - room.rescaling[row, 0]) * room.rescaling[row, 1] * scale + bias
+        for row in range(rows):
+            level, factor = room.rescaling[first + row, 0], room.rescaling[first + row, 1]
+            place = (first + row) * out.shape[1] + column
+            result = (load(sums, row * WIDTH) - level) * factor * scale + bias
             if add:
-                result = result + load(out[row], column)
+                result = result + load(out, place)
             elif is_up:
-                gate = load(out[row], column)
+                gate = load(out, place)
                 result = result * gate / (exp2(gate * -LOG2_E) + 1)
-            store(out[row], column, result)
+            store(out, place, result)
 
 
 @kernel

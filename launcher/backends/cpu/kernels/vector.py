@@ -233,9 +233,8 @@ def prefetch(_: Any, array: Any, start: Any, count: Any) -> Any:
 
     def emit(context: Any, b: ir.IRBuilder, _: Any, arguments: Any) -> None:
         first = b.gep(data_of(context, b, array, arguments[0]), [arguments[1]])
-        bounds = b.ptrtoint(first, I64), b.ptrtoint(b.gep(first, [arguments[2]]), I64)
-        with cgutils.for_range_slice(b, *bounds, I64(64)) as (line, _):
-            prefetch_line(b, line)
+        with cgutils.for_range_slice(b, I64(0), arguments[2], I64(512 // array.dtype.bitwidth)) as (offset, _):
+            prefetch_line(b, b.ptrtoint(b.gep(first, [offset]), I64))
 
     return types.void(array, types.intp, types.intp), emit
 
