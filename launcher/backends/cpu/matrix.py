@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from launcher.backends.cpu.kernels.instructions import CPU
-from launcher.backends.cpu.kernels.linear import Packed, Room, linear, pack, quantize
+from launcher.backends.cpu.kernels.linear import Packed, Room, linear, pack
+from launcher.backends.cpu.kernels.rounding import quantize
 from launcher.backends.cpu.kernels.tile import INTEGER_GROUP, ROWS
 from launcher.backends.cpu.kernels.vector import WIDTH
 from launcher.backends.cpu.memory import Arena, Scratch
@@ -15,7 +16,7 @@ RECORDS = {
     "float32": (WIDTH, np.float32, WIDTH),
     "bfloat16": (WIDTH, np.uint16, WIDTH),
     "int16": (INTEGER_GROUP, np.int32, INTEGER_GROUP // 2),
-    "int8": (INTEGER_GROUP, np.int8, INTEGER_GROUP),
+    "int8": (INTEGER_GROUP, np.int8, INTEGER_GROUP + 16 * CPU.short_sums),
 }
 """For each type of activations: the values in a tile's record, and the elements that kernels see them as."""
 NARROW = "bfloat16" if CPU.bfloat16 else "int16" if CPU.int16 else None
@@ -93,8 +94,8 @@ class Matrix:
 
         activations = "int8" if storage == "int8" else NARROW if narrow and NARROW else "float32"
         if activations in ("int8", "int16"):
-            _, element, count = RECORDS[activations]
-            integers = np.empty((len(weights), inputs // INTEGER_GROUP, count), element)
+            groups = (len(weights), inputs // INTEGER_GROUP, INTEGER_GROUP)
+            integers = np.empty(groups, activations).view(RECORDS[activations][1])
             quantize(
                 _read_only(weights.view(stand_in(weights.dtype))), workspace.spare_rows(inputs), integers, affine[0]
             )

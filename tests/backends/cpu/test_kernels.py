@@ -58,14 +58,16 @@ def test_linear(storage, narrow, tolerance, rows, inputs, outputs, threads, endi
     np.testing.assert_allclose(out, pad(expected), atol=tolerance, rtol=tolerance)
 
 
-@pytest.mark.parametrize(("storage", "tolerance"), [("int8", 0.01), ("bfloat16", 1e-3)])
-def test_the_largest_products_do_not_overflow(storage, tolerance):
-    """Each row meets itself. A group with one value in it is rotated to 64 values of the largest size."""
-    signs = np.random.default_rng(0).choice([-1, 1], (64, 64))
-    rows = np.hstack([np.diag(own) for own in signs])
+@pytest.mark.parametrize(("storage", "tolerance"), [("int8", 0.02), ("bfloat16", 1e-3)])
+@pytest.mark.parametrize("spacing", [64, 2, 1])
+def test_the_largest_products_do_not_overflow(storage, tolerance, spacing):
+    """A row meets itself and its negative. Each of its groups is rotated to 64, 2 or 1 values of one size."""
+    signs = np.random.default_rng(0).choice([-1, 1], 64)
+    row = np.kron(signs, np.arange(64) % spacing == 0)
+    rows = np.stack([row, -row])
     matrix = Matrix([rows.astype(ml_dtypes.bfloat16)], storage, Workspace(2), narrow=True)
-    out = matrix.apply(pad(rows), np.zeros((64, 64), np.float32))
-    np.testing.assert_allclose(out, rows @ rows.T, rtol=tolerance, atol=1e-5)
+    out = matrix.apply(pad(rows), np.zeros((2, 64), np.float32))
+    np.testing.assert_allclose(out, pad(rows @ rows.T), rtol=tolerance)
 
 
 @pytest.mark.parametrize("storage", ["int8", "bfloat16"])

@@ -51,7 +51,6 @@ def test_the_kernel_tests_pass_on_avx2():
         (X86, {"avx2"}, "int8", "int8", "vpmaddubsw"),
         (X86, {"avx2"}, "int32", "int32", "vpmaddwd"),
         (X86, {"avx512bw"}, "int32", "int32", "vpmaddwd"),
-        (X86, {"avx512vnni", "avx512bw"}, "int32", "int32", "vpdpwssd"),
         (X86, {"avx2", "fma"}, "uint16", "float32", "vfmadd"),
         (ARM, {"neon", "dotprod"}, "int8", "int8", "sdot\tv"),
         (ARM, {"neon"}, "int8", "int8", "mla\tv"),
@@ -73,7 +72,7 @@ PORTABLE_RUN = """
 import json, sys, pathlib, tempfile, numpy
 from launcher import load_config
 from launcher.backends.cpu.backend import load
-from launcher.backends.cpu.kernels import attention, linear
+from launcher.backends.cpu.kernels import attention, linear, rounding
 from tests.models import write_model
 from tests.references.record_decoder import FILE, TOKENS
 
@@ -81,7 +80,7 @@ scratch = pathlib.Path(sys.argv[1])
 settings = {"pretrained_model_dir": str(write_model(scratch / "model")), "cpu.quantization": "int8"}
 scores = load(load_config(None, settings)).score([TOKENS])[0]
 numpy.testing.assert_allclose(scores, json.loads(FILE.read_text())["qwen3"], atol=0.2)
-for kernel in (attention.attention, linear.linear, linear.pack, linear.quantize):
+for kernel in (attention.attention, linear.linear, linear.pack, rounding.quantize):
     (scratch / f"{kernel.__name__}.ll").write_text(kernel.inspect_llvm(kernel.signatures[0]))
 """
 

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import prange
 
-from launcher.backends.cpu.kernels.compiler import kernel, routine
-from launcher.backends.cpu.kernels.linear import FEW_ROWS, LOG2_E, Array, share
+from launcher.backends.cpu.kernels.compiler import Array, kernel, routine, share
+from launcher.backends.cpu.kernels.linear import FEW_ROWS, LOG2_E
 from launcher.backends.cpu.kernels.tile import ROWS, STEP_BYTES, tile
 from launcher.backends.cpu.kernels.vector import (
     WIDTH,

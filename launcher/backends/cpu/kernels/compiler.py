@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import numba
+import numpy as np
 from numba.core import event
 
 from launcher.files import cache_folder
 
 log = logging.getLogger(__name__)
+
+Array = np.ndarray
 
 
 def _kernel_folder() -> str:
@@ -37,6 +40,12 @@ def kernel(function: Callable[..., Any]) -> Any:
         compiled.enable_caching()
     numba.config.CACHE_DIR = others
     return compiled
+
+
+@routine
+def share(count: int, thread: int, threads: int) -> tuple[int, int]:
+    """The start and the end of a thread's part of some tasks."""
+    return count * thread // threads, count * (thread + 1) // threads
 
 
 class _Announcer(event.Listener):

@@ -68,16 +68,18 @@ def _vnni_bytes(b: ir.IRBuilder, sums: ir.Value, weights: ir.Value, inputs: ir.V
     return call(b, name, sums.type, sums, recast(b, weights, I8, 4), recast(b, inputs, I8, 4))
 
 
-def _short_pairs(b: ir.IRBuilder, sums: ir.Value, weights: ir.Value, inputs: ir.Value) -> ir.Value:
-    """With VNNI, LLVM makes one instruction of these two."""
+def short_pairs(b: ir.IRBuilder, sums: ir.Value, weights: ir.Value, inputs: ir.Value) -> ir.Value:
+    """LLVM fuses these two into VNNI's one, on the CPUs where that is faster."""
     name = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}[sums.type.count]
     return b.add(sums, call(b, name, sums.type, recast(b, weights, I16, 2), recast(b, inputs, I16, 2)))
 
 
 def _byte_pairs(b: ir.IRBuilder, sums: ir.Value, weights: ir.Value, inputs: ir.Value) -> ir.Value:
+    """Each word of `sums` holds two short sums of 16 bits."""
     name = {8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx512.pmaddubs.w.512"}[sums.type.count]
-    pairs = call(b, name, ir.VectorType(I16, 2 * sums.type.count), recast(b, weights, I8, 4), recast(b, inputs, I8, 4))
-    return _short_pairs(b, sums, b.bitcast(pairs, sums.type), like(sums, 0x10001))
+    shorts = recast(b, sums, I16, 2)
+    pairs = call(b, name, shorts.type, recast(b, weights, I8, 4), recast(b, inputs, I8, 4))
+    return b.bitcast(b.add(shorts, pairs), sums.type)
 
 
 def _sdot(b: ir.IRBuilder, sums: ir.Value, weights: ir.Value, inputs: ir.Value) -> ir.Value:
@@ -112,17 +114,17 @@ class Cpu:
         return 128 if self.int8 in (_vnni_bytes, _byte_pairs) else 0
 
     @property
-    def int8_in_pairs(self) -> bool:
-        """Whether neighbouring products are first added in 16 bits, which they must not overflow."""
+    def short_sums(self) -> bool:
+        """Whether int8 products are first added up in 16 bits, since widening each would take as long as making it."""
         return self.int8 is _byte_pairs
 
 
 CPUS = [
     Cpu("AVX-512 BF16", {"avx512bf16", "avx512vnni", "avx512bw"}, 16, 32, 12, _vnni_bytes, bfloat16=_bfloat16_pairs),
-    Cpu("AVX-512 VNNI", {"avx512vnni", "avx512bw"}, 16, 32, 12, _vnni_bytes, _short_pairs),
-    Cpu("AVX-512", {"avx512bw"}, 16, 32, 12, _byte_pairs, _short_pairs),
-    Cpu("AVX-VNNI", {"avxvnni", "avx2"}, 8, 16, 6, _vnni_bytes, _short_pairs),
-    Cpu("AVX2", {"avx2"}, 8, 16, 6, _byte_pairs, _short_pairs),
+    Cpu("AVX-512 VNNI", {"avx512vnni", "avx512bw"}, 16, 32, 12, _vnni_bytes, short_pairs),
+    Cpu("AVX-512", {"avx512bw"}, 16, 32, 12, _byte_pairs, short_pairs),
+    Cpu("AVX-VNNI", {"avxvnni", "avx2"}, 8, 16, 6, _vnni_bytes, short_pairs),
+    Cpu("AVX2", {"avx2"}, 8, 16, 6, _byte_pairs, short_pairs),
     Cpu("NEON sdot", {"dotprod"}, 4, 32, 6, _sdot),
     Cpu("portable", set(), 4, 32, 6, _any_cpu),
 ]

@@ -6,31 +6,21 @@ from typing import NamedTuple
 import numpy as np
 from numba import prange
 
-from launcher.backends.cpu.kernels.compiler import kernel, routine
-from launcher.backends.cpu.kernels.instructions import CPU
+from launcher.backends.cpu.kernels.compiler import Array, kernel, routine, share
+from launcher.backends.cpu.kernels.rounding import quantize_row
 from launcher.backends.cpu.kernels.tile import INTEGER_GROUP, ROWS, STEP_BYTES, tile
 from launcher.backends.cpu.kernels.vector import (
     WIDTH,
-    absolute,
     address,
     exp2,
-    hadamard,
-    largest,
     load,
-    maximum,
-    pair_sums,
     prefetch,
-    rounded,
     splat,
     store,
     take_ticket,
     total,
 )
 
-Array = np.ndarray
-INT8_OFFSET, INT8_IN_PAIRS = CPU.int8_offset, CPU.int8_in_pairs
-INT16_LENGTH = 46_000.0
-"""The product of two vectors this long fits in 32 bits, with room for their rounding."""
 LOG2_E = math.log2(math.e)
 FEW_ROWS = 8
 """Up to here, waking the other threads costs more than a pass over the rows."""
@@ -83,11 +73,6 @@ def linear(x: Array, matrix: tuple, room: tuple, add: bool, out: Array) -> None:
 
 
 @routine
-def share(count: int, thread: int, threads: int) -> tuple[int, int]:
-    return count * thread // threads, count * (thread + 1) // threads
-
-
-@routine
 def inverse_rms(padded: Array, size: int, eps: float) -> np.float32:
     squares = splat(0)
     for start in range(0, len(padded), WIDTH):
@@ -107,37 +92,12 @@ def _stage(x: Array, matrix: Packed, room: Room, thread: int, threads: int) -> N
                 store(spare, start, load(values, start) * factor * load(gain, start))
             values = spare
         if len(records) * INTEGER_GROUP == len(values):
-            scale, level = _quantize_row(values, spare, records, np.bool_(False))
+            scale, level = quantize_row(values, spare, records, np.bool_(False))
             room.rescaling[row, 0], room.rescaling[row, 1] = level, scale
         else:
             for group in range(len(records)):
                 store(records[group], 0, load(values, group * WIDTH))
             room.rescaling[row, 0], room.rescaling[row, 1] = 0, 1
-
-
-@routine
-def _quantize_row(values: Array, spare: Array, groups: Array, are_weights: bool) -> tuple[np.float32, np.float32]:
-    """Round to 8-bit or 16-bit integers under one scale. Return it, and what the weights' offset adds to a product.
-
-    One large value would cost all the others their precision, so each group is first rotated to spread it over 64.
-    Weights and activations get the same rotation, which leaves their products as they were.
-    """
-    is_int8 = groups.itemsize == 1
-    most, longest, offset, per_element = (127, np.inf, INT8_OFFSET, 1) if is_int8 else (32767, INT16_LENGTH, 0, 2)
-    in_pairs = is_int8 and INT8_IN_PAIRS and not are_weights
-    peak, squares, level = splat(1e-30), splat(0), splat(0)
-    for start in range(0, len(values), INTEGER_GROUP):
-        low, high = hadamard(load(values, start)), hadamard(load(values, start + WIDTH))
-        for place, rotated in ((start, low + high), (start + WIDTH, low - high)):
-            store(spare, place, rotated)
-            peak = maximum(peak, pair_sums(absolute(rotated)) if in_pairs else absolute(rotated))
-            squares = squares + rotated * rotated
-    step = np.maximum(largest(peak) / most, math.sqrt(total(squares)) / longest)  # a NaN shows in the scale
-    for start in range(0, len(values), WIDTH):
-        integers = rounded(load(spare, start) * (1 / step))
-        store(groups[start // INTEGER_GROUP], start % INTEGER_GROUP // per_element, integers + offset * are_weights)
-        level = level + integers
-    return np.float32(step / math.sqrt(INTEGER_GROUP)), np.float32(offset * total(level))
 
 
 @routine
@@ -194,12 +154,3 @@ def pack(words: Array, panels: Array) -> None:
         for step in range(words.shape[1]):
             for column in range(WIDTH):
                 panels[panel, step, column] = words[panel * WIDTH + column, step]
-
-
-@kernel
-def quantize(matrix: Array, spare: Array, integers: Array, scales: Array) -> None:
-    """Round a matrix to [row][group] integers, with a scale for each row. `spare` has a row for each thread."""
-    for thread in prange(len(spare)):
-        first, last = share(len(matrix), np.intp(thread), len(spare))
-        for row in range(first, last):
-            scales[row], _ = _quantize_row(matrix[row], spare[thread], integers[row], np.bool_(True))

@@ -3,6 +3,9 @@
 Matrices, keys and values are all stored as panels: [step][column] words, so that a step is 128 consecutive bytes.
 Activations are stored as [group][row] records, so that all of a tile's rows are at fixed offsets. A record holds 32
 floats or 64 integers.
+
+A CPU with short sums adds up each half of an int8 record in 16 bits. Two words for each half follow the record: what
+the short sums start from, which cancels the weights' offset, and what to multiply them by as they are widened.
 """
 
 from itertools import product
@@ -25,6 +28,7 @@ from launcher.backends.cpu.kernels.instructions import (
     multiply_add,
     prefetch_line,
     recast,
+    short_pairs,
 )
 from launcher.backends.cpu.kernels.vector import WIDTH, data_of
 
@@ -85,7 +89,8 @@ class _Tile:
         self.multiply: Any = instructions[inputs]
         self.widened = inputs == "float32" and weights != "float32"
         self.steps = 32 if weights in ("float32", "int32") else 16
-        self.record = 32 if inputs in ("float32", "int32") else 16  # in words
+        self.short = inputs == "int8" and cpu.short_sums
+        self.record = 32 if inputs in ("float32", "int32") else 16 + 4 * self.short  # in words
         # The shorter side of the tile stays in registers beside the sums, while the longer one streams through two
         # more. Where those do not all fit, the panel's halves take turns.
         vectors = WIDTH // cpu.lanes
@@ -107,12 +112,34 @@ class _Tile:
         for place, register in self.sums.items():
             zeros = ir.Constant(register.allocated_type, None)
             b.store(zeros if self.integers else b.select(self.resume, b.load(results[place], align=4), zeros), register)
-        with cgutils.for_range(b, self.groups) as group, cgutils.for_range(b, I64(self.steps)) as step:
-            word = b.add(b.mul(group.index, I64(self.cpu.rows * self.record)), b.mul(step.index, I64(1 + self.widened)))
-            self._step(b.gep(self.inputs, [word]), panel, b.add(b.mul(group.index, I64(self.steps)), step.index))
+        if self.short:
+            with cgutils.for_range(b, b.mul(self.groups, I64(2))) as half:
+                self._half_group(panel, half.index)
+        else:
+            with cgutils.for_range(b, self.groups) as group:
+                self._steps(self._records(group.index), panel, group.index, self.steps)
         for place, register in self.sums.items():
             sums = b.load(register)
             b.store(b.sitofp(sums, self.floats) if self.integers else sums, results[place], align=4)
+
+    def _half_group(self, panel: ir.Value, number: ir.Value) -> None:
+        """Short sums take the registers, while the long ones wait."""
+        b, count = self.b, self.steps // 2
+        records, half = self._records(b.lshr(number, I64(1))), b.and_(number, I64(1))
+        extras = b.gep(records, [b.add(I64(self.steps), b.mul(half, I64(2)))])
+        waiting = {place: b.load(register) for place, register in self.sums.items()}
+        for (row, _), register in self.sums.items():
+            b.store(self._word(extras, row, 0), register)
+        self._steps(b.gep(records, [b.mul(half, I64(count))]), panel, number, count)
+        for (row, column), register in self.sums.items():
+            b.store(short_pairs(b, waiting[row, column], b.load(register), self._word(extras, row, 1)), register)
+
+    def _steps(self, records: ir.Value, panel: ir.Value, run: ir.Value, count: int) -> None:
+        """One of the runs of `count` steps that a panel is made of."""
+        b = self.b
+        with cgutils.for_range(b, I64(count)) as step:
+            inputs = b.gep(records, [b.mul(step.index, I64(1 + self.widened))])
+            self._step(inputs, panel, b.add(b.mul(run, I64(count)), step.index))
 
     def _step(self, inputs: ir.Value, panel: ir.Value, number: ir.Value) -> None:
         b = self.b
@@ -137,6 +164,9 @@ class _Tile:
             return b.and_(words, like(words, -65536)) if half else b.shl(words, like(words, 16))
         bits = b.trunc(b.lshr(words, like(words, 16 * half)), ir.VectorType(I16, self.cpu.lanes))
         return b.fpext(recast(b, bits, ir.HalfType()), self.floats)
+
+    def _records(self, group: ir.Value) -> ir.Value:
+        return self.b.gep(self.inputs, [self.b.mul(group, I64(self.cpu.rows * self.record))])
 
     def _word(self, records: ir.Value, row: int, offset: int) -> ir.Value:
         word = _load_here(self.b, self.b.gep(records, [I64(row * self.record + offset)]))

@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import prange
 
-from launcher.backends.cpu.kernels.compiler import kernel, routine
-from launcher.backends.cpu.kernels.linear import Array, share
+from launcher.backends.cpu.kernels.compiler import Array, kernel, routine, share
 from launcher.backends.cpu.kernels.vector import WIDTH, load, splat, store, take_ticket, total
 from launcher.backends.cpu.training.kernels.products import product
 from launcher.backends.cpu.training.kernels.rows import norm_row, norm_row_backward, softmax

@@ -6,9 +6,8 @@ from llvmlite import ir
 from numba import prange, types
 from numba.extending import intrinsic
 
-from launcher.backends.cpu.kernels.compiler import kernel, routine
+from launcher.backends.cpu.kernels.compiler import Array, kernel, routine, share
 from launcher.backends.cpu.kernels.instructions import broadcast, call
-from launcher.backends.cpu.kernels.linear import Array, share
 from launcher.backends.cpu.kernels.vector import FLOATS, WIDTH, load, splat, store, vector
 
 TOKENS_IN_CACHE = 32

@@ -5,8 +5,8 @@ import math
 import numpy as np
 from numba import prange
 
-from launcher.backends.cpu.kernels.compiler import kernel, routine
-from launcher.backends.cpu.kernels.linear import LOG2_E, Array, inverse_rms
+from launcher.backends.cpu.kernels.compiler import Array, kernel, routine
+from launcher.backends.cpu.kernels.linear import LOG2_E, inverse_rms
 from launcher.backends.cpu.kernels.vector import WIDTH, exp2, largest, load, maximum, splat, store, total
 
 

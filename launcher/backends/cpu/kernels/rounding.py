@@ -1,0 +1,108 @@
+"""Rounding a row of weights or activations to 8-bit or 16-bit integers, under a scale at which no sum can overflow.
+
+One large value would cost all the others their precision, so each group is first rotated to spread it over 64. Weights
+and activations get the same rotation, which leaves their products as they were.
+
+A sum of products is at most the product of its two vectors' lengths. That is what bounds the sums here.
+"""
+
+import math
+
+import numpy as np
+from numba import prange
+
+from launcher.backends.cpu.kernels.compiler import Array, kernel, routine, share
+from launcher.backends.cpu.kernels.instructions import CPU
+from launcher.backends.cpu.kernels.tile import INTEGER_GROUP
+from launcher.backends.cpu.kernels.vector import (
+    WIDTH,
+    absolute,
+    even_pairs,
+    hadamard,
+    largest,
+    load,
+    maximum,
+    pair_sums,
+    rounded,
+    splat,
+    store,
+    total,
+)
+
+INT8_OFFSET, SHORT_SUMS = CPU.int8_offset, CPU.short_sums
+INT16_LENGTH = 46_000
+"""Of a row, so that its sums fit in 32 bits. This and the next leave room for what rounding adds."""
+WEIGHTS_LENGTH, INPUTS_LENGTH = 212, 151
+"""Of the 16 int8 values that go into one short sum: a vector's even pairs, or its odd ones."""
+MOST_MULTIPLE = 16
+"""With it, the long sums of a row of 65,536 still fit in 32 bits."""
+
+
+@kernel
+def quantize(matrix: Array, spare: Array, integers: Array, scales: Array) -> None:
+    """Round a matrix to [row][group] integers, with a scale for each row. `spare` has a row for each thread."""
+    for thread in prange(len(spare)):
+        first, last = share(len(matrix), np.intp(thread), len(spare))
+        for row in range(first, last):
+            scales[row], _ = quantize_row(matrix[row], spare[thread], integers[row], np.bool_(True))
+
+
+@routine
+def quantize_row(values: Array, spare: Array, records: Array, are_weights: bool) -> tuple[np.float32, np.float32]:
+    """Return the scale, and what the weights' offset will add to each product with this row."""
+    for start in range(0, len(values), INTEGER_GROUP):
+        low, high = hadamard(load(values, start)), hadamard(load(values, start + WIDTH))
+        store(spare, start, low + high)
+        store(spare, start + WIDTH, low - high)
+
+    is_int8 = records.itemsize == 1
+    step = _finest_step(spare, is_int8, are_weights)
+    if is_int8 and SHORT_SUMS and not are_weights:
+        step /= MOST_MULTIPLE
+        for start in range(0, len(values), WIDTH):
+            _round_for_short_sums(
+                spare[start : start + WIDTH], step, records[start // INTEGER_GROUP], start // WIDTH % 2
+            )
+        return np.float32(step / math.sqrt(INTEGER_GROUP)), np.float32(0)
+
+    offset, per_element, level = INT8_OFFSET * is_int8, 1 if is_int8 else 2, splat(0)
+    for start in range(0, len(values), WIDTH):
+        integers = rounded(load(spare, start) * (1 / step))
+        store(records[start // INTEGER_GROUP], start % INTEGER_GROUP // per_element, integers + offset * are_weights)
+        level = level + integers
+    return np.float32(step / math.sqrt(INTEGER_GROUP)), np.float32(offset * total(level))
+
+
+@routine
+def _round_for_short_sums(values: Array, step: float, record: Array, half: int) -> None:
+    """Half a record of activations, and the two words that go with it: see tile.py.
+
+    Short sums need coarser integers. Widening the sums multiplies them anyway, so each half can win that back with a
+    multiple of the row's step of its own.
+    """
+    multiple = np.ceil(_finest_step(values, np.bool_(True), np.bool_(False)) / step)
+    integers = rounded(load(values, 0) * (1 / (multiple * step)))
+    store(record, half * WIDTH, integers)
+    even, shorts = total(even_pairs(integers)), record[INTEGER_GROUP + 8 * half :].view(np.int16)
+    shorts[0], shorts[1] = -INT8_OFFSET * int(even), -INT8_OFFSET * int(total(integers) - even)
+    shorts[2] = shorts[3] = int(multiple)
+
+
+@routine
+def _finest_step(row: Array, is_int8: bool, are_weights: bool) -> float:
+    """The value of the integer 1. It is NaN if any of the row is."""
+    peaks, squares, longest = splat(1e-30), splat(0), np.float32(0)
+    for start in range(0, len(row), WIDTH):
+        sizes = absolute(load(row, start))
+        squares = squares + sizes * sizes
+        if is_int8 and SHORT_SUMS:
+            even = total(even_pairs(sizes * sizes))
+            longest = max(longest, even, total(sizes * sizes) - even)
+            if not are_weights:  # the instruction saturates the sum of a pair, even with the offset still in it
+                sizes = pair_sums(sizes)
+        peaks = maximum(peaks, sizes)
+    if math.isnan(total(squares)):
+        return math.nan
+    if is_int8:
+        return max(largest(peaks) / 127, math.sqrt(longest) / (WEIGHTS_LENGTH if are_weights else INPUTS_LENGTH))
+    return max(largest(peaks) / 32767, math.sqrt(total(squares)) / INT16_LENGTH)
