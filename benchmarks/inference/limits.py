@@ -5,9 +5,9 @@ import time
 import numpy as np
 from numba import njit, prange
 
-from launcher.backends.cpu.kernels.instructions import CPU
-from launcher.backends.cpu.kernels.tile import INTEGER_GROUP, ROWS, tile
+from launcher.backends.cpu.kernels.tile import ROWS, tile
 from launcher.backends.cpu.kernels.vector import WIDTH, address
+from launcher.backends.cpu.matrix import NARROW, RECORDS
 from launcher.backends.cpu.memory import Arena
 
 REPEATS = 100_000
@@ -41,13 +41,10 @@ def machine_limits(threads):
     words = zeros((threads, 2**27 // threads), np.int64)
     words[:] = 1
     limits = {"GB/s": words.nbytes / fastest(read, words, zeros((threads, 64), np.int64)) / 1e9}
-    inputs = {
-        "16-bit": zeros((8, ROWS, WIDTH), np.uint16 if CPU.bfloat16 else np.float32),
-        "int8": zeros((4, ROWS, INTEGER_GROUP), np.int8),
-    }
-    for precision, dtype in (("16-bit", np.uint16), ("int8", np.int8)):
-        seconds = fastest(
-            multiply, inputs[precision], zeros((256, WIDTH), dtype), zeros((threads, 64, WIDTH), np.float32)
-        )
+    for precision, activations in (("16-bit", NARROW or "float32"), ("int8", "int8")):
+        values, element, count = RECORDS[activations]
+        inputs = zeros((256 // values, ROWS, count), element)
+        panel = zeros((256, WIDTH), np.uint16 if activations == "float32" else element)
+        seconds = fastest(multiply, inputs, panel, zeros((threads, 64, WIDTH), np.float32))
         limits[precision] = 2 * 256 * ROWS * WIDTH * REPEATS * threads / seconds / 1e9
     return limits

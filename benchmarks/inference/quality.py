@@ -31,7 +31,7 @@ def main(documents):
             break
     print(f"| {count:,} tokens | Perplexity | Over float32 | Mean KL from float32 |\n|---|---|---|---|")
     for name, loss, divergence in zip(SETTINGS, losses / count, divergences / count, strict=True):
-        print(f"| {name} | {np.exp(loss):.3f} | {np.expm1(loss - losses[0] / count):+.2%} | {divergence:.4f} |")
+        print(f"| {name} | {np.exp(loss):.3f} | {np.expm1(loss - losses[0] / count):+.2%} | {divergence:.2g} |")
 
 
 main(Path(sys.argv[1]))

@@ -11,14 +11,11 @@ import numpy as np
 from launcher.backends.cpu.decoder import Decoder
 from launcher.backends.cpu.plan import Plan
 from launcher.checkpoint.adapter import Adapter, Merged
-from launcher.checkpoint.folder import model_folder, weights_path
+from launcher.checkpoint.job_model import open_model
 from launcher.checkpoint.spec import ModelSpec
-from launcher.checkpoint.weights import Weights
 from launcher.config import Config
-from launcher.config.model_keys import refuse_model_changes
 from launcher.engine.batch import Batch, Span
 from launcher.engine.engine import Engine
-from launcher.files import read_json
 
 log = logging.getLogger(__name__)
 
@@ -41,11 +38,7 @@ class CpuModel:
 
 def load(config: Config, vocab_limit: int | None = None) -> Engine:
     """An engine for the config's model. Ids from `vocab_limit` on, which have no text, are never chosen."""
-    folder = model_folder(config)
-    spec = ModelSpec.read(folder)
-    refuse_model_changes(config, read_json(folder / "config.json"))
-    weights = Weights(weights_path(config))
-    weights.check(spec)
+    spec, weights = open_model(config)
     plan = Plan.make(config, spec, weights)
     mindspore.set_context(mode=mindspore.PYNATIVE_MODE)
     build = _with_kernels if config.cpu.kernels == "numba" else _with_stock_operators
