@@ -102,8 +102,10 @@ def atomic(path: Path) -> Iterator[Path]:
             os.close(descriptor)
         draft.replace(path)
     except OSError as error:
-        if error.errno and (error.filename is None or draft.name in str(error.filename)):
-            error.filename = str(path)  # the draft's name means nothing to the user, and a failed write has none
+        if error.errno and (error.filename is None or draft.name in f"{error.filename} {error.filename2}"):
+            # The draft's name means nothing to the user, and a failed write has none.
+            error.filename = str(path)
+            del error.filename2
         raise
     finally:
         if draft.is_dir():

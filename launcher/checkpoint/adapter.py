@@ -1,13 +1,13 @@
 """LoRA adapters in PEFT's format, and weights with one merged in."""
 
 import math
-import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import regex
 from safetensors.numpy import save
 
 from launcher.checkpoint.spec import ModelSpec
@@ -81,7 +81,7 @@ class Adapter:
                 raise InputError(f"{name} holds NaN or infinity", folder, "train again, at a lower learning rate")
             pairs[name] = Pair(a, b, alpha * math.sqrt(rank) if settings.get("use_rslora") else alpha)
             unread -= set(keys)
-        if unread and re.search(r"_proj\.lora_[AB]\.weight$", min(unread)):
+        if unread and regex.search(r"_proj\.lora_[AB]\.weight$", min(unread)):
             raise InputError(f"the model has no place for {min(unread)}", folder, _use_its_model(settings))
         if unread:
             cause = f"only LoRA matrices of the layers' projections are supported, and this adapter has {min(unread)}"
@@ -206,12 +206,16 @@ def _open(folder: Path) -> tuple[dict[str, Any], Weights]:
 def _per_projection(settings: dict[str, Any], key: str, table: str, path: Path) -> Callable[[str], float]:
     """A projection's rank or alpha is that of the first pattern to match the end of its name, or the common one."""
     try:
-        patterns = [(re.compile(rf"(.*\.)?({end})$"), value) for end, value in (settings.get(table) or {}).items()]
-    except (AttributeError, OverflowError, re.error):
+        patterns = [(regex.compile(rf"(.*\.)?({end})$"), value) for end, value in (settings.get(table) or {}).items()]
+    except (AttributeError, OverflowError, RecursionError, regex.error):
         raise InputError(f"{table} must map regular expressions to numbers", path, SAVE_AGAIN) from None
 
     def value_of(projection: str) -> float:
-        value = next((value for pattern, value in patterns if pattern.match(projection)), settings.get(key))
+        matches = (value for pattern, value in patterns if pattern.match(projection, timeout=1))
+        try:
+            value = next(matches, settings.get(key))
+        except TimeoutError:
+            raise InputError(f"a pattern in {table} takes over a second to match", path, "simplify it") from None
         if not (isinstance(value, int | float) and 0 < value <= MAX_SETTING):
             raise InputError(
                 f"{key} must be a positive number up to {MAX_SETTING:,}, not {value!r:.80}", path, SAVE_AGAIN

@@ -69,6 +69,7 @@ def test_a_new_adapter_changes_nothing_and_follows_the_seed(spec):
         ({"lora_alpha": "16"}, "lora_alpha must be a positive number"),
         ({"lora_alpha": 1e300}, "lora_alpha must be a positive number up to"),
         ({"rank_pattern": {"(": 2}}, "rank_pattern must map regular expressions"),
+        ({"rank_pattern": {"(.|.|..)*[0-9]{9}": 2}}, "takes over a second"),
         ({"alpha_pattern": [1]}, "alpha_pattern must map regular expressions"),
     ],
 )
