@@ -71,6 +71,32 @@ def test_the_largest_products_do_not_overflow(storage, tolerance, spacing):
 
 
 @pytest.mark.parametrize("storage", ["int8", "bfloat16"])
+@pytest.mark.parametrize("row", [np.ones(64), np.arange(65_536) % 64 == 0], ids=["one peak", "widest"])
+def test_neither_a_lone_peak_nor_the_widest_row_overflows(storage, row):
+    """The first row is rotated to a single value, and the second to 65,536 of one size and sign."""
+    rows = np.outer([1, -1], row)
+    matrix = Matrix([rows.astype(ml_dtypes.bfloat16)], storage, Workspace(2), narrow=True)
+    out = matrix.apply(pad(rows), np.zeros((2, 64), np.float32))
+    np.testing.assert_allclose(out, pad(rows @ rows.T), rtol=0.02)
+
+
+@pytest.mark.parametrize("storage", ["int8", "bfloat16"])
+@pytest.mark.parametrize("threads", [2, 7])
+def test_a_row_gets_the_same_bits_alone_as_in_several_bands(storage, threads):
+    """Seven threads are more than the panels. Each result is added, so a task done twice would show."""
+    normal = np.random.default_rng(0).standard_normal
+    weights, x = normal((128, 4096)).astype(ml_dtypes.bfloat16), pad(normal((203, 4096)))
+    x[5] = 0
+    alone, together = (Matrix([weights], storage, Workspace(count), narrow=True) for count in (1, threads))
+
+    out = together.apply(x, np.ones((len(x), 128), np.float32), add=True)
+
+    expected = [alone.apply(row[None], np.ones((1, 128), np.float32), add=True)[0] for row in x]
+    np.testing.assert_array_equal(out, expected)
+    assert (out[5] == 1).all()
+
+
+@pytest.mark.parametrize("storage", ["int8", "bfloat16"])
 def test_a_damaged_weight_is_not_rounded_to_a_number(storage):
     weights = np.ones((64, 64), ml_dtypes.bfloat16)
     weights[3, 5] = np.nan
