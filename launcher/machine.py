@@ -18,15 +18,22 @@ def usable_cores() -> int:
     """Physical cores within the affinity mask and the CPU quota. A core's second thread adds nothing to vector code."""
     if not hasattr(os, "sched_getaffinity"):
         return psutil.cpu_count(logical=False) or 1
-    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    cores = {tuple(_words(Path(siblings.format(cpu)))) or cpu for cpu in os.sched_getaffinity(0)}
     quotas = [
         math.ceil(int(words[0]) / int(words[1]))
         for group in _groups("cpu")
         if (words := _words(group / "cpu.max", group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"))
         and words[0].isdigit()
     ]
-    return min([len(cores), *quotas])
+    return min([len(cpus_by_core()), *quotas])
+
+
+def cpus_by_core() -> list[list[int]]:
+    """The CPUs in the affinity mask, grouped by physical core."""
+    cores: dict[object, list[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        siblings = _words(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"))
+        cores.setdefault(tuple(siblings) or cpu, []).append(cpu)
+    return list(cores.values())
 
 
 def available_memory() -> int:

@@ -4,14 +4,13 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 import psutil
 
 from launcher.config import Config
 from launcher.errors import InputError
-from launcher.machine import usable_cores
+from launcher.machine import cpus_by_core, usable_cores
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ class Worker:
         if self.local_count > 1 and not self._is_bound():
             cores = max(cores // self.local_count, 1)
             if hasattr(os, "sched_setaffinity"):
-                os.sched_setaffinity(0, share_of_cpus(_cores(), self.local_rank, self.local_count))
+                os.sched_setaffinity(0, share_of_cpus(cpus_by_core(), self.local_rank, self.local_count))
         cores = min(cores, self.granted_cpus or cores)
         # The mask says nothing of a CPU quota or a Slurm grant, which the workers share too.
         if config.cpu.threads is None and cores < usable_cores():
@@ -97,15 +96,6 @@ def share_of_cpus(cores: list[list[int]], rank: int, count: int) -> list[int]:
     first = rank % count * len(cores) // count
     end = max((rank % count + 1) * len(cores) // count, first + 1)
     return [cpu for core in cores[first:end] for cpu in core]
-
-
-def _cores() -> list[list[int]]:
-    """The CPUs that this process may use, grouped by physical core."""
-    cores: dict[object, list[int]] = {}
-    for cpu in sorted(os.sched_getaffinity(0)):
-        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
-        cores.setdefault(siblings.read_text() if siblings.exists() else cpu, []).append(cpu)
-    return list(cores.values())
 
 
 def _tasks_on_node(layout: str, node: int) -> int:

@@ -83,7 +83,7 @@ def test_a_worker_keeps_to_its_own_cores_and_card(monkeypatch, worker, quota, cp
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: mask, raising=False)
     monkeypatch.setattr(os, "sched_setaffinity", lambda pid, new: mask.__setitem__(slice(None), new), raising=False)
-    monkeypatch.setattr(workers, "_cores", lambda: [[cpu] for cpu in mask])
+    monkeypatch.setattr(workers, "cpus_by_core", lambda: [[cpu] for cpu in mask])
     monkeypatch.setattr(workers, "usable_cores", lambda: min(len(mask), quota))
     config = worker.take_resources(load_config())
     assert (mask, config.cpu.threads) == (list(cpus), threads)
