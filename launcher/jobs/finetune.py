@@ -58,7 +58,8 @@ def describe(config: Config) -> Job:
         data = describe_plan(Plan.of(config), open_source(loader))
         settings = {name: value for name, value in settings.items() if not name.startswith(KEY)} | dict(data.settings)
         files = dict(data.files) | files
-    return Job(tuple(Path(config.output_dir) / name for name in names), settings, files)
+    outputs = tuple(Path(config.output_dir) / name for name in names)
+    return Job(outputs, settings, files, summary_keys=("text",) if on_cpu else ())
 
 
 def _check(config: Config, worker: Worker, on_cpu: bool) -> None:

@@ -36,6 +36,8 @@ class Job:
     """Plain values, by the name that an error should call them. See `settings_of`."""
     files: Mapping[str, Path] = field(default_factory=dict)
     """What it reads, by role. Only contents count, so a job survives a moved folder. See `model_files`."""
+    summary_keys: tuple[str, ...] = ()
+    """What it reads from the summary in its record, once it has finished."""
 
 
 def settings_of(config: Config, keys: Iterable[str]) -> dict[str, Any]:

@@ -177,6 +177,8 @@ def _obstacle(config: Config, job: Job, parts: dict[str, str], earlier: Record |
         return f"belongs to a different job, which differs in {', '.join(changed[:5])}{more}"
     if earlier.sizes and any(size != earlier.sizes.get(name) for name, size in _sizes(job).items()):
         return "has been changed since its job finished"
+    if earlier.summary is not None and any(key not in earlier.summary for key in job.summary_keys):
+        return f"has a record, {job_folder(config) / 'job.json'}, that is damaged at summary"
     return None
 
 

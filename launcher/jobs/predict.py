@@ -77,8 +77,9 @@ def _job(config: Config) -> Job:
     if backends.device_of(config) == "Ascend":  # or a rehearsal's answers would pass for the cards'
         settings["the device"] = "Ascend"
     if file:
-        return Job((results,), settings | {"predict_data": file.suffix.lower()}, files | {"the prompt file": file})
-    return Job((results,), settings | {"predict_data": config.predict_data}, files)
+        files = files | {"the prompt file": file}
+    settings = settings | {"predict_data": file.suffix.lower() if file else config.predict_data}
+    return Job((results,), settings, files, summary_keys=("done", "failed", "cut", "tokens", "first_error"))
 
 
 def _answer_to_terminal(config: Config, prompts: Prompts) -> None:

@@ -73,7 +73,7 @@ def describe_plan(plan: Plan, source: Files | Loaded) -> Job:
     # The data comes last, so whoever finds it finds the rest.
     names = (REJECTS, SUMMARY, *FILES[config.preprocess.format])
     outputs = tuple(Path(config.output_dir) / name for name in names)
-    return Job(outputs, settings, files | model_files(config, weights=False))
+    return Job(outputs, settings, files | model_files(config, weights=False), summary_keys=("left_out", "text"))
 
 
 def _load(plan: Plan, source: Files | Loaded) -> Pipeline:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from launcher.config import Config
 from launcher.errors import InputError
@@ -13,6 +13,7 @@ from launcher.files import read_json
 
 VERSION = 1
 Summary = dict[str, Any]
+COUNTS = ("done", "failed", "cut", "tokens", "left_out")
 
 
 class Record(BaseModel):
@@ -27,6 +28,13 @@ class Record(BaseModel):
     """Bare names, since a job that replaces this one removes them."""
     sizes: dict[str, int] | None
     summary: Summary | None
+
+    @field_validator("summary")
+    @classmethod
+    def _check_counts(cls, summary: Summary | None) -> Summary | None:
+        if summary and not all(isinstance(summary.get(key, 0), int) for key in COUNTS):
+            raise ValueError("a count is not a whole number")
+        return summary
 
 
 class Report(BaseModel):

@@ -23,7 +23,8 @@ class Copying:
 
     def describe(self, **settings):
         config = load_config(None, {"run_mode": "preprocess", "output_dir": str(self.target.parent), **settings})
-        return config, Job((self.target,), settings_of(config, ["seed", "system_prompt"]), {"the source": self.source})
+        settings = settings_of(config, ["seed", "system_prompt"])
+        return config, Job((self.target,), settings, {"the source": self.source}, summary_keys=("done",))
 
     def claim(self, worker=None, **settings):
         return claim(*self.describe(**settings), worker)
@@ -196,6 +197,15 @@ def test_no_secret_is_saved(job, monkeypatch, tmp_path):
 def test_a_record_that_cannot_be_read_is_named(job, text, message):
     job.begin().parent.with_name("job.json").write_text(text)
     with pytest.raises(InputError, match=rf"job\.json[\s\S]*{message}"):
+        job.run()
+
+
+@pytest.mark.parametrize("summary", [{}, {"failed": 0}, {"done": "many"}])
+def test_a_damaged_summary_is_named(job, summary):
+    job.run()
+    path = job.target.parent / ".preprocess.job/job.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"summary": summary}))
+    with pytest.raises(InputError, match=r"job\.json.*damaged at summary"):
         job.run()
 
 
