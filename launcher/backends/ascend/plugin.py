@@ -8,6 +8,7 @@ does not know, and reads files in a way that cannot name a bad row's line.
 
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from mindformers.core.context import get_context, is_legacy_model
@@ -24,6 +25,7 @@ from launcher.data.source import KEY
 from launcher.errors import InputError
 
 FROM_THE_TRAINER = ("num_shards", "shard_id", "python_multiprocessing", "num_parallel_workers")
+_jobs: list[Config] = []
 
 
 class HFDataLoader(StockLoader):
@@ -55,7 +57,7 @@ class HFDataLoader(StockLoader):
         if not ours.handlers:  # the summary and the warnings belong in MindFormers' log
             ours.handlers, ours.propagate = list(get_logger().handlers), False
             ours.setLevel(logging.INFO)
-        dataset = build_dataset(config.load["job"])
+        dataset = build_dataset(_with_own_folder(config.load["job"]))
         if "actual_seq_len" in dataset.column_names:
             _require_boundaries(data_loader(config.load["job"]), config.load["wanted_columns"])
         return dataset
@@ -67,6 +69,14 @@ def _config(keys: dict[str, Any]) -> Config:
     around = _plain(section.pop("mindlaunch", {}))
     context = {key: value for key in ("pretrained_model_dir", "output_dir", "seed") if (value := _from_context(key))}
     return load_config(None, context | around | {"run_mode": "finetune", "use_legacy": is_legacy_model(), KEY: section})
+
+
+def _with_own_folder(job: Config) -> Config:
+    """A run's loaders share its output_dir, where each would replace or remove the others' rejects."""
+    if job not in _jobs:
+        _jobs.append(job)
+    number = _jobs.index(job) + 1
+    return job.override({"output_dir": str(Path(job.output_dir) / f"loader_{number}")}) if number > 1 else job
 
 
 def _from_context(key: str) -> Any:

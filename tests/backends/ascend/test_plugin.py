@@ -57,6 +57,7 @@ def seen(tiny_model, tmp_path_factory):
         "no mask": section(COLUMNS, **ours, handler=PACKED),
         "mask dropped": section(COLUMNS, **ours, handler=PACKED, create_attention_mask=True),
         "bad row": section(COLUMNS, **ours | {"data_files": str(bad)}, handler=[ALPACA]),
+        "skipped": section(COLUMNS, **ours | {"data_files": str(bad)}, handler=[ALPACA], on_error="skip"),
         "system": section(COLUMNS, **ours, handler=[ALPACA], mindlaunch={"system_prompt": "Be"}),
     }
     top = {"use_legacy": False, "pretrained_model_dir": str(tiny_model)}
@@ -68,7 +69,7 @@ def seen(tiny_model, tmp_path_factory):
     assert run.returncode == 0, run.stderr[-3000:]
     read = json.loads((folder / "read.json").read_text())
     rows = [list(build_dataset(config)) for config in (plain, packed)]
-    return SimpleNamespace(read=read, log=run.stdout + run.stderr, plain=rows[0], packed=rows[1])
+    return SimpleNamespace(read=read, log=run.stdout + run.stderr, plain=rows[0], packed=rows[1], folder=folder)
 
 
 def test_our_handlers_through_its_loader(seen):
@@ -90,6 +91,11 @@ def test_packing_with_no_boundary_is_refused_with_the_keys_to_set(seen, name):
 
 def test_a_bad_row_is_named(seen):
     assert "bad.jsonl:2: there is no column output" in seen.read["bad row"]
+
+
+def test_a_later_loader_leaves_the_rejects_of_an_earlier_one(seen):
+    (rejects,) = seen.folder.rglob("train_rejects.jsonl")
+    assert "bad.jsonl:2" in rejects.read_text()
 
 
 def test_our_top_level_keys_can_be_given_on_the_loader(seen, tiny_model):
