@@ -1,6 +1,7 @@
 """What a config asks of the data, with every default resolved."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import takewhile
@@ -94,10 +95,21 @@ class Plan:
         return min(length, context or length)
 
     @cached_property
+    def vocab_size(self) -> int | None:
+        """The rows of the model's embedding, where the job or the model's config.json gives them."""
+        size = self._model_settings.get("vocab_size")
+        with suppress(InputError):  # prepared rows can be read where the model is not at hand
+            size = size or optional_json(model_folder(self.config), "config.json").get("vocab_size")
+        return size if isinstance(size, int) else None
+
+    @property
+    def _model_settings(self) -> dict[str, Any]:
+        return (self.config.to_dict().get("model") or {}).get("model_config") or {}
+
+    @cached_property
     def model_shifts(self) -> bool:
         """A legacy model shifts its rows itself, unless they are packed or `input_sliced_sig` says that it is done."""
-        settings = (self.config.to_dict().get("model") or {}).get("model_config") or {}
-        return self.config.use_legacy and not self.loader.packer and not settings.get("input_sliced_sig")
+        return self.config.use_legacy and not self.loader.packer and not self._model_settings.get("input_sliced_sig")
 
     @property
     def strategy(self) -> str | None:

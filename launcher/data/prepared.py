@@ -39,6 +39,7 @@ def prepared_batches(plan: Plan, source: Files | Loaded) -> Iterator[Any]:
         except (pa.ArrowException, OverflowError) as error:
             raise InputError(f"prepared rows must hold lists of integers: {error}", KEY, NEEDS_A_HANDLER) from None
         _check_columns(table)
+        _check_ids(table, plan.vocab_size)
         _check_labels(table, plan.model_shifts)
         yield from table.to_batches()
     if schema is None:
@@ -73,6 +74,14 @@ def _check_columns(table: Any) -> None:
         else:
             continue
         raise InputError(cause, KEY, "prepare the data again")
+
+
+def _check_ids(table: Any, vocab_size: int | None) -> None:
+    for name in COLUMNS[:2]:
+        largest = table[name].combine_chunks().flatten().to_numpy().max(initial=0)
+        if vocab_size and largest >= vocab_size:
+            cause = f"a prepared row's {name} holds the token id {largest}, and the model's vocab_size is {vocab_size}"
+            raise InputError(cause, KEY, "prepare the data with this model's tokenizer")
 
 
 def _check_labels(table: Any, model_shifts: bool) -> None:

@@ -23,6 +23,8 @@ def test_a_check_lets_an_own_handler_make_the_rows(job, tmp_path):
     [
         ({"labels": [9]}, "input_ids and labels differ in length"),
         ({"input_ids": [-3, 9]}, "input_ids holds a negative number"),
+        ({"input_ids": [320, 9]}, "input_ids holds the token id 320"),
+        ({"labels": [9, 320]}, "labels holds the token id 320"),
         ({"input_ids": [None, 9]}, "input_ids is missing or holds a null"),
         ({"input_ids": [2**64, 9]}, "must hold lists of integers"),
         ({"actual_seq_len": [1, 2]}, "actual_seq_len is missing"),
@@ -31,6 +33,11 @@ def test_a_check_lets_an_own_handler_make_the_rows(job, tmp_path):
 def test_a_prepared_row_that_cannot_be_right_is_refused(job, change, message):
     with pytest.raises(InputError, match=message):
         build_dataset(job([ROWS[0], ROWS[1] | change]))
+
+
+def test_the_jobs_vocab_size_counts_over_the_folders(job):
+    row = {"input_ids": [320, 9], "labels": [9, -100]}
+    assert list(build_dataset(job([row], **{"model.model_config.vocab_size": 321}))) == [row]
 
 
 def test_skipping_is_refused_and_not_ignored(job):
