@@ -10,16 +10,21 @@ from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing import active_children, get_context
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 
-from launcher.checkpoint.folder import model_folder
-from launcher.checkpoint.spec import ModelSpec
+from launcher.checkpoint.folder import model_folder, weights_path
+from launcher.checkpoint.job_model import PUBLISHED_NAME
+from launcher.checkpoint.spec import ModelSpec, read_settings
 from launcher.cluster.workers import Worker
 from launcher.config import Config, load_config
 from launcher.engine.sampler import log_normalizers
 from launcher.engine.types import Request, Sampling
 from launcher.errors import InputError, JobError
+from launcher.files import write_json
 from launcher.llm import LLM
 
 # Unequal lengths show a fault in padding, and the long one a fault in positions.
@@ -33,6 +38,8 @@ NEW_TOKENS = 24
 MOST_MEAN_DIFFERENCE = 0.1
 MOST_SHORTFALL = 1.0
 """Both are in nats. They allow for bfloat16, whose steps are 0.125 at the size of a typical logit."""
+CHANGEABLE = ("rope_theta", "rope_scaling", "rope_parameters", "max_position_embeddings", "rms_norm_eps")
+"""The keys of config.json that an Ascend job may set in `model.model_config` and still use the same weights."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +66,8 @@ class Comparison:
 def compare_with_reference(config: Config) -> Comparison | None:
     """None for the other workers of a tensor-parallel model, which only help the first to answer."""
     try:
-        ModelSpec.read(model_folder(config))
+        settings = _model_settings(config)
+        ModelSpec.parse(settings, model_folder(config) / "config.json")
     except InputError as error:
         fix = "test the cards with a model that it can run, such as Qwen/Qwen3-0.6B"
         raise InputError(f"there is no reference, as {error.cause}", "--on-device", fix) from None
@@ -78,9 +86,19 @@ def compare_with_reference(config: Config) -> Comparison | None:
     if Worker.from_environment().rank:
         return None
 
-    keys = {name: getattr(config, name) for name in ("pretrained_model_dir", "load_checkpoint", "adapter_dir")}
+    keys = {"load_checkpoint": str(weights_path(config)), "adapter_dir": config.adapter_dir}
     pairs = [(list(request.prompt), answer) for request, answer in answers.items()]
-    return _in_another_process(partial(_compare, keys, pairs, len(llm.tokenizer)))
+    with TemporaryDirectory() as folder:  # the CPU decoder follows config.json alone
+        write_json(Path(folder) / "config.json", settings)
+        keys["pretrained_model_dir"] = folder
+        return _in_another_process(partial(_compare, keys, pairs, len(llm.tokenizer)))
+
+
+def _model_settings(config: Config) -> dict[str, Any]:
+    """The model's config.json, as the job changes it."""
+    given = (config.to_dict().get("model") or {}).get("model_config") or {}
+    changes = {PUBLISHED_NAME.get(name): value for name, value in given.items() if value is not None}
+    return read_settings(model_folder(config)) | {key: changes[key] for key in CHANGEABLE if key in changes}
 
 
 def _in_another_process(compare: Callable[[], Comparison]) -> Comparison:

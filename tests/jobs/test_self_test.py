@@ -22,3 +22,10 @@ def test_a_device_that_misreads_rope_theta_fails(tiny_model, tmp_path, monkeypat
     comparison = self_test.compare_with_reference(job(tiny_model))
     assert not comparison.agrees
     assert "FAIL" in str(comparison)
+
+
+def test_the_reference_follows_the_jobs_rope_theta(tiny_model, tmp_path, monkeypatch):
+    changed = write_model(write_tokenizer(tmp_path), rope_theta=1e6)
+    monkeypatch.setattr(self_test, "LLM", lambda config: LLM(job(changed)))
+    monkeypatch.setattr(self_test, "_in_another_process", lambda compare: compare())
+    assert self_test.compare_with_reference(job(tiny_model).override({"model.model_config.rope_theta": 1e6})).agrees
