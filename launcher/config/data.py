@@ -178,10 +178,45 @@ class TrainDataset(Section):
     """The columns of a batch, in order. Left out, all."""
     repeat: PositiveInt = 1
     """How many times an epoch goes through the rows."""
+
+    construct_args_key: tuple[str, ...] | None = None
+    """For MindFormers' trainer."""
+    output_columns: tuple[str, ...] | None = None
+    """For MindFormers' trainer."""
+    num_parallel_workers: PositiveInt | None = None
+    """For MindFormers' trainer."""
+    python_multiprocessing: bool | None = None
+    """For MindFormers' trainer."""
+    numa_enable: bool | None = None
+    """For MindFormers' trainer."""
+    prefetch_size: PositiveInt | None = None
+    """For MindFormers' trainer."""
     dynamic_batch: bool | None = None
-    """For MindFormers' trainer, with its other loaders."""
+    """For MindFormers' trainer."""
+    divisor: int | None = None
+    """For MindFormers' trainer."""
+    remainder: int | None = None
+    """For MindFormers' trainer."""
+    pad_token_id: Any = None
+    """For MindFormers' trainer."""
+    micro_batch_num: PositiveInt | None = None
+    """For MindFormers' trainer."""
     eod_reset: bool | None = None
-    """For MindFormers' trainer, with its other loaders."""
+    """For MindFormers' trainer."""
+    eod_token_id: int | None = None
+    """For MindFormers' trainer."""
+    auto_tune: bool | None = None
+    """For MindFormers' trainer."""
+    autotune_per_step: int | None = None
+    """For MindFormers' trainer."""
+    filepath_prefix: str | None = None
+    """For MindFormers' trainer."""
+    profile: bool | None = None
+    """For MindFormers' trainer."""
+    token_monitor: bool | None = None
+    """For MindFormers' trainer."""
+    token_monitor_config: dict[str, Any] | None = None
+    """For MindFormers' trainer."""
 
 
 class Preprocess(Section):

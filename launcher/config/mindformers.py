@@ -51,9 +51,9 @@ _KEYS = {
     """,
     "trainer": "auto_register model_name type",
     "train_dataset": """
-        auto_tune autotune_per_step construct_args_key divisor eod_token_id filepath_prefix micro_batch_num
-        num_parallel_workers numa_enable output_columns pad_token_id prefetch_size profile python_multiprocessing
-        remainder token_monitor token_monitor_config
+        auto_tune autotune_per_step construct_args_key divisor dynamic_batch eod_reset eod_token_id filepath_prefix
+        micro_batch_num num_parallel_workers numa_enable output_columns pad_token_id prefetch_size profile
+        python_multiprocessing remainder token_monitor token_monitor_config
     """,
     "train_dataset_task": "auto_register dataset_config type",
     "processor": "audio_processor auto_register image_processor max_length padding return_tensors tokenizer type",
@@ -143,11 +143,10 @@ _KEYS = {
 }
 KEYS = {section: set(names.split()) for section, names in _KEYS.items()}
 
-# These are typed in our sections, because the Ascend backend reads them too.
+# These are typed in our sections, because the Ascend backend reads them too, or their type decides how they are read.
 TYPED_KEYS = (
     "context.device_id",
-    "train_dataset.dynamic_batch",
-    "train_dataset.eod_reset",
+    *(f"train_dataset.{name}" for name in _KEYS["train_dataset"].split()),
     "train_dataset.data_loader.auto_register",
     "train_dataset.data_loader.use_broadcast_data",
 )

@@ -43,9 +43,14 @@ def test_what_a_cpu_does_not_use_is_named(load):
     }
 
 
+def test_the_trainers_keys_of_a_data_set_have_types(load):
+    config = load("train_dataset: {filepath_prefix: 007, prefetch_size: '8'}")
+    assert config.to_dict()["train_dataset"] == {"filepath_prefix": "007", "prefetch_size": 8}
+
+
 def test_the_trainers_keys_of_a_data_set_are_named_in_training_only(load):
     text = "train_dataset: {repeat: 2, prefetch_size: 1, eod_reset: False}"
-    assert load(text, {"run_mode": "train"}).ascend_only() == ["train_dataset.prefetch_size", "train_dataset.eod_reset"]
+    assert load(text, {"run_mode": "train"}).ascend_only() == ["train_dataset.eod_reset", "train_dataset.prefetch_size"]
     assert load(text).ascend_only() == []
 
 
