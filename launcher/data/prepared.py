@@ -67,7 +67,7 @@ def _check_columns(table: Any) -> None:
         values = column.flatten()
         if column.null_count or values.null_count:
             cause = f"a prepared row's {name} is missing or holds a null"
-        elif name != "labels" and (values.to_numpy() < 0).any():
+        elif (((numbers := values.to_numpy()) < 0) & ((numbers != IGNORED) | (name != "labels"))).any():
             cause = f"a prepared row's {name} holds a negative number"
         elif name != "actual_seq_len" and not column.value_lengths().equals(lengths):
             cause = f"a prepared row's input_ids and {name} differ in length"

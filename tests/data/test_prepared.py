@@ -25,6 +25,7 @@ def test_a_check_lets_an_own_handler_make_the_rows(job, tmp_path):
         ({"input_ids": [-3, 9]}, "input_ids holds a negative number"),
         ({"input_ids": [320, 9]}, "input_ids holds the token id 320"),
         ({"labels": [9, 320]}, "labels holds the token id 320"),
+        ({"labels": [9, -5]}, "labels holds a negative number"),
         ({"input_ids": [None, 9]}, "input_ids is missing or holds a null"),
         ({"input_ids": [2**64, 9]}, "must hold lists of integers"),
         ({"actual_seq_len": [1, 2]}, "actual_seq_len is missing"),
