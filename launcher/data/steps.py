@@ -3,6 +3,7 @@
 import importlib.util
 import inspect
 import pickle
+import signal
 import sys
 import tempfile
 import traceback
@@ -63,7 +64,7 @@ class OwnFunction:
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         try:
             spec.loader.exec_module(module)
-        except Exception as error:  # the user's code may raise anything
+        except (Exception, SystemExit) as error:  # the user's code may raise anything
             raise InputError(f"cannot be imported: {self._describe(error)}", self.path) from None
         self.function: Any = getattr(module, self.name, None)
         if not callable(self.function):
@@ -82,7 +83,7 @@ class OwnFunction:
         try:
             result = self.function(dict(record.fields), **self.settings)
             rows = [result] if isinstance(result, dict) else [] if result is None else list(result)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             return [record._replace(error=InputError(f"{self.name} raised {self._describe(error)}", record.where))]
         if not all(isinstance(row, dict) for row in rows):
             cause = f"{self.name} returned {result!r:.60}"
@@ -90,6 +91,8 @@ class OwnFunction:
         dropped = record._replace(error=Dropped(f"{self.name} left it out"))
         return [Record(row, record.where) for row in rows] or [dropped]
 
-    def _describe(self, error: Exception) -> str:
+    def _describe(self, error: BaseException) -> str:
+        if isinstance(error, SystemExit) and error.code == 128 + signal.SIGTERM:
+            raise error  # the job is being stopped, and the user's code only happened to be running
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if self.path.name in frame.filename]
         return f"{type(error).__name__}: {error}" + (f" ({self.path.name}:{frames[-1].lineno})" if frames else "")

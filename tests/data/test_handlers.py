@@ -254,3 +254,11 @@ def test_every_answer_is_taught_once_after_the_prompt_that_inference_sends(
             prompt = row["input_ids"][start - row["position_ids"][start] : start]
             found.append((prompt, tokenizer.decode(row["input_ids"][start : mask.index(0, start)])))
     assert sorted(found) == sorted(expected)
+
+
+@pytest.mark.parametrize("code", ["raise SystemExit({})", "def own(row):\n    raise SystemExit({})"])
+@pytest.mark.parametrize(("status", "raised"), [(0, InputError), (143, SystemExit)])
+def test_an_own_handler_cannot_end_the_job_but_sigterm_can(job, tmp_path, code, status, raised):
+    (tmp_path / "own.py").write_text(code.format(status))
+    with pytest.raises(raised):
+        build_dataset(job([HELLO], {"type": "own", "file": str(tmp_path / "own.py")}, ALPACA))
