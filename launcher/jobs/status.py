@@ -56,7 +56,7 @@ class Status:
 
 
 def results_file(config: Config) -> Path:
-    return Path(config.save_file or Path(config.output_dir) / "results.jsonl").resolve()
+    return _resolved(Path(config.save_file or Path(config.output_dir) / "results.jsonl"))
 
 
 def job_folder(config: Config) -> Path:
@@ -65,7 +65,14 @@ def job_folder(config: Config) -> Path:
         results = results_file(config)
         return results.with_name(f".{results.name}.job")
     mode = "finetune" if config.run_mode == "train" else config.run_mode
-    return Path(config.output_dir).resolve() / f".{mode}.job"
+    return _resolved(Path(config.output_dir)) / f".{mode}.job"
+
+
+def _resolved(output: Path) -> Path:
+    try:
+        return output.resolve()
+    except RuntimeError:
+        raise InputError("cannot be written: its links go in a circle", output, "choose another output") from None
 
 
 def read_record(folder: Path) -> Record | None:

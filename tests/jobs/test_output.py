@@ -220,3 +220,9 @@ def test_an_output_that_cannot_be_written_is_an_input_error(job):
     job.target = job.source / "out/copy.txt"
     with pytest.raises(InputError, match="cannot be written: Not a directory"):
         job.run()
+
+
+def test_an_output_that_links_to_itself_is_an_input_error(job):
+    job.target.parent.symlink_to(job.target.parent)
+    with pytest.raises(InputError, match="go in a circle"):
+        job.run()
