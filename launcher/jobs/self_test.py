@@ -86,7 +86,7 @@ def compare_with_reference(config: Config) -> Comparison | None:
     if Worker.from_environment().rank:
         return None
 
-    keys = {"load_checkpoint": str(weights_path(config)), "adapter_dir": config.adapter_dir}
+    keys = {"load_checkpoint": str(weights_path(config)), "adapter_dir": config.adapter_dir or ""}
     pairs = [(list(request.prompt), answer) for request, answer in answers.items()]
     with TemporaryDirectory() as folder:  # the CPU decoder follows config.json alone
         write_json(Path(folder) / "config.json", settings)
