@@ -6,10 +6,11 @@ import numpy as np
 
 from launcher.engine.batch import Batch, Model, Span
 from launcher.engine.blocks import blocks_for
-from launcher.engine.sampler import Sampler, log_normalizers
+from launcher.engine.sampler import NOT_FINITE, Sampler, log_normalizers
 from launcher.engine.scheduler import Limits, Scheduler, Sequence
 from launcher.engine.speculation import Guesser, HitRates
 from launcher.engine.types import Event, FinishReason, Request
+from launcher.errors import JobError
 
 SCORE_CHUNK = 192
 """Scoring needs every row's logits, at up to 600 kB a row."""
@@ -68,7 +69,10 @@ class Engine:
 
     def _score(self, tokens: abc.Sequence[int]) -> list[float]:
         rows = (row for chunk in self.logits(tokens[:-1]) for row in chunk)
-        return [float(row[token] - log_normalizers(row)) for row, token in zip(rows, tokens[1:], strict=True)]
+        scores = [float(row[token] - log_normalizers(row)) for row, token in zip(rows, tokens[1:], strict=True)]
+        if np.isnan(scores).any():
+            raise JobError(NOT_FINITE)
+        return scores
 
     def _sample(self, sequence: Sequence, span: Span, rows: list[np.ndarray]) -> Event:
         """Choose a token from the first row, and from each further row whose guess turns out to be that token."""

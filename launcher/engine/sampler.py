@@ -10,6 +10,7 @@ from launcher.errors import JobError
 
 STRIPES = 1024
 FIRST_LOOK = 128
+NOT_FINITE = "the model's logits are not finite numbers: its weights or its adapter are damaged"
 
 
 class Sampler:
@@ -26,7 +27,7 @@ class Sampler:
         self._penalize(logits)
         token = int(logits.argmax())
         if not math.isfinite(logits[token]):
-            raise JobError("the model's logits are not finite numbers: its weights or its adapter are damaged")
+            raise JobError(NOT_FINITE)
         if self._random:
             token = self._draw(logits, logits[token], self._random.random())
         self._seen.add(token)

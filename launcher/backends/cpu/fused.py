@@ -73,7 +73,7 @@ class Attention(nn.Cell):
     def __init__(self, operators: "FusedOperators", layer: int, gains: np.ndarray) -> None:
         super().__init__()
         spec, self.scratch = operators.spec, operators.workspace.scratch
-        window = spec.windows[layer] or spec.context_length
+        window = min(spec.windows[layer] or spec.context_length, spec.context_length)
         heads = (spec.head_dim, spec.heads, spec.kv_heads)
         self.fixed = (gains, operators.cache, spec.norm_eps, *heads, layer * spec.kv_heads, window)
         self.row_shape = (padded(spec.heads * spec.head_dim),)

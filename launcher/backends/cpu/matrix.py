@@ -7,7 +7,7 @@ import numpy as np
 from launcher.backends.cpu.kernels.instructions import CPU
 from launcher.backends.cpu.kernels.linear import Packed, Room, linear, pack
 from launcher.backends.cpu.kernels.rounding import quantize
-from launcher.backends.cpu.kernels.tile import INTEGER_GROUP, ROWS
+from launcher.backends.cpu.kernels.tile import EXTRA_BYTES, INTEGER_GROUP, ROWS
 from launcher.backends.cpu.kernels.vector import WIDTH
 from launcher.backends.cpu.memory import Arena, Scratch
 from launcher.checkpoint.weights import dtype_named
@@ -16,7 +16,7 @@ RECORDS = {
     "float32": (WIDTH, np.float32, WIDTH),
     "bfloat16": (WIDTH, np.uint16, WIDTH),
     "int16": (INTEGER_GROUP, np.int32, INTEGER_GROUP // 2),
-    "int8": (INTEGER_GROUP, np.int8, INTEGER_GROUP + 16 * CPU.short_sums),
+    "int8": (INTEGER_GROUP, np.int8, INTEGER_GROUP + EXTRA_BYTES * CPU.short_sums),
 }
 """For each type of activations: the values in a tile's record, and the elements that kernels see them as."""
 NARROW = "bfloat16" if CPU.bfloat16 else "int16" if CPU.int16 else None

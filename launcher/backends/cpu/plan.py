@@ -22,6 +22,8 @@ DEFAULT_CACHE = 4 * GB
 WORKING_MEMORY = GB // 2
 """For the libraries, the activations and the logits."""
 LEAST_CACHE_TOKENS = 256
+WIDEST = 65_536
+"""The most int8 products that a 32-bit sum is sure to hold."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,9 @@ class Plan:
         # Widening is exact, so float32 arithmetic leaves 16-bit weights as they are, unless an adapter changes them.
         kept = arithmetic == "float32" and cpu.kernels == "numba" and not config.adapter_dir
         storage = "int8" if cpu.quantization == "int8" else stored if kept else arithmetic
+        if storage == "int8" and max(spec.hidden_size, spec.intermediate_size, spec.heads * spec.head_dim) > WIDEST:
+            cause = f"int8 takes layers up to {WIDEST:,} wide, and this model's are wider"
+            raise InputError(cause, config.where("cpu.quantization"), "set it to none")
 
         context = min(spec.context_length, config.model.settings.seq_length or spec.context_length)
         block_bytes = math.prod(block_shape(spec)) * dtype_named(arithmetic).itemsize

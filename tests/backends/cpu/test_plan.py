@@ -31,6 +31,13 @@ def test_a_model_that_does_not_fit_is_refused_before_it_loads(tiny_model, monkey
         make(tiny_model, {})
 
 
+def test_int8_refuses_layers_whose_sums_could_overflow(tiny_model, monkeypatch):
+    monkeypatch.setattr(plan, "WIDEST", 63)
+    assert make(tiny_model, {}).storage == "bfloat16"
+    with pytest.raises(InputError, match="up to 63 wide"):
+        make(tiny_model, {"cpu.quantization": "int8"})
+
+
 def test_the_context_is_the_least_of_the_model_the_setting_and_the_cache(tiny_model):
     assert make(tiny_model, {}).limits.context_length == 512
     assert make(tiny_model, {"model.model_config.seq_length": 100}).limits.context_length == 100

@@ -24,6 +24,7 @@ from launcher.backends.cpu.kernels.vector import (
     address,
     between,
     exp2,
+    finite_or_zero,
     largest,
     load,
     maximum,
@@ -38,8 +39,8 @@ from launcher.backends.cpu.kernels.vector import (
 
 KEYS, VALUES = 0, 1
 POSITION, SPAN = 0, 1
-SQUARE = WIDTH * WIDTH
 TOKENS_AHEAD = 3
+"""How early a token's keys and values are prefetched."""
 
 
 class Layer(NamedTuple):
@@ -106,13 +107,12 @@ def _remember(layer: Layer, thread: int, threads: int) -> None:
         column, factor = position % WIDTH, _inverse_rms(layer, key)
         row = (column & -per_word) * WIDTH + (column & (per_word - 1))
         for start in range(0, size // 2, WIDTH):
-            square = 2 * start * WIDTH
-            x, y = _rotated(layer, layer.gains[1], token, key, start)
-            store_column(keys, square + column * per_word, x * factor)
-            store_column(keys, square + SQUARE + column * per_word, y * factor)
-            x, y = _halves(layer, value, start)
-            store_row(values, square + row, x)
-            store_row(values, square + SQUARE + row, y)
+            rotated, plain = _rotated(layer, layer.gains[1], token, key, start), _halves(layer, value, start)
+            for half in range(2):
+                # A block's next user weighs stale values by 0, which would not hide a NaN. The key takes it instead.
+                square = (2 * start + half * WIDTH) * WIDTH
+                store_column(keys, square + column * per_word, rotated[half] * factor + plain[half] * 0)
+                store_row(values, square + row, finite_or_zero(plain[half]))
 
 
 @routine

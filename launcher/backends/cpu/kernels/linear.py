@@ -7,7 +7,7 @@ import numpy as np
 from numba import prange
 
 from launcher.backends.cpu.kernels.compiler import Array, kernel, routine, share
-from launcher.backends.cpu.kernels.rounding import quantize_row
+from launcher.backends.cpu.kernels.rounding import INPUTS, quantize_row
 from launcher.backends.cpu.kernels.tile import INTEGER_GROUP, ROWS, STEP_BYTES, tile
 from launcher.backends.cpu.kernels.vector import (
     WIDTH,
@@ -25,7 +25,9 @@ LOG2_E = math.log2(math.e)
 FEW_ROWS = 8
 """Up to here, waking the other threads costs more than a pass over the rows."""
 READ_AHEAD = 4096
+"""The bytes by which prefetching leads a tile that is the only one to read its panel."""
 HELPED = 3
+"""How many others a thread looks in on. Looking in on all would cost many threads more than it saves."""
 BAND_BYTES, BAND_ROWS = 400_000, 96
 """The activations of a band fit in a second-level cache, unless it would be too low to hide reading the weights."""
 
@@ -92,7 +94,7 @@ def _stage(x: Array, matrix: Packed, room: Room, thread: int, threads: int) -> N
                 store(spare, start, load(values, start) * factor * load(gain, start))
             values = spare
         if len(records) * INTEGER_GROUP == len(values):
-            scale, level = quantize_row(values, spare, records, np.bool_(False))
+            scale, level = quantize_row(values, spare, records, INPUTS)
             room.rescaling[row, 0], room.rescaling[row, 1] = level, scale
         else:
             for group in range(len(records)):

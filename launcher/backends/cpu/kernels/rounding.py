@@ -13,7 +13,7 @@ from numba import prange
 
 from launcher.backends.cpu.kernels.compiler import Array, kernel, routine, share
 from launcher.backends.cpu.kernels.instructions import CPU
-from launcher.backends.cpu.kernels.tile import INTEGER_GROUP
+from launcher.backends.cpu.kernels.tile import EXTRA_BYTES, INTEGER_GROUP
 from launcher.backends.cpu.kernels.vector import (
     WIDTH,
     absolute,
@@ -29,11 +29,13 @@ from launcher.backends.cpu.kernels.vector import (
     total,
 )
 
+WEIGHTS, INPUTS = np.bool_(True), np.bool_(False)  # Numba would compile once for each of Python's own
 INT8_OFFSET, SHORT_SUMS = CPU.int8_offset, CPU.short_sums
 INT16_LENGTH = 46_000
 """Of a row, so that its sums fit in 32 bits. This and the next leave room for what rounding adds."""
 WEIGHTS_LENGTH, INPUTS_LENGTH = 212, 151
-"""Of the 16 int8 values that go into one short sum: a vector's even pairs, or its odd ones."""
+"""Of the 16 int8 values that go into one short sum: a vector's even pairs, or its odd ones. Rounding adds at most 2
+to each, and 214 * 153 fits in 16 bits."""
 MOST_MULTIPLE = 16
 """With it, the long sums of a row of 65,536 still fit in 32 bits."""
 
@@ -44,7 +46,7 @@ def quantize(matrix: Array, spare: Array, integers: Array, scales: Array) -> Non
     for thread in prange(len(spare)):
         first, last = share(len(matrix), np.intp(thread), len(spare))
         for row in range(first, last):
-            scales[row], _ = quantize_row(matrix[row], spare[thread], integers[row], np.bool_(True))
+            scales[row], _ = quantize_row(matrix[row], spare[thread], integers[row], WEIGHTS)
 
 
 @routine
@@ -80,18 +82,21 @@ def _round_for_short_sums(values: Array, step: float, record: Array, half: int) 
     Short sums need coarser integers. Widening the sums multiplies them anyway, so each half can win that back with a
     multiple of the row's step of its own.
     """
-    multiple = np.ceil(_finest_step(values, np.bool_(True), np.bool_(False)) / step)
+    multiple = np.ceil(_finest_step(values, record.itemsize == 1, INPUTS) / step)
     integers = rounded(load(values, 0) * (1 / (multiple * step)))
     store(record, half * WIDTH, integers)
-    even, shorts = total(even_pairs(integers)), record[INTEGER_GROUP + 8 * half :].view(np.int16)
+    even, shorts = total(even_pairs(integers)), record[INTEGER_GROUP + EXTRA_BYTES // 2 * half :].view(np.int16)
     shorts[0], shorts[1] = -INT8_OFFSET * int(even), -INT8_OFFSET * int(total(integers) - even)
     shorts[2] = shorts[3] = int(multiple)
 
 
 @routine
 def _finest_step(row: Array, is_int8: bool, are_weights: bool) -> float:
-    """The value of the integer 1. It is NaN if any of the row is."""
-    peaks, squares, longest = splat(1e-30), splat(0), np.float32(0)
+    """The value of the integer 1. It is NaN unless the row's length is finite.
+
+    Values so small that their squares would vanish count as larger.
+    """
+    peaks, squares, longest = splat(1e-18), splat(0), np.float32(0)
     for start in range(0, len(row), WIDTH):
         sizes = absolute(load(row, start))
         squares = squares + sizes * sizes
@@ -101,7 +106,7 @@ def _finest_step(row: Array, is_int8: bool, are_weights: bool) -> float:
             if not are_weights:  # the instruction saturates the sum of a pair, even with the offset still in it
                 sizes = pair_sums(sizes)
         peaks = maximum(peaks, sizes)
-    if math.isnan(total(squares)):
+    if not math.isfinite(total(squares)):
         return math.nan
     if is_int8:
         return max(largest(peaks) / 127, math.sqrt(longest) / (WEIGHTS_LENGTH if are_weights else INPUTS_LENGTH))

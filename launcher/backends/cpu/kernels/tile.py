@@ -35,6 +35,8 @@ from launcher.backends.cpu.kernels.vector import WIDTH, data_of
 ROWS = CPU.rows
 STEP_BYTES = 4 * WIDTH
 INTEGER_GROUP = 64
+EXTRA_BYTES = 16
+"""After a record, for short sums."""
 
 
 @intrinsic
@@ -90,7 +92,7 @@ class _Tile:
         self.widened = inputs == "float32" and weights != "float32"
         self.steps = 32 if weights in ("float32", "int32") else 16
         self.short = inputs == "int8" and cpu.short_sums
-        self.record = 32 if inputs in ("float32", "int32") else 16 + 4 * self.short  # in words
+        self.record = 32 if inputs in ("float32", "int32") else 16 + EXTRA_BYTES // 4 * self.short  # in words
         # The shorter side of the tile stays in registers beside the sums, while the longer one streams through two
         # more. Where those do not all fit, the panel's halves take turns.
         vectors = WIDTH // cpu.lanes

@@ -145,6 +145,10 @@ def _clamp(b: ir.IRBuilder, x: ir.Value, low: float, high: float) -> ir.Value:
     return b.select(b.fcmp_ordered("<", like(x, high), x), like(x, high), x)
 
 
+def _absolute(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    return call(b, f"llvm.fabs.v{WIDTH}f32", FLOATS, x)
+
+
 def _rounded(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return call(b, f"llvm.rint.v{WIDTH}f32", FLOATS, x)
 
@@ -203,7 +207,10 @@ pair_sums = _operation(vector, lambda b, x: b.fadd(x, _partners(b, x, 1)))
 even_pairs = _operation(
     vector, lambda b, x: b.fmul(x, ir.Constant(FLOATS, [float(lane % 4 < 2) for lane in range(WIDTH)]))
 )
-absolute = _operation(vector, lambda b, x: call(b, f"llvm.fabs.v{WIDTH}f32", FLOATS, x))
+absolute = _operation(vector, _absolute)
+finite_or_zero = _operation(
+    vector, lambda b, x: b.select(b.fcmp_ordered("<", _absolute(b, x), like(x, 1e38)), x, like(x, 0.0))
+)
 maximum = _operation(vector, _larger)
 total = _operation(types.float32, lambda b, x: _fold(b, x, ir.IRBuilder.fadd))
 largest = _operation(types.float32, lambda b, x: _fold(b, x, _larger))
