@@ -32,6 +32,14 @@ def user_path(name: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
+def real_output(path: Path) -> Path:
+    """Where an output lies once its links are followed."""
+    try:
+        return path.resolve()
+    except RuntimeError:
+        raise InputError("cannot be written: its links go in a circle", path, "choose another output") from None
+
+
 def refuse_lfs_pointer(path: Path) -> None:
     if _first_bytes(path, len(LFS_POINTER)) == LFS_POINTER:
         raise InputError("this is a Git LFS pointer, not the file itself", path, f"run `git lfs pull` in {path.parent}")
@@ -120,7 +128,7 @@ def new_folder(path: Path) -> Iterator[Path]:
         raise InputError("already exists and is not an empty folder", path, "choose another output, or remove this one")
     if path.exists() and (path.resolve().is_mount() or path.samefile(".")):  # the draft could not take its place
         raise InputError("this is the working folder or a mount point", path, f"give a new folder, as {path / 'out'}")
-    with atomic(path.resolve()) as draft:
+    with atomic(real_output(path)) as draft:
         draft.mkdir()
         yield draft
 

@@ -60,3 +60,9 @@ def test_bad_json_is_named(content, message, tmp_path):
     (tmp_path / "file").write_bytes(content)
     with pytest.raises(InputError, match=message):
         read_json(tmp_path / "file")
+
+
+def test_an_output_that_links_to_itself_is_refused(tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(InputError, match="in a circle"), new_folder(tmp_path / "loop"):
+        pass

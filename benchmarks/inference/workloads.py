@@ -87,7 +87,7 @@ WORKLOADS = {
     ),
     "long-prefill": Workload("Prefill of 4,096 tokens", "Q06", batch(1, 4096, 1), FASTEST, "prefill"),
     "stream": Workload("One stream at context 16", "Q06", batch(1, 16, 64), EVERYONE, "decode"),
-    "long-stream": Workload("One stream at context 4,096", "Q06", same_long_prompt, ("llama.cpp",), "decode"),
+    "long-stream": Workload("One stream at context 4,096", "Q06", same_long_prompt, FASTEST, "decode"),
     "edits": Workload(
         "SmolLM2 edits or quotes a passage", "SmolLM2", edits, ("llama.cpp", "llama.cpp with lookup"), "rate"
     ),

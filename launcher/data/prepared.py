@@ -67,6 +67,8 @@ def _check_columns(table: Any) -> None:
         values = column.flatten()
         if column.null_count or values.null_count:
             cause = f"a prepared row's {name} is missing or holds a null"
+        elif not column.value_lengths().to_numpy().all():
+            cause = f"a prepared row's {name} is empty"
         elif (((numbers := values.to_numpy()) < 0) & ((numbers != IGNORED) | (name != "labels"))).any():
             cause = f"a prepared row's {name} holds a negative number"
         elif name != "actual_seq_len" and not column.value_lengths().equals(lengths):

@@ -16,7 +16,7 @@ from launcher.checkpoint.folder import model_folder
 from launcher.config import Config
 from launcher.data.plan import data_loader
 from launcher.errors import InputError, raise_together
-from launcher.files import new_folder, user_path
+from launcher.files import new_folder, real_output, user_path
 from launcher.llm.settings import Settings as DecodingSettings
 from launcher.tokenizer import build_tokenizer
 from launcher.tokenizer.export import write_tokenizer
@@ -34,11 +34,11 @@ def export_mindformers(config: Config, output: Path) -> None:
     if config.run_mode not in ("predict", "finetune", "train"):
         fix = "add --run_mode predict, finetune or train"
         raise InputError(f"MindFormers has no {config.run_mode} mode", config.where("run_mode"), fix)
-    output = user_path(output).resolve()
+    output = real_output(user_path(output))
     cards = config.cluster.nodes * config.cluster.workers_per_node
     with new_folder(output) as draft:
         settings = (_inference if config.run_mode == "predict" else _training)(config, cards, output, draft)
-        settings["output_dir"] = str(Path(config.output_dir).resolve())
+        settings["output_dir"] = str(real_output(Path(config.output_dir)))
         write_settings(settings, draft / YAML)
     launch = f"msrun, {cards} workers in all, and " if settings["use_parallel"] else ""
     log.info("run it with %spython run_mindformer.py --config %s", launch, shlex.quote(str(output / YAML)))

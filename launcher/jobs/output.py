@@ -22,7 +22,7 @@ from pathlib import Path
 from launcher.cluster.workers import Worker
 from launcher.config import Config
 from launcher.errors import InputError, JobError
-from launcher.files import atomic, exit_on_sigterm, write_json
+from launcher.files import atomic, exit_on_sigterm, real_output, write_json
 from launcher.jobs.identity import Job, differences, fingerprint
 from launcher.jobs.locks import Locks
 from launcher.jobs.status import VERSION, Record, Report, Summary, job_folder, read_record
@@ -152,7 +152,7 @@ class Output:
         return self.summary
 
     def _save_config(self, replace: bool) -> None:
-        output_dir = Path(self.config.output_dir).resolve()
+        output_dir = real_output(Path(self.config.output_dir))
         is_used = self._folder.is_relative_to(output_dir) or "output_dir" in self.config.to_dict()
         name = Path(self._folder.name[1:].removesuffix(".job")).stem
         path = (output_dir if is_used else self._folder) / f"{name}.resolved.yaml"

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from launcher.config import Config
 from launcher.errors import InputError
-from launcher.files import read_json
+from launcher.files import read_json, real_output
 
 VERSION = 1
 Summary = dict[str, Any]
@@ -56,7 +56,7 @@ class Status:
 
 
 def results_file(config: Config) -> Path:
-    return _resolved(Path(config.save_file or Path(config.output_dir) / "results.jsonl"))
+    return real_output(Path(config.save_file or Path(config.output_dir) / "results.jsonl"))
 
 
 def job_folder(config: Config) -> Path:
@@ -65,14 +65,7 @@ def job_folder(config: Config) -> Path:
         results = results_file(config)
         return results.with_name(f".{results.name}.job")
     mode = "finetune" if config.run_mode == "train" else config.run_mode
-    return _resolved(Path(config.output_dir)) / f".{mode}.job"
-
-
-def _resolved(output: Path) -> Path:
-    try:
-        return output.resolve()
-    except RuntimeError:
-        raise InputError("cannot be written: its links go in a circle", output, "choose another output") from None
+    return real_output(Path(config.output_dir)) / f".{mode}.job"
 
 
 def read_record(folder: Path) -> Record | None:

@@ -22,6 +22,7 @@ def test_a_check_lets_an_own_handler_make_the_rows(job, tmp_path):
     ("change", "message"),
     [
         ({"labels": [9]}, "input_ids and labels differ in length"),
+        ({"input_ids": [], "labels": []}, "input_ids is empty"),
         ({"input_ids": [-3, 9]}, "input_ids holds a negative number"),
         ({"input_ids": [320, 9]}, "input_ids holds the token id 320"),
         ({"labels": [9, 320]}, "labels holds the token id 320"),
