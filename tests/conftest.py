@@ -10,6 +10,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """In parallel, a file stays in one process with its fixtures. So do all cluster tests, which share a network."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("cluster" if item.path.parent.name == "cluster" else item.path.stem))
+
+
 @pytest.fixture(scope="session")
 def fixtures():
     """Other people's tokenizers, vectors and data sets, which are not part of the project."""
