@@ -73,19 +73,21 @@ def tables(results, limits):
 def chart(results):
     """A bar for each ratio, from the line where the two engines are level."""
     left, scale, y, marks = 330, 90, 50, []
-    level = left + scale
+    level, right = left + scale, 600
     for result in sorted(results, key=lambda result: result.int8):
         if peers := [peer for peer in PEERS if peer in result.runs]:
             marks.append(f'<text x="10" y="{y + 10}">{result.precision}: {result.workload.title}</text>')
         for peer in peers:
             end = left + scale * result.ratio(peer)
+            right = max(right, end + 120)
             size = f'x="{min(end, level):.0f}" y="{y}" width="{abs(end - level):.0f}" height="12"'
             marks.append(f'<rect {size} fill="{PEERS[peer]}"/>')
             marks.append(f'<text x="{max(end, level) + 5:.0f}" y="{y + 10}">{result.ratio(peer):.2f}x {peer}</text>')
             y += 15
         y += 8 * bool(peers)
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 960 {y + 10}" font-family="sans-serif" font-size="12">\n'
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {right:.0f} {y + 10}" '
+        'font-family="sans-serif" font-size="12">\n'
         '<rect width="100%" height="100%" fill="white"/>\n'
         '<text x="10" y="24" font-size="15">Our speed over that of each peer. Left of the line is a loss.</text>\n'
         f'<path d="M{level} 40V{y}" stroke="black"/>\n' + "\n".join(marks) + "\n</svg>\n"
