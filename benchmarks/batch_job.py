@@ -22,11 +22,11 @@ import psutil
 from launcher import LLM, load_config
 from launcher.checkpoint.folder import find_folder
 from launcher.data.prompts import Prompt
-from launcher.jobs import predict
-from launcher.jobs.journal import Journal, Share
-from launcher.jobs.results import result_of
-from launcher.jobs.status import job_folder, read_status, results_file
 from launcher.llm import Completion
+from launcher.modes import predict
+from launcher.modes.results import result_of
+from launcher.store.journal import Journal, Share
+from launcher.store.status import job_folder, read_status, results_file
 from tests.commands import COMMAND, environment
 from tests.models import SMOLLM2, write_model, write_tokenizer
 

@@ -32,9 +32,9 @@ def prepare(folder, args):
     from launcher import load_config
     from launcher.checkpoint.adapter import Adapter
     from launcher.checkpoint.folder import find_folder
-    from launcher.checkpoint.spec import ModelSpec
     from launcher.data.online import build_sample_rows
     from launcher.machine import usable_cores
+    from launcher.models.spec import ModelSpec
 
     model, size = find_folder(args.model, weights=True), args.batch_size
     handlers = [

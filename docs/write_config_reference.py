@@ -13,7 +13,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from launcher.config import Config, mindformers
 from launcher.config.document import dotted
 from launcher.config.keys import alternatives, fields, is_section, sections, types_at
-from launcher.config.section import Section, as_list
+from launcher.config.sections.base import Section, as_list
 
 ROOT = Path(__file__).resolve().parent.parent
 BASE_CONFIG = "A file, or a list of files, to lay this one over. Paths are relative to this file."

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from launcher.config import Config, load_config
     from launcher.data import build_dataset
+    from launcher.data.dataloader import build_dataloader
     from launcher.errors import InputError
-    from launcher.jobs.dataloader import build_dataloader
     from launcher.llm import LLM, Completion
     from launcher.tokenizer import build_tokenizer
 
@@ -29,7 +29,7 @@ _MODULES = {
     "Completion": "llm",
     "Config": "config",
     "InputError": "errors",
-    "build_dataloader": "jobs.dataloader",
+    "build_dataloader": "data.dataloader",
     "build_dataset": "data",
     "build_tokenizer": "tokenizer",
     "load_config": "config",

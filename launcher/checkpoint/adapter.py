@@ -10,13 +10,13 @@ import numpy as np
 import regex
 from safetensors.numpy import save
 
-from launcher.checkpoint.spec import ModelSpec
 from launcher.checkpoint.tensor_file import write_tensors
 from launcher.checkpoint.weights import Weights, dtype_named
 from launcher.config import Config
-from launcher.config.training import Lora
+from launcher.config.sections.training import Lora
 from launcher.errors import InputError
 from launcher.files import read_json, write_json
+from launcher.models.spec import ModelSpec
 
 SETTINGS, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."

@@ -3,10 +3,10 @@
 from typing import Any
 
 from launcher.checkpoint.folder import model_folder, weights_path
-from launcher.checkpoint.spec import FAMILIES, ModelSpec, read_settings
 from launcher.checkpoint.weights import Weights
 from launcher.config import Config
 from launcher.errors import InputError, raise_together
+from launcher.models.spec import FAMILIES, ModelSpec, read_settings
 
 # Each key of config.json that says what the model computes, then MindFormers' other names for it.
 SPELLINGS = """

@@ -9,9 +9,9 @@ import numpy as np
 import orjson
 from safetensors import SafetensorError, safe_open
 
-from launcher.checkpoint.spec import EMBEDDING, OUTPUT
 from launcher.errors import InputError
 from launcher.files import DOWNLOAD_AGAIN, read_json, refuse_lfs_pointer
+from launcher.models.spec import EMBEDDING, OUTPUT
 
 INDEX = "model.safetensors.index.json"
 DTYPES = {"BF16": np.dtype(ml_dtypes.bfloat16), "F16": np.dtype(np.float16), "F32": np.dtype(np.float32)}

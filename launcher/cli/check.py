@@ -18,9 +18,9 @@ def run(args: Namespace) -> int:
 
     from launcher.backends import device_of, serve_as_scheduler
     from launcher.backends.ascend import host
+    from launcher.checks.job import examine
     from launcher.cluster.plan import freeze
-    from launcher.cluster.workers import Worker
-    from launcher.jobs.check import examine
+    from launcher.workers import Worker
 
     if args.on_device and Worker.from_environment().is_scheduler:
         serve_as_scheduler(config)
@@ -42,7 +42,7 @@ def run(args: Namespace) -> int:
     if not args.on_device:
         return 0
 
-    from launcher.jobs.self_test import compare_with_reference
+    from launcher.checks.on_device import compare_with_reference
 
     comparison = compare_with_reference(config)
     if comparison:

@@ -26,10 +26,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 def gguf(args: Namespace) -> None:
     """write a model, its tokenizer and its chat template as one file for llama.cpp"""
     from launcher.checkpoint.folder import find_folder
-    from launcher.checkpoint.gguf_file import write_gguf
+    from launcher.export.gguf import write_gguf
     from launcher.tokenizer import build_tokenizer
-    from launcher.tokenizer.gguf_vocabulary import add_vocabulary
-    from launcher.tokenizer.special import stop_ids
+    from launcher.tokenizer.tools.gguf_vocabulary import add_vocabulary
+    from launcher.vocab.special import stop_ids
 
     folder = find_folder(args.folder, weights=True)
     output = output_file(args, *(path for path in folder.iterdir() if path.suffix != ".gguf"))
@@ -43,7 +43,7 @@ def gguf(args: Namespace) -> None:
 @exit_on_sigterm()
 def merged(args: Namespace) -> None:
     """write a Hugging Face folder with the config's adapter merged into the weights"""
-    from launcher.jobs.merge import export_merged
+    from launcher.export.merged import export_merged
 
     export_merged(config_from(args), args.output)
 
@@ -51,6 +51,6 @@ def merged(args: Namespace) -> None:
 @exit_on_sigterm()
 def mindformers(args: Namespace) -> None:
     """write what MindFormers' own run_mindformer.py needs to run the job"""
-    from launcher.jobs.export_mindformers import export_mindformers
+    from launcher.export.mindformers import export_mindformers
 
     export_mindformers(config_from(args), args.output)

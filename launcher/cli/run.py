@@ -31,11 +31,11 @@ def run(args: Namespace) -> int | None:
     config = config_from(args)
     job = "finetune" if config.run_mode == "train" else config.run_mode
     _name_unread_keys(config, job)
-    return import_module(f"launcher.jobs.{job}").run(config)
+    return import_module(f"launcher.modes.{job}").run(config)
 
 
 def _name_unread_keys(config: "Config", job: str) -> None:
-    from launcher.cluster.workers import Worker
+    from launcher.workers import Worker
 
     others = set().union(*JOB_KEYS.values()) - JOB_KEYS[job]
     if unread := [name for name, value in config.to_dict().items() if name in others and value is not None]:

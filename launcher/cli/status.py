@@ -10,8 +10,8 @@ from launcher.cluster.logs import ending
 from launcher.cluster.submission import Submission
 from launcher.config import load_config
 from launcher.errors import InputError
-from launcher.jobs.status import Status as Counts
-from launcher.jobs.status import read_status
+from launcher.store.status import Status as Counts
+from launcher.store.status import read_status
 
 
 def add_output_dir(parser: ArgumentParser) -> None:

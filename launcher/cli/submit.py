@@ -25,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from launcher.jobs.admission import admit
+    from launcher.checks.preflight import admit
 
     config = freeze(config_from(args))
     job = plan(config)

@@ -74,7 +74,7 @@ def check(args: Namespace) -> int:
     """find what is missing, damaged or at odds with the model"""
     from launcher.checkpoint.folder import find_folder
     from launcher.cli.tokenizer_display import print_report
-    from launcher.tokenizer.check import check_folder
+    from launcher.tokenizer.tools.check import check_folder
 
     report = check_folder(find_folder(args.folder), args.trust_remote_code)
     if args.json:
@@ -95,7 +95,7 @@ def show(args: Namespace) -> None:
 def encode(args: Namespace) -> None:
     """write a corpus as ids or pieces, one line for each document"""
     from launcher.progress import progress
-    from launcher.tokenizer.pieces import write_corpus
+    from launcher.vocab.pieces import write_corpus
 
     output = output_file(args, args.input)
     with atomic(output) as draft, draft.open("w", encoding="utf-8", newline="\n") as file, progress("Encoding") as bar:
@@ -120,8 +120,8 @@ def add(args: Namespace) -> None:
     from tokenizers import AddedToken
 
     from launcher.checkpoint.folder import find_folder
-    from launcher.tokenizer.add import add_tokens
-    from launcher.tokenizer.pieces import escape
+    from launcher.tokenizer.tools.add import add_tokens
+    from launcher.vocab.pieces import escape
 
     flags = {name: getattr(args, name) for name in TOKEN_FLAGS}
     tokens = [AddedToken(text, special=not args.no_special, **flags) for text in args.tokens]
@@ -134,7 +134,7 @@ def add(args: Namespace) -> None:
 def export(args: Namespace) -> None:
     """write a complete folder that transformers 4 and 5 both load"""
     from launcher.checkpoint.folder import find_folder
-    from launcher.tokenizer.export import export_tokenizer
+    from launcher.tokenizer.tools.export import export_tokenizer
 
     print(f"{args.output}: {', '.join(export_tokenizer(find_folder(args.folder), args.output))}")
 
@@ -153,8 +153,8 @@ def _tokenizer(args: Namespace) -> Any:
 
 def _documents(path: Path, column: str) -> Iterator[str]:
     """A bad row ends the run: without it, every later line would stand beside the wrong document."""
+    from launcher.chat.conversation import as_text
     from launcher.data.records import ReadOptions, read_records
-    from launcher.tokenizer.conversation import as_text
 
     for fields, where, error in read_records(path, ReadOptions(columns=frozenset({column}))):
         if error:

@@ -8,9 +8,9 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from launcher.tokenizer.encoder import Encoder
-from launcher.tokenizer.pieces import LINE_BREAK, escape
-from launcher.tokenizer.report import Report
+from launcher.tokenizer.tools.report import Report
+from launcher.vocab.encoder import Encoder
+from launcher.vocab.pieces import LINE_BREAK, escape
 
 SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 PIECE_STYLES = [f"black on {colour}" for colour in ("light_sky_blue1", "pale_green1", "light_goldenrod1", "plum1")]

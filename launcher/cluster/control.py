@@ -8,7 +8,7 @@ from typing import Protocol
 from launcher.cluster import kubernetes, local, slurm
 from launcher.cluster.submission import Status, Submission, is_locked
 from launcher.config import Config
-from launcher.config.cluster import Cluster
+from launcher.config.sections.cluster import Cluster
 from launcher.errors import InputError, JobError
 from launcher.files import user_path
 

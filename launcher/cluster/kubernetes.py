@@ -15,7 +15,7 @@ from launcher.cluster.manifest import JOB_LABEL, build_manifest
 from launcher.cluster.shell import call
 from launcher.cluster.submission import Status, Submission
 from launcher.config import Config
-from launcher.config.cluster import Cluster
+from launcher.config.sections.cluster import Cluster
 from launcher.errors import InputError, JobError
 
 log = logging.getLogger(__name__)

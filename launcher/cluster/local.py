@@ -13,7 +13,7 @@ from pathlib import Path
 from launcher.cluster.shell import node_command, preamble
 from launcher.cluster.submission import Status, Submission, is_locked
 from launcher.config import Config
-from launcher.config.cluster import Cluster
+from launcher.config.sections.cluster import Cluster
 from launcher.errors import InputError
 
 DEFAULT_PORT = 8118

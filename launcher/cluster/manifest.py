@@ -5,7 +5,7 @@ from typing import Any
 
 from launcher.cluster.shell import node_command, preamble, worker_command
 from launcher.cluster.submission import Submission
-from launcher.config.cluster import Cluster
+from launcher.config.sections.cluster import Cluster
 
 JOB_LABEL = "mindlaunch/job"
 DRIVER = "/usr/local/Ascend/driver"

@@ -15,7 +15,7 @@ from launcher.cluster import local
 from launcher.cluster.control import SCHEDULERS, status
 from launcher.cluster.submission import SUBMISSIONS, Submission, next_folder
 from launcher.config import Config, load_config
-from launcher.config.cluster import Cluster
+from launcher.config.sections.cluster import Cluster
 from launcher.errors import InputError, JobError
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 from launcher.cluster.submission import Submission
-from launcher.config.cluster import Cluster
+from launcher.config.sections.cluster import Cluster
 from launcher.errors import InputError, JobError
 
 CLIENT_TIMEOUT_SECONDS = 120

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from launcher.cluster.shell import call, node_command, preamble, worker_command
 from launcher.cluster.submission import Status, Submission
 from launcher.config import Config
-from launcher.config.cluster import Cluster
+from launcher.config.sections.cluster import Cluster
 from launcher.errors import InputError, JobError
 
 WARNING_SECONDS = 60  # Slurm may send the signal up to a minute earlier still

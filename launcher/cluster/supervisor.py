@@ -15,9 +15,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from launcher.cluster.submission import GRACE_SECONDS, TERMINATED, Failure, Submission
-from launcher.cluster.workers import Worker
 from launcher.config import load_config
 from launcher.errors import InputError
+from launcher.workers import Worker
 
 POLL_SECONDS = 0.5
 PR_SET_PDEATHSIG = 1

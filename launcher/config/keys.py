@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 from launcher.config.document import Key, dotted
 from launcher.config.scalars import Unquoted, guess
 from launcher.config.schema import Config
-from launcher.config.section import Section
+from launcher.config.sections.base import Section
 from launcher.config.yaml_text import MAX_DEPTH, TOO_DEEP
 from launcher.errors import InputError
 

@@ -3,80 +3,20 @@
 from collections.abc import Mapping
 from copy import deepcopy
 from datetime import datetime
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, PrivateAttr, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PrivateAttr, field_validator
 
 from launcher.config import mindformers
-from launcher.config.cluster import Cluster
-from launcher.config.data import Preprocess, TrainDataset
 from launcher.config.document import ABSENT, Document, lookup, split
-from launcher.config.handlers import MAX_LENGTH
-from launcher.config.section import OneOrMore, PathText, Section
-from launcher.config.training import Finetune, Lora, LrSchedule, Optimizer, RunnerConfig, RunnerWrapper
+from launcher.config.sections.base import OneOrMore, PathText, Section, Text
+from launcher.config.sections.cluster import Cluster
+from launcher.config.sections.cpu import CpuConfig
+from launcher.config.sections.data import Preprocess, TrainDataset
+from launcher.config.sections.generation import GenerationConfig
+from launcher.config.sections.handlers import MAX_LENGTH
+from launcher.config.sections.training import Finetune, Lora, LrSchedule, Optimizer, RunnerConfig, RunnerWrapper
 from launcher.config.yaml_text import write_tree
-
-Text = Annotated[str, Field(min_length=1)]
-
-
-class GenerationConfig(Section):
-    """How answers are decoded. A key left out comes from the model's generation_config.json."""
-
-    max_new_tokens: PositiveInt | None = None
-    """The most tokens in an answer. Left out, 512."""
-    max_length: PositiveInt | None = None
-    """The most tokens in the prompt and the answer together. As in MindFormers, max_new_tokens wins over it."""
-    do_sample: bool | None = None
-    """False always takes the likeliest token."""
-    temperature: NonNegativeFloat | None = None
-    """Divides the logits before sampling. 0 is greedy."""
-    top_k: NonNegativeInt | None = None
-    """Sample from this many of the likeliest tokens. 0 means all."""
-    top_p: float | None = Field(None, gt=0, le=1)
-    """Sample from the fewest tokens whose probabilities add up to this."""
-    min_p: float | None = Field(None, ge=0, le=1)
-    """Leave out tokens that are less likely than this fraction of the likeliest."""
-    repetition_penalty: float | None = Field(None, ge=0.001, le=1000)
-    """Above 1, makes tokens of the prompt and the answer so far less likely."""
-    presence_penalty: float | None = Field(None, ge=-1000, le=1000)
-    """Taken from the logit of each token that is already in the answer."""
-    stop_strings: OneOrMore[Text] | None = None
-    """Text that ends the answer and is left out of it."""
-    eos_token_id: OneOrMore[NonNegativeInt] | None = None
-    """Ids that end the answer."""
-    num_return_sequences: PositiveInt | None = None
-    """How many answers to sample for each prompt."""
-    logprobs: bool | None = None
-    """Save the log-probability of each new token."""
-    ignore_eos: bool | None = None
-    """Go on past stop tokens, up to the length limit."""
-
-
-class CpuConfig(Section):
-    """The CPU engine."""
-
-    kernels: Literal["numba", "mindspore"] = "numba"
-    """What does the arithmetic: our Numba kernels, or stock MindSpore operators in float32."""
-    quantization: Literal["none", "int8"] = "none"
-    """int8 quantizes the matrices as they load. It needs the numba kernels."""
-    threads: int | None = Field(None, gt=0, le=4096)
-    """Left out, every physical core that the process may use."""
-    kv_cache_gb: float | None = Field(None, gt=0, le=100_000)
-    """The most memory that the KV cache may take. Left out, 4 GB or one full context, within the free memory."""
-    max_batch_size: PositiveInt = 64
-    """The most requests that run at once."""
-    max_step_tokens: PositiveInt = 512
-    """The most tokens in one pass through the model. Longer prompts are read in chunks."""
-    prefix_caching: bool = True
-    """Reuse the KV cache of prompts that start alike."""
-    speculation: bool = True
-    """Guess tokens from the text so far, and check several in one pass."""
-
-    @model_validator(mode="after")
-    def _int8_needs_numba(self) -> Self:
-        if self.quantization == "int8" and self.kernels != "numba":
-            raise ValueError("quantization: int8 needs kernels: numba")
-        return self
 
 
 class ContextConfig(Section):

@@ -14,7 +14,7 @@ from launcher.config.document import ABSENT, Document, Key, dotted, lookup, walk
 from launcher.config.interpolation import interpolate
 from launcher.config.keys import choices, fields, is_section, sections, types_at
 from launcher.config.schema import Config
-from launcher.config.section import Section
+from launcher.config.sections.base import Section
 from launcher.errors import MOST_REPORTED, InputError, raise_together, suggest
 
 S = TypeVar("S", bound=Section)

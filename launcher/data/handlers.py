@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from launcher.config.handlers import TextHandler
+from launcher.chat.conversation import Conversation, as_text, from_alpaca, from_row
+from launcher.config.sections.handlers import TextHandler
 from launcher.data import exact_json
 from launcher.data.plan import Plan
 from launcher.data.records import Record
@@ -16,8 +17,7 @@ from launcher.data.source import KEY
 from launcher.data.steps import Dropped, OwnFunction
 from launcher.data.tally import Tally
 from launcher.errors import InputError, suggest
-from launcher.tokenizer.conversation import Conversation, as_text, from_alpaca, from_row
-from launcher.tokenizer.encoder import Encoder
+from launcher.vocab.encoder import Encoder
 
 ROWS_AT_A_TIME = 1024
 Sample = tuple[Ids, Flags]
@@ -139,8 +139,8 @@ class ChatMaker(SampleMaker):
 
     @cached_property
     def _format(self) -> Any:
-        from launcher.tokenizer.chat import ChatFormat
-        from launcher.tokenizer.special import stop_ids
+        from launcher.chat.format import ChatFormat
+        from launcher.vocab.special import stop_ids
 
         return ChatFormat(self.tokenizer, self.plan.config, stop_ids(self.plan.folder, self.tokenizer))
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from launcher.config import Config
-from launcher.config.handlers import ShuffleHandler
+from launcher.config.sections.handlers import ShuffleHandler
 from launcher.data.handlers import sample_maker
 from launcher.data.pipeline import chosen_chunks
 from launcher.data.plan import Plan, data_loader

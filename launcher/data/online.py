@@ -23,7 +23,7 @@ from launcher.data.source import open_source
 from launcher.errors import InputError
 from launcher.files import atomic
 from launcher.progress import progress
-from launcher.tokenizer.library import import_transformers
+from launcher.vocab.library import import_transformers
 
 log = logging.getLogger(__name__)
 

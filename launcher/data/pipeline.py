@@ -8,11 +8,11 @@ import pickle
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
-from launcher.config.handlers import OwnHandler, PackingHandler, ShuffleHandler, SliceHandler
+from launcher.config.sections.handlers import OwnHandler, PackingHandler, ShuffleHandler, SliceHandler
 from launcher.data import packing
-from launcher.data.formats.chunks import ParsedChunk, runs
 from launcher.data.handlers import Part, sample_maker
 from launcher.data.plan import Plan
+from launcher.data.readers.chunks import ParsedChunk, runs
 from launcher.data.records import Chunk, Record
 from launcher.data.rows import lay_out
 from launcher.data.samples import Samples

@@ -10,8 +10,8 @@ from typing import Any
 
 from launcher.checkpoint.folder import model_folder, optional_json
 from launcher.config import Config
-from launcher.config.data import DataLoader
-from launcher.config.handlers import (
+from launcher.config.sections.data import DataLoader
+from launcher.config.sections.handlers import (
     Handler,
     OwnHandler,
     PackingHandler,

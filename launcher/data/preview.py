@@ -12,7 +12,7 @@ import orjson
 from rich.text import Text
 
 from launcher.config import Config
-from launcher.config.handlers import SliceHandler
+from launcher.config.sections.handlers import SliceHandler
 from launcher.data.handlers import Part
 from launcher.data.pipeline import Pipeline
 from launcher.data.plan import Plan
@@ -20,7 +20,7 @@ from launcher.data.prepared import prepared_batches, samples_in
 from launcher.data.rows import IGNORED
 from launcher.data.samples import Ids
 from launcher.data.source import open_source
-from launcher.tokenizer.encoder import Encoder
+from launcher.vocab.encoder import Encoder
 
 OPEN, CLOSE = "⟦", "⟧"
 BINS, BAR_WIDTH, REJECTS_SHOWN = 8, 40, 5

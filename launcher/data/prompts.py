@@ -9,14 +9,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from launcher.chat import conversation
+from launcher.chat.conversation import Conversation
 from launcher.config import Config, GenerationConfig
 from launcher.data import exact_json
-from launcher.data.formats.chunks import COLUMNS
+from launcher.data.readers.chunks import COLUMNS
 from launcher.data.records import ReadOptions, Record, count_records, is_data_file, read_chunks
 from launcher.errors import InputError, JobError, suggest
 from launcher.files import user_path
-from launcher.tokenizer import conversation
-from launcher.tokenizer.conversation import Conversation
 
 SETTINGS = frozenset({*GenerationConfig.model_fields, "seed"})
 CONVERSATION_COLUMNS = (*conversation.TURN_COLUMNS, "instruction")

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path, PurePath
 
-from launcher.data.formats import csv_rows, json_rows, table_rows, text_rows
-from launcher.data.formats.chunks import Chunk, ReadOptions, Record, reading
+from launcher.data.readers import csv_rows, json_rows, table_rows, text_rows
+from launcher.data.readers.chunks import Chunk, ReadOptions, Record, reading
 from launcher.errors import InputError
 from launcher.files import refuse_lfs_pointer
 

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from launcher.checkpoint.folder import HUB_ID
-from launcher.config.data import DataLoader
-from launcher.data.formats import table_rows
-from launcher.data.formats.chunks import COLUMNS
+from launcher.config.sections.data import DataLoader
+from launcher.data.readers import table_rows
+from launcher.data.readers.chunks import COLUMNS
 from launcher.data.records import READERS, Chunk, ReadOptions, is_data_file, read_chunks
 from launcher.errors import InputError, suggest
 from launcher.files import read_json, user_path
-from launcher.tokenizer.library import import_transformers
+from launcher.vocab.library import import_transformers
 
 log = logging.getLogger(__name__)
 

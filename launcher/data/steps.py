@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from launcher.config.handlers import OwnHandler, ShuffleHandler, SliceHandler
+from launcher.config.sections.handlers import OwnHandler, ShuffleHandler, SliceHandler
 from launcher.data.records import Record
 from launcher.errors import InputError, suggest
 from launcher.files import user_path

@@ -3,8 +3,8 @@
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 
+from launcher.chat.reply import Reply
 from launcher.engine.types import Event, FinishReason, Request
-from launcher.tokenizer.reply import Reply
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from launcher.chat.conversation import Conversation, from_messages, from_row
 from launcher.checkpoint.folder import model_folder
 from launcher.config import Config
 from launcher.errors import InputError
-from launcher.tokenizer.conversation import Conversation, from_messages, from_row
-from launcher.tokenizer.encoder import Encoder
-from launcher.tokenizer.settings import embedding_rows, is_rounded_up
+from launcher.vocab.encoder import Encoder
+from launcher.vocab.settings import embedding_rows, is_rounded_up
 
 MAX_TOKEN_CHARACTERS = 256
 

@@ -7,6 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from launcher.backends import load_backend
+from launcher.chat.conversation import Conversation
+from launcher.chat.format import ChatFormat
+from launcher.chat.reply import Decoder
 from launcher.config import Config, load_config
 from launcher.engine.types import Backend, Request
 from launcher.errors import InputError, JobError
@@ -15,10 +18,7 @@ from launcher.llm.dispatch import Batch, Dispatcher
 from launcher.llm.inputs import as_batch, checked_ids, folder_if_any, read_prompt, too_long, vocabulary_size
 from launcher.llm.settings import Settings
 from launcher.tokenizer import build_tokenizer
-from launcher.tokenizer.chat import ChatFormat
-from launcher.tokenizer.conversation import Conversation
-from launcher.tokenizer.reply import Decoder
-from launcher.tokenizer.special import stop_ids
+from launcher.vocab.special import stop_ids
 
 Prompt = str | Conversation | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any]
 """Text, token ids, a list of messages, or a data row such as {"messages": ..., "tools": ...}."""

@@ -8,9 +8,9 @@ from typing import Any
 from launcher.checkpoint.folder import optional_json
 from launcher.errors import InputError
 from launcher.files import read_bytes
-from launcher.tokenizer.definition import Definition, read_definition
-from launcher.tokenizer.families import FAMILIES
-from launcher.tokenizer.library import import_transformers, quiet_transformers
+from launcher.vocab.definition import Definition, read_definition
+from launcher.vocab.families import FAMILIES
+from launcher.vocab.library import import_transformers, quiet_transformers
 
 CHANGES_IDS = re.compile(
     rb"def (__call__|\w*(tokenize|tokenization|encode|encode_plus|decode|token_to_id|inputs_with_special_tokens))\s*\("

@@ -6,9 +6,9 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from launcher.errors import InputError
-from launcher.tokenizer.definition import Definition, copy_backend, surrounding_ids
-from launcher.tokenizer.library import import_transformers, quiet_transformers
-from launcher.tokenizer.literal import MARK
+from launcher.vocab.definition import Definition, copy_backend, surrounding_ids
+from launcher.vocab.library import import_transformers, quiet_transformers
+from launcher.vocab.literal import MARK
 
 _Base: Any = import_transformers().PreTrainedTokenizerFast
 _PADDING_OPTIONS = {"padding", "max_length", "pad_to_multiple_of", "padding_side", "return_attention_mask"}
@@ -84,7 +84,7 @@ class PreTrainedTokenizerFast(_Base):
         **options: Any,
     ) -> Any:
         """For texts that need different handling within one batch, or that hold disguised tokens."""
-        from launcher.tokenizer.encoder import Encoder
+        from launcher.vocab.encoder import Encoder
 
         if unsupported := [key for key, value in options.items() if value and key not in _PADDING_OPTIONS]:
             cause = "not available for texts of which only some start with BOS, or chats that spell control tokens"

@@ -7,8 +7,8 @@ from typing import Any
 from launcher.config import Config
 from launcher.errors import InputError, suggest
 from launcher.files import user_path
-from launcher.tokenizer.library import import_mindformers, quiet_mindformers, set_register_path
-from launcher.tokenizer.vocabulary import checked_bytes
+from launcher.vocab.formats import checked_bytes
+from launcher.vocab.library import import_mindformers, quiet_mindformers, set_register_path
 
 KEY = "processor.tokenizer"
 USE_MODERN = "set use_legacy: False to take the tokenizer from pretrained_model_dir"

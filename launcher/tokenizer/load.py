@@ -8,9 +8,9 @@ from launcher.checkpoint.folder import find_folder, model_folder
 from launcher.config import Config
 from launcher.errors import InputError
 from launcher.tokenizer.custom import find_custom_code
-from launcher.tokenizer.definition import Definition, read_definition
 from launcher.tokenizer.legacy import legacy_tokenizer
 from launcher.tokenizer.slow import slow_tokenizer
+from launcher.vocab.definition import Definition, read_definition
 
 log = logging.getLogger(__name__)
 

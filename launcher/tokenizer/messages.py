@@ -10,18 +10,18 @@ from typing import Any
 
 import numpy as np
 
+from launcher.chat.capabilities import Dialect, unveil
+from launcher.chat.conversation import Conversation, from_messages
+from launcher.chat.format import ChatFormat, control_tokens, guarded
+from launcher.chat.sandbox import RunawayError
+from launcher.chat.template import GENERATION_TAG, Template
+from launcher.chat.turns import Turns
 from launcher.config import Config
 from launcher.errors import InputError
-from launcher.tokenizer.chat import ChatFormat, control_tokens, guarded
-from launcher.tokenizer.conversation import Conversation, from_messages
-from launcher.tokenizer.dialect import Dialect, unveil
-from launcher.tokenizer.encoder import Encoder
-from launcher.tokenizer.library import import_transformers
-from launcher.tokenizer.literal import Phrases
-from launcher.tokenizer.sandbox import RunawayError
-from launcher.tokenizer.special import stop_ids
-from launcher.tokenizer.template import GENERATION_TAG, Template
-from launcher.tokenizer.turns import Turns
+from launcher.vocab.encoder import Encoder
+from launcher.vocab.library import import_transformers
+from launcher.vocab.literal import Phrases
+from launcher.vocab.special import stop_ids
 
 VERBATIM = "{{ messages[0].content }}"
 """A template for text that is already rendered, so that transformers still pads and truncates it."""

@@ -3,10 +3,10 @@
 from typing import Any
 
 from launcher.errors import InputError
-from launcher.tokenizer.definition import Definition, surrounding_ids
-from launcher.tokenizer.families import PROBES
-from launcher.tokenizer.library import import_transformers, quiet_transformers
-from launcher.tokenizer.vocabulary import checked_bytes
+from launcher.vocab.definition import Definition, surrounding_ids
+from launcher.vocab.families import PROBES
+from launcher.vocab.formats import checked_bytes
+from launcher.vocab.library import import_transformers, quiet_transformers
 
 
 def slow_tokenizer(definition: Definition) -> Any:

@@ -7,9 +7,9 @@ from safetensors.numpy import load_file, save_file
 from launcher import LLM, load_config
 from launcher.backends.cpu.backend import load
 from launcher.checkpoint.adapter import SETTINGS, TENSORS, Adapter
-from launcher.checkpoint.spec import ModelSpec
-from launcher.config.training import Lora
+from launcher.config.sections.training import Lora
 from launcher.errors import InputError
+from launcher.models.spec import ModelSpec
 from tests.models import write_model, write_tokenizer
 from tests.references import record_training as reference
 

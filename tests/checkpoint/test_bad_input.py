@@ -10,10 +10,10 @@ import pytest
 from safetensors.numpy import save_file
 
 from launcher.checkpoint.adapter import Adapter
-from launcher.checkpoint.spec import ModelSpec
 from launcher.checkpoint.weights import INDEX, Weights
 from launcher.cli.main import main
-from launcher.config.training import Lora
+from launcher.config.sections.training import Lora
+from launcher.models.spec import ModelSpec
 from tests.commands import refusal
 from tests.models import write_model, write_tokenizer
 

@@ -3,8 +3,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from launcher import InputError
-from launcher.checkpoint.spec import ModelSpec
 from launcher.checkpoint.weights import Weights
+from launcher.models.spec import ModelSpec
 from tests.models import random_tensor, write_model
 
 NORM = "model.norm.weight"

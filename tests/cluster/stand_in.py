@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from launcher.cli.main import main
-from launcher.cluster.workers import Worker
+from launcher.workers import Worker
 
 worker = Worker.from_environment()
 

@@ -1,7 +1,7 @@
 import pytest
 
 from launcher import load_config
-from launcher.config.training import TARGETS
+from launcher.config.sections.training import TARGETS
 from launcher.errors import InputError
 
 

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher import InputError, build_dataset, build_tokenizer
+from launcher.chat.conversation import from_messages
+from launcher.chat.format import ChatFormat
 from launcher.data import build_samples
 from launcher.data.handover import find_problems
-from launcher.tokenizer.chat import ChatFormat
-from launcher.tokenizer.conversation import from_messages
 from tests.data import examples
 from tests.data.examples import (
     ALPACA,

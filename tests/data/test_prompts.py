@@ -7,10 +7,10 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
+from launcher.chat.conversation import Conversation, Message
 from launcher.config import load_config
 from launcher.data.prompts import Prompts, prompt_file
 from launcher.errors import InputError, JobError
-from launcher.tokenizer.conversation import Conversation, Message
 
 ROWS = [
     {"id": "a", "prompt": "帮助我制定一份攻略", "topic": "travel"},

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import feather
 
-from launcher.data.formats import json_rows
+from launcher.data.readers import json_rows
 from launcher.data.records import ReadOptions, count_records, is_data_file, read_records
 from launcher.errors import InputError
 

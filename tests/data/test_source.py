@@ -1,7 +1,7 @@
 import datasets
 import pytest
 
-from launcher.config.data import DataLoader
+from launcher.config.sections.data import DataLoader
 from launcher.data.source import open_source
 from launcher.errors import InputError
 from tests.data.examples import write_rows

@@ -10,9 +10,9 @@ from tests.commands import environment
 SCRIPT = """
 import sys
 from launcher import LLM, load_config
-from launcher.tokenizer.chat import ChatFormat
+from launcher.chat.format import ChatFormat
 from tests.llm.scripted import Scripted
-from tests.tokenizer.chats import assert_trained_as_inferred, chat, marked
+from tests.chat.chats import assert_trained_as_inferred, chat, marked
 
 for kind, family, size in [("LlamaTokenizer", "llama2", 32000), ("ChatGLM4Tokenizer", "glm4", 151343)]:
     settings = {"type": kind, "vocab_file": f"{sys.argv[1]}/{family}/tokenizer.model"}

@@ -21,7 +21,7 @@ SCHEDULES = [
 
 
 def main():
-    from launcher.tokenizer.library import import_mindformers
+    from launcher.vocab.library import import_mindformers
 
     import_mindformers()
     import mindspore

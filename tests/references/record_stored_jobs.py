@@ -14,8 +14,8 @@ from pathlib import Path
 from unittest.mock import patch
 
 from launcher import load_config
-from launcher.jobs import predict, preprocess
 from launcher.llm import Completion
+from launcher.modes import predict, preprocess
 
 VOCABULARY = {"</s>": 0, "one": 1, "two": 2, "three": 3, "?": 4}
 FILES = {

@@ -71,6 +71,6 @@ def run(capsys, *args):
 
 def stock(folder):
     """The folder as transformers itself loads it."""
-    from launcher.tokenizer.library import import_transformers
+    from launcher.vocab.library import import_transformers
 
     return import_transformers().AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

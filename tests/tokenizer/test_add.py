@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from launcher import LLM, build_tokenizer
-from launcher.checkpoint.spec import EMBEDDING, OUTPUT, ModelSpec
 from launcher.checkpoint.weights import INDEX, Weights
-from launcher.tokenizer.check import check_folder
+from launcher.models.spec import EMBEDDING, OUTPUT, ModelSpec
+from launcher.tokenizer.tools.check import check_folder
 from tests.models import write_model, write_tokenizer
 from tests.tokenizer.folders import TEXTS, edit, read, run, stock
 

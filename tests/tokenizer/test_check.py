@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from launcher.tokenizer.export import write_tokenizer
 from launcher.tokenizer.load import build_tokenizer
+from launcher.tokenizer.tools.export import write_tokenizer
 from tests.models import write_model
 from tests.tokenizer.folders import LFS_POINTER, copy, cut, edit, run
 

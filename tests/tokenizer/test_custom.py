@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from launcher import InputError, build_tokenizer, load_config
-from launcher.tokenizer.library import import_transformers
+from launcher.vocab.library import import_transformers
 from tests.tokenizer.folders import copy, edit, run
 
 CODE = """

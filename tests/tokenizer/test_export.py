@@ -2,7 +2,7 @@ import pytest
 from tokenizers import models
 
 from launcher import build_tokenizer
-from launcher.tokenizer.special import stop_ids
+from launcher.vocab.special import stop_ids
 from tests.tokenizer.folders import TEXTS, copy, edit, read, run, stock, write_sentence_piece
 
 CHAT = [{"role": "user", "content": "Hi"}]

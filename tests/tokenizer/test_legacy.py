@@ -13,7 +13,7 @@ from tests.tokenizer.folders import write_sentence_piece
 
 SCRIPT = """
 from launcher import InputError, build_tokenizer, load_config
-from launcher.tokenizer.special import stop_ids
+from launcher.vocab.special import stop_ids
 
 config = load_config("job.yaml")
 tokenizer = build_tokenizer(config)

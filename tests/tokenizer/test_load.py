@@ -4,8 +4,8 @@ import pickle
 import pytest
 
 from launcher import InputError, build_tokenizer, load_config
-from launcher.tokenizer.library import import_transformers
-from launcher.tokenizer.special import stop_ids
+from launcher.vocab.library import import_transformers
+from launcher.vocab.special import stop_ids
 from tests.commands import mindlaunch
 from tests.tokenizer.folders import LFS_POINTER, TEXTS, VECTORS, copy, cut, edit, read, vectors
 
@@ -182,7 +182,7 @@ def test_stop_ids_come_from_every_file(folder):
 
 def test_callers_share_nothing_but_the_vocabulary(tiny_model, monkeypatch):
     first = build_tokenizer(tiny_model, padding_side="right")
-    monkeypatch.setattr("launcher.tokenizer.definition.read_vocabulary", lambda folder: pytest.fail("read again"))
+    monkeypatch.setattr("launcher.vocab.definition.read_vocabulary", lambda folder: pytest.fail("read again"))
     first(["a", "a b c"], padding="max_length", max_length=9)
     first.add_tokens(["<new>"])
     second = build_tokenizer(tiny_model)

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from launcher import InputError, build_tokenizer
-from launcher.tokenizer.conversation import from_messages
-from launcher.tokenizer.dialect import trial_tool
-from tests.tokenizer.chats import INSTRUCT, OPENER, THINKER, TURNS, byte_level, call, chat_format
+from launcher.chat.capabilities import trial_tool
+from launcher.chat.conversation import from_messages
+from tests.chat.chats import INSTRUCT, OPENER, THINKER, TURNS, byte_level, call, chat_format
 from tests.tokenizer.folders import copy, edit, stock
 
 HELLO = [{"role": "user", "content": "hello"}]

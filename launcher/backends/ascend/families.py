@@ -6,7 +6,7 @@ MindFormers only logs a warning for a tensor that is missing, and runs with rand
 from collections.abc import Callable
 from typing import Any
 
-from launcher.checkpoint.spec import EMBEDDING, OUTPUT
+from launcher.models.spec import EMBEDDING, OUTPUT
 
 Settings = dict[str, Any]
 Shapes = dict[str, tuple[int, ...]]

@@ -7,11 +7,11 @@ from typing import Self
 from launcher.backends.ascend import families
 from launcher.backends.ascend.families import Settings, Shapes
 from launcher.checkpoint.folder import model_folder, weights_path
-from launcher.checkpoint.spec import FAMILIES, MAX_LAYERS, ModelSpec, rope_settings
 from launcher.checkpoint.weights import Weights
 from launcher.config import Config
 from launcher.errors import InputError
 from launcher.files import read_json
+from launcher.models.spec import FAMILIES, MAX_LAYERS, ModelSpec, rope_settings
 
 MAX_EXPERTS = 1024
 ANOTHER = "use another model of the family"

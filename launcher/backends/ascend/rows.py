@@ -7,12 +7,12 @@ from launcher.backends.ascend.families import Settings
 from launcher.backends.ascend.settings import in_model, overlay
 from launcher.backends.ascend.training_plan import TrainingPlan
 from launcher.config import Config
-from launcher.config.data import DataLoader
+from launcher.config.sections.data import DataLoader
 from launcher.data import build_dataset
 from launcher.data.plan import Plan, data_loader
 from launcher.data.rows import COLUMNS
 from launcher.errors import InputError
-from launcher.tokenizer.library import import_transformers
+from launcher.vocab.library import import_transformers
 
 KEY = "train_dataset.data_loader"
 SHORTEST_COMPRESSED = 2048

@@ -20,7 +20,7 @@ from launcher.config import Config
 from launcher.errors import JobError
 from launcher.files import atomic
 from launcher.machine import uninterrupted
-from launcher.tokenizer.library import import_mindformers, set_register_path
+from launcher.vocab.library import import_mindformers, set_register_path
 
 log = logging.getLogger(__name__)
 

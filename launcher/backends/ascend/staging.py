@@ -11,11 +11,11 @@ from launcher.backends.ascend.families import Settings
 from launcher.backends.ascend.model import Model
 from launcher.checkpoint.adapter import Adapter, write_merged
 from launcher.checkpoint.folder import model_folder, weights_path
-from launcher.checkpoint.spec import FAMILIES, ModelSpec
 from launcher.checkpoint.weights import INDEX, Weights
 from launcher.config import Config
 from launcher.errors import InputError
 from launcher.files import atomic, write_json
+from launcher.models.spec import FAMILIES, ModelSpec
 
 
 def stage_model(config: Config, model: Model, parent: Path) -> Settings:

@@ -12,10 +12,10 @@ from launcher.backends.cpu.decoder import Decoder
 from launcher.backends.cpu.plan import Plan
 from launcher.checkpoint.adapter import Adapter, Merged
 from launcher.checkpoint.job_model import open_model
-from launcher.checkpoint.spec import ModelSpec
 from launcher.config import Config
 from launcher.engine.batch import Batch, Span
 from launcher.engine.engine import Engine
+from launcher.models.spec import ModelSpec
 
 log = logging.getLogger(__name__)
 

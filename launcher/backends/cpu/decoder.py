@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import numpy as np
 from mindspore import nn
 
-from launcher.checkpoint.spec import EMBEDDING, OUTPUT, ModelSpec
 from launcher.engine.batch import Batch
+from launcher.models.spec import EMBEDDING, OUTPUT, ModelSpec
 
 Rows = Any
 """Float32 activations, a row for each token, in the array type of the operator set."""

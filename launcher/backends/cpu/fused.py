@@ -18,9 +18,9 @@ from launcher.backends.cpu.kernels.tile import ROWS
 from launcher.backends.cpu.kernels.vector import WIDTH
 from launcher.backends.cpu.matrix import NARROW, Matrix, Workspace, padded, stand_in
 from launcher.backends.cpu.plan import block_shape
-from launcher.checkpoint.spec import ModelSpec
 from launcher.engine.batch import Batch
 from launcher.engine.blocks import BLOCK
+from launcher.models.spec import ModelSpec
 
 assert BLOCK == WIDTH, "a block of the cache is one panel wide"
 

@@ -7,13 +7,13 @@ from typing import Self
 
 import numpy as np
 
-from launcher.checkpoint.spec import EMBEDDING, OUTPUT, ModelSpec
 from launcher.checkpoint.weights import Weights, dtype_named
 from launcher.config import Config
 from launcher.engine.blocks import BLOCK, blocks_for
 from launcher.engine.scheduler import Limits
 from launcher.errors import InputError
 from launcher.machine import available_memory, usable_cores
+from launcher.models.spec import EMBEDDING, OUTPUT, ModelSpec
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from launcher.backends.cpu.decoder import Projection
-from launcher.checkpoint.spec import ModelSpec
 from launcher.engine.batch import Batch
 from launcher.engine.blocks import BLOCK
+from launcher.models.spec import ModelSpec
 
 
 def use_cpu(threads: int) -> None:

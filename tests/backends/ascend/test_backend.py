@@ -9,7 +9,7 @@ import pytest
 from launcher import LLM, load_config
 from launcher.backends import load_backend
 from launcher.checkpoint.weights import Weights
-from launcher.tokenizer.library import import_mindformers
+from launcher.vocab.library import import_mindformers
 from tests.backends.ascend.cardless import PagedDecoder, needs_mindformers, without_a_card
 from tests.backends.ascend.checkpoints import SAVED, all_values, write_family
 from tests.models import write_model, write_tokenizer
@@ -172,7 +172,7 @@ def test_a_legacy_model_loads_and_answers(tmp_path):
 def predict_on_half_of_the_model():
     from launcher.backends.ascend import runtime
     from launcher.backends.cpu.backend import load
-    from launcher.jobs import predict
+    from launcher.modes import predict
 
     keys = {"pretrained_model_dir": "model", "predict_data": PROMPTS, "generation_config.max_new_tokens": 8}
     networks, load_network = [], runtime.load_network

@@ -6,8 +6,8 @@ from launcher import InputError, load_config
 from launcher.backends.ascend.model import Model
 from launcher.backends.ascend.staging import stage_model
 from launcher.checkpoint.adapter import Adapter, Pair
-from launcher.checkpoint.spec import ModelSpec
 from launcher.checkpoint.weights import Weights
+from launcher.models.spec import ModelSpec
 from tests.backends.ascend.checkpoints import SAVED, write_family
 from tests.models import random_tensor, write_model
 

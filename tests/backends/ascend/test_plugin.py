@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from launcher import build_dataset, build_tokenizer
-from launcher.jobs import preprocess
+from launcher.modes import preprocess
 from tests.commands import environment
 from tests.data.examples import ALPACA, PACK, job, questions, write_rows
 from tests.models import ROOT

@@ -12,10 +12,10 @@ from tokenizers import Tokenizer
 
 from launcher import load_config
 from launcher.checkpoint.adapter import Adapter
-from launcher.checkpoint.spec import ModelSpec
 from launcher.checkpoint.weights import Weights
-from launcher.jobs.export_mindformers import export_mindformers
-from launcher.tokenizer.library import import_mindformers
+from launcher.export.mindformers import export_mindformers
+from launcher.models.spec import ModelSpec
+from launcher.vocab.library import import_mindformers
 from tests.backends.ascend.cardless import needs_mindformers, without_a_card
 from tests.backends.ascend.checkpoints import all_values, write_family
 from tests.models import ROOT, write_model, write_tokenizer
@@ -95,7 +95,7 @@ def pretend_to_learn(wrapper, callbacks, run):
 
 
 def train_twice_with_lora():
-    from launcher.jobs import finetune
+    from launcher.modes import finetune
 
     def learn_until_killed(*arguments):
         pretend_to_learn(*arguments)

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from launcher.backends.cpu.fused import FusedOperators
 from launcher.backends.cpu.matrix import NARROW, Matrix, Workspace, padded
-from launcher.checkpoint.spec import ModelSpec
 from launcher.checkpoint.weights import dtype_named
 from launcher.engine.batch import Batch, Span
+from launcher.models.spec import ModelSpec
 from tests.models import write_model
 
 

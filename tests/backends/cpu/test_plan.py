@@ -2,8 +2,8 @@ import pytest
 
 from launcher import InputError, load_config
 from launcher.backends.cpu import plan
-from launcher.checkpoint.spec import ModelSpec
 from launcher.checkpoint.weights import Weights
+from launcher.models.spec import ModelSpec
 
 
 def make(folder, settings):

@@ -23,7 +23,7 @@ from launcher.backends.cpu.training.low_rank import LowRank
 from launcher.backends.cpu.training.operators import TrainingOperators
 from launcher.backends.cpu.training.plan import LOSS_ROWS, TrainingPlan
 from launcher.checkpoint.adapter import Adapter
-from launcher.checkpoint.spec import ModelSpec
+from launcher.models.spec import ModelSpec
 
 VOCABULARY_SLICE = 2048
 """Going backward the vocabulary is the sum's length, and this much of it stays in a core's cache."""

@@ -12,7 +12,7 @@ from launcher.backends.cpu.training.batch import Sample, count_labels, passes
 from launcher.backends.cpu.training.operators import StockOperators, TrainingOperators
 from launcher.backends.cpu.training.plan import TrainingPlan
 from launcher.checkpoint.adapter import Adapter
-from launcher.checkpoint.spec import ModelSpec
+from launcher.models.spec import ModelSpec
 
 
 class Learner:

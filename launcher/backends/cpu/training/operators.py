@@ -12,7 +12,7 @@ from launcher.backends.cpu.decoder import Projection
 from launcher.backends.cpu.training.batch import Pass
 from launcher.backends.cpu.training.low_rank import LowRank
 from launcher.checkpoint.adapter import Adapter
-from launcher.checkpoint.spec import OUTPUT, ModelSpec
+from launcher.models.spec import OUTPUT, ModelSpec
 
 
 class TrainingOperators(ABC):

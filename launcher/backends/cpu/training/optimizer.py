@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from launcher.config.training import Optimizer, RunnerWrapper
+from launcher.config.sections.training import Optimizer, RunnerWrapper
 
 
 class State(NamedTuple):

@@ -8,11 +8,11 @@ from typing import Self
 from launcher.backends.cpu.plan import GB, WORKING_MEMORY
 from launcher.backends.cpu.training import schedule
 from launcher.checkpoint.adapter import Adapter
-from launcher.checkpoint.spec import EMBEDDING, OUTPUT, ModelSpec
 from launcher.checkpoint.weights import Weights, dtype_named
 from launcher.config import Config
 from launcher.errors import InputError, raise_together
 from launcher.machine import available_memory, usable_cores
+from launcher.models.spec import EMBEDDING, OUTPUT, ModelSpec
 
 LOSS_ROWS = 192
 """How many tokens have logits at one time."""

@@ -3,7 +3,7 @@
 import math
 
 from launcher.config import Config
-from launcher.config.training import SCHEDULES, LrSchedule
+from launcher.config.sections.training import SCHEDULES, LrSchedule
 from launcher.errors import InputError, suggest
 
 POLYNOMIAL_END = 1e-7

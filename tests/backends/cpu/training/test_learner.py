@@ -9,8 +9,8 @@ from launcher.backends.cpu.training.batch import Sample
 from launcher.backends.cpu.training.learner import Learner
 from launcher.backends.cpu.training.plan import TrainingPlan
 from launcher.checkpoint.adapter import Adapter
-from launcher.checkpoint.spec import ModelSpec
 from launcher.checkpoint.weights import Weights
+from launcher.models.spec import ModelSpec
 from tests.references import record_training as reference
 
 RECORD = json.loads(reference.FILE.read_text())

@@ -1,0 +1,1 @@
+"""Finding a job's problems before it runs."""

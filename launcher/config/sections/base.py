@@ -1,0 +1,36 @@
+"""What every part of the config has in common."""
+
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+T = TypeVar("T")
+
+
+class Section(BaseModel):
+    """Frozen, and closed to unknown keys. A field's docstring is its entry in the config reference."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
+    )
+
+
+def as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def with_home(path: str) -> str:
+    if "\0" in path:
+        raise ValueError("a path cannot hold a NUL character")
+    try:
+        return str(Path(path).expanduser()) if path.startswith("~") else path
+    except RuntimeError:
+        raise ValueError(f"there is no home folder {path.split('/')[0]}") from None
+
+
+Text = Annotated[str, Field(min_length=1)]
+PathText = Annotated[str, AfterValidator(with_home)]
+"""A path, in which ~ stands for the home folder."""
+OneOrMore = Annotated[tuple[T, ...], BeforeValidator(as_list)]
+"""A list, which may be written as its only item."""

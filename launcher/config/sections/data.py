@@ -1,0 +1,228 @@
+"""The keys of `train_dataset` and `preprocess`."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+
+from launcher.config.sections.base import Section
+from launcher.config.sections.handlers import (
+    HANDLERS,
+    ConversationHandler,
+    Handler,
+    Length,
+    OwnHandler,
+    PackingHandler,
+    TextHandler,
+    TokenizingHandler,
+)
+from launcher.errors import suggest
+
+Patterns = str | tuple[str, ...]
+
+
+class AdaptorConfig(Section):
+    """MindFormers' older names for `create_compressed_eod_mask` and `compressed_eod_mask_length`."""
+
+    compress_mask: bool = False
+    """As `create_compressed_eod_mask`."""
+    eod_pad_length: Length = 128
+    """As `compressed_eod_mask_length`."""
+
+
+class DataLoader(Section):
+    """Where the rows come from, and the handlers that they go through."""
+
+    type: str = "HFDataLoader"
+    """HFDataLoader or CommonDataLoader. MindFormers' other loaders are handed to it on Ascend."""
+    path: str | None = None
+    """json, csv, parquet, arrow or text; or a file, a folder or a hub data set. Left out, the files' names tell."""
+    data_files: Patterns | dict[str, Patterns] | None = None
+    """Files or globs, or those of each split."""
+    data_dir: str | None = None
+    """The folder that `data_files` are in."""
+    split: str = "train"
+    """Which split of a hub data set, a saved one or `data_files` to read."""
+    name: str | None = None
+    """The subset of a hub data set."""
+    revision: str | None = None
+    """The branch, tag or commit of a hub data set."""
+    cache_dir: str | None = None
+    """Where a hub data set is downloaded to."""
+    token: str | bool | None = None
+    """For a gated hub data set. Write `${oc.env:HF_TOKEN}`, which saved configs leave unresolved."""
+    field: str | None = None
+    """The key under which a JSON file holds its list of rows."""
+    delimiter: str | None = Field(None, min_length=1, max_length=1)
+    """Of a CSV file. Left out, the header tells."""
+    sample_by: Literal["line", "paragraph", "document"] = "line"
+    """What makes a row in a text file."""
+    load_func: Literal["load_dataset", "load_from_disk"] = "load_dataset"
+    """`load_from_disk` reads a folder that `save_to_disk` wrote."""
+    dataset_path: str | None = None
+    """The folder of a saved data set, for `load_from_disk`."""
+    dataset_dir: str | None = None
+    """What `--train_dataset_dir` sets. It stands in for `path`."""
+
+    handler: tuple[Handler, ...] = ()
+    """The handlers, in order. With none, the rows must be prepared already."""
+    on_error: Literal["raise", "skip"] = "raise"
+    """`skip` sends a malformed row to the rejects file, and goes on."""
+    shuffle: bool = False
+    """Whether training visits the rows in a new order each epoch."""
+    create_attention_mask: bool = False
+    """Batches carry a dense `attention_mask` that keeps packed samples apart."""
+    create_compressed_eod_mask: bool = False
+    """Batches carry `actual_seq_len` instead, which is far smaller."""
+    compressed_eod_mask_length: Length = 128
+    """The width of `actual_seq_len`. A packed row holds one sample fewer than this, at most."""
+    packing: Literal["pack", "truncate"] | None = None
+    """MindFormers' older place for `pack_strategy`."""
+    adaptor_config: AdaptorConfig | None = None
+    """MindFormers' older place for the compressed mask's keys."""
+
+    auto_register: str | None = None
+    """For run_mindformer.py: `plugin.HFDataLoader` makes it use these handlers."""
+    streaming: bool = False
+    """MindFormers' own, which must be False: rows are all made before training starts."""
+    use_broadcast_data: bool | None = None
+    """MindFormers' own: only some ranks read the data."""
+    dataset_files: Any = None
+    """For MindFormers' MindDataset."""
+    datasets_type: str | None = None
+    """For MindFormers' Megatron loader."""
+    sizes: Any = None
+    """For MindFormers' Megatron loader."""
+    config: dict[str, Any] | None = None
+    """For MindFormers' Megatron loader."""
+
+    @field_validator("handler", mode="before")
+    @classmethod
+    def _name_unknown_handlers(cls, handlers: Any) -> Any:
+        handlers = [handlers] if isinstance(handlers, dict) else handlers or ()
+        for number, handler in enumerate(handlers if isinstance(handlers, list | tuple) else ()):
+            if isinstance(handler, Section):
+                continue
+            if not isinstance(handler, dict) or not isinstance(name := handler.get("type"), str):
+                raise ValueError(f"handler {number} needs a type, as in `- type: ChatDataHandler`")
+            if name not in HANDLERS and "file" not in handler:
+                hint = suggest(name, HANDLERS) or f"use one of {', '.join(HANDLERS)}; for your own, add `file:`"
+                raise ValueError(f"there is no handler {name}: {hint}")
+        return handlers
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_streaming(cls, keys: Any) -> Any:
+        """Before the keys that go with it are called unknown."""
+        if isinstance(keys, dict) and keys.get("streaming") is True:
+            raise ValueError(
+                "these handlers make all rows before training starts, in little memory: "
+                "remove streaming, size and dataset_state_dir, and use the `take` handler for part of the data"
+            )
+        return keys
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        steps = [step for step in self.handler if isinstance(step, OwnHandler | TokenizingHandler | PackingHandler)]
+        rest = [step for step in steps if not isinstance(step, OwnHandler)]
+        expected = zip(rest, (TokenizingHandler, PackingHandler), strict=False)
+        in_order = all(isinstance(step, kind) for step, kind in expected) and steps[len(steps) - len(rest) :] == rest
+        if len(rest) > 2 or not in_order:
+            raise ValueError(
+                "handlers go in this order: your own, then one of AlpacaInstructDataHandler, ChatDataHandler and "
+                "TextDataHandler, then PackingHandler"
+            )
+        if self.is_ours and (foreign := self.model_fields_set & {"dataset_files", "datasets_type", "sizes", "config"}):
+            raise ValueError(f"{min(foreign)} is a key of MindFormers' other loaders, not of {self.type}")
+        if self.packing and not self.packer:
+            raise ValueError("`packing` needs a PackingHandler as the last handler")
+        return self
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether our handlers serve this loader."""
+        return self.type in ("HFDataLoader", "CommonDataLoader")
+
+    @property
+    def location(self) -> str:
+        return self.dataset_dir or self.dataset_path or self.path or ""
+
+    @property
+    def tokenizing(self) -> ConversationHandler | TextHandler | None:
+        return next((step for step in self.handler if isinstance(step, ConversationHandler | TextHandler)), None)
+
+    @property
+    def packer(self) -> PackingHandler | None:
+        return next((step for step in self.handler if isinstance(step, PackingHandler)), None)
+
+    @property
+    def compresses_mask(self) -> bool:
+        return self.adaptor_config.compress_mask if self.adaptor_config else self.create_compressed_eod_mask
+
+    @property
+    def boundary_width(self) -> int:
+        return self.adaptor_config.eod_pad_length if self.adaptor_config else self.compressed_eod_mask_length
+
+
+class TrainDataset(Section):
+    """Training data, as MindFormers describes it."""
+
+    data_loader: DataLoader = Field(default_factory=DataLoader)
+    """The source of the rows, and their handlers."""
+    batch_size: PositiveInt | None = None
+    """Left out, `runner_config.batch_size`."""
+    drop_remainder: bool = True
+    """Leave out an epoch's last batch if it is short."""
+    seed: NonNegativeInt | None = None
+    """Of `data_loader.shuffle`. Left out, the job's."""
+    input_columns: tuple[str, ...] | None = None
+    """The columns of a batch, in order. Left out, all."""
+    repeat: PositiveInt = 1
+    """How many times an epoch goes through the rows."""
+
+    construct_args_key: tuple[str, ...] | None = None
+    """For MindFormers' trainer."""
+    output_columns: tuple[str, ...] | None = None
+    """For MindFormers' trainer."""
+    num_parallel_workers: PositiveInt | None = None
+    """For MindFormers' trainer."""
+    python_multiprocessing: bool | None = None
+    """For MindFormers' trainer."""
+    numa_enable: bool | None = None
+    """For MindFormers' trainer."""
+    prefetch_size: PositiveInt | None = None
+    """For MindFormers' trainer."""
+    dynamic_batch: bool | None = None
+    """For MindFormers' trainer."""
+    divisor: int | None = None
+    """For MindFormers' trainer."""
+    remainder: int | None = None
+    """For MindFormers' trainer."""
+    pad_token_id: Any = None
+    """For MindFormers' trainer."""
+    micro_batch_num: PositiveInt | None = None
+    """For MindFormers' trainer."""
+    eod_reset: bool | None = None
+    """For MindFormers' trainer."""
+    eod_token_id: int | None = None
+    """For MindFormers' trainer."""
+    auto_tune: bool | None = None
+    """For MindFormers' trainer."""
+    autotune_per_step: int | None = None
+    """For MindFormers' trainer."""
+    filepath_prefix: str | None = None
+    """For MindFormers' trainer."""
+    profile: bool | None = None
+    """For MindFormers' trainer."""
+    token_monitor: bool | None = None
+    """For MindFormers' trainer."""
+    token_monitor_config: dict[str, Any] | None = None
+    """For MindFormers' trainer."""
+
+
+class Preprocess(Section):
+    """What `run_mode: preprocess` writes."""
+
+    format: Literal["parquet", "megatron"] = "parquet"
+    """Megatron's .bin and .idx hold no labels, so they serve TextDataHandler only."""
+    processes: int | None = Field(None, gt=0, le=1024)
+    """Left out, one for each core, within the free memory."""

@@ -1,0 +1,150 @@
+"""The keys of each handler of training data."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import ConfigDict, Discriminator, Field, NonNegativeInt, Tag, model_validator
+
+from launcher.config.sections.base import Section
+from launcher.errors import suggest
+
+MAX_LENGTH = 2**24
+Length = Annotated[int, Field(ge=2, le=MAX_LENGTH)]
+
+
+class HandlerTokenizer(Section):
+    """A handler's tokenizer, where it is not the job's."""
+
+    model_config = ConfigDict(extra="allow")
+
+    pretrained_model_dir: str | None = None
+    """Left out, the job's."""
+    trust_remote_code: bool | None = None
+    """Left out, the job's."""
+    padding_side: Literal["left", "right"] | None = None
+    """Training rows are padded on the right whatever this says."""
+    use_fast: bool | None = None
+    """Left out, the job's."""
+    type: str | None = None
+    """With `use_legacy: True`, one of MindFormers' tokenizers. Its own keys follow, as in `processor.tokenizer`."""
+
+    @model_validator(mode="after")
+    def _refuse_unknown_keys(self) -> Self:
+        if self.type is None and (name := next(iter(self.model_extra or ()), None)):
+            hint = suggest(name, HandlerTokenizer.model_fields) or "only a legacy tokenizer, with a type, has others"
+            raise ValueError(f"unknown key {name}: {hint}")
+        return self
+
+
+class TokenizingHandler(Section):
+    """What the handlers that turn rows into tokens have in common."""
+
+    seq_length: Length | None = None
+    """Left out, PackingHandler's, else `model.model_config.seq_length`, else 4096 within the model's context."""
+    padding: bool = True
+    """False leaves each row as long as its sample. Packed rows are always padded."""
+    is_dynamic: bool = False
+    """MindFormers' older way to say `padding: False`."""
+    columns: dict[str, str] = Field(default_factory=dict)
+    """The handler's name for a column, then the data's: `{instruction: question, output: answer}`."""
+    on_error: Literal["raise", "skip"] | None = None
+    """Left out, the data loader's."""
+    pretrained_model_dir: str | None = None
+    """Left out, the job's."""
+    trust_remote_code: bool | None = None
+    """Left out, the job's."""
+    ignore_token_id: Literal[-100] = -100
+    """The label of a token that is not supervised. MindFormers' losses expect this one."""
+    tokenizer: HandlerTokenizer = Field(default_factory=HandlerTokenizer)
+    """Settings of this handler's tokenizer."""
+    output_columns: tuple[str, ...] | None = None
+    """The columns to keep. Left out, all."""
+
+
+class ConversationHandler(TokenizingHandler):
+    """Alpaca rows, or ShareGPT and OpenAI messages, through the model's chat template."""
+
+    type: Literal["AlpacaInstructDataHandler", "AlpacaInsturctDataHandler", "ChatDataHandler"]
+    """The handler's name."""
+    too_long: Literal["cut", "drop", "error"] = "cut"
+    """`cut` keeps the first `seq_length` tokens, and drops a sample whose answer starts after them."""
+
+
+class TextHandler(TokenizingHandler):
+    """Documents for pre-training."""
+
+    type: Literal["TextDataHandler"]
+    """The handler's name."""
+    too_long: Literal["split", "cut", "drop", "error"] = "split"
+    """`split` carries a long document on in further samples."""
+    eod_token: str | None = None
+    """The token that ends each document. Left out, the tokenizer's `eos_token`."""
+
+
+class PackingHandler(Section):
+    """Several samples in each row."""
+
+    type: Literal["PackingHandler"]
+    """The handler's name."""
+    seq_length: Length | None = None
+    """Left out, that of the handler before it."""
+    pack_strategy: Literal["pack", "truncate"] | None = None
+    """`pack`, the default, keeps samples whole. `truncate` fills every row by carrying text on in the next."""
+    output_columns: tuple[str, ...] | None = None
+    """The columns to keep. Left out, all."""
+
+
+class SliceHandler(Section):
+    """`take` keeps the first `n` rows, and `skip` the rest."""
+
+    type: Literal["take", "skip"]
+    """The handler's name."""
+    n: NonNegativeInt
+    """How many rows."""
+
+
+class ShuffleHandler(Section):
+    """The rows in a random order, which is the same on every run."""
+
+    type: Literal["shuffle"]
+    """The handler's name."""
+    seed: NonNegativeInt | None = None
+    """Left out, the job's."""
+
+
+class OwnHandler(Section):
+    """A function of the user's, from a row to a row, a list of rows or None. Other keys become its arguments."""
+
+    model_config = ConfigDict(extra="allow")
+
+    type: str
+    """The function's name."""
+    file: str
+    """The Python file that defines it."""
+
+
+HANDLERS = {
+    "AlpacaInstructDataHandler": "conversation",
+    "AlpacaInsturctDataHandler": "conversation",
+    "ChatDataHandler": "conversation",
+    "TextDataHandler": "text",
+    "PackingHandler": "packing",
+    "take": "slice",
+    "skip": "slice",
+    "shuffle": "shuffle",
+}
+
+
+def _kind(handler: Any) -> str:
+    keys = handler if isinstance(handler, dict) else vars(handler)
+    return f"<{'own' if 'file' in keys else HANDLERS[keys['type']]}>"
+
+
+Handler = Annotated[
+    Annotated[ConversationHandler, Tag("<conversation>")]
+    | Annotated[TextHandler, Tag("<text>")]
+    | Annotated[PackingHandler, Tag("<packing>")]
+    | Annotated[SliceHandler, Tag("<slice>")]
+    | Annotated[ShuffleHandler, Tag("<shuffle>")]
+    | Annotated[OwnHandler, Tag("<own>")],
+    Discriminator(_kind),
+]

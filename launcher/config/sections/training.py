@@ -1,0 +1,179 @@
+"""The keys of fine-tuning. Those that MindFormers has too keep its names, meanings and defaults."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
+
+from pydantic import (
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from launcher.config.sections.base import OneOrMore, Section
+from launcher.errors import InputError, suggest
+
+Target = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+TARGETS: tuple[Target, ...] = get_args(Target)
+Share = Annotated[float, Field(ge=0, le=1)]
+ShareBelowOne = Annotated[float, Field(ge=0, lt=1)]
+MAX_RANK = 1024
+
+# The schedules that a CPU run follows, each with the keys that it reads beside those of warm-up.
+SCHEDULES = {
+    "ConstantWarmUpLR": set(),
+    "LinearWithWarmUpLR": set(),
+    "CosineWithWarmUpLR": {"lr_end", "num_cycles", "decay_steps", "decay_ratio"},
+    "PolynomialWithWarmUpLR": {"lr_end", "power", "decay_steps"},
+}
+SCHEDULE_ALIASES = dict(zip(("constant_with_warmup", "linear", "cosine", "polynomial"), SCHEDULES, strict=True))
+
+
+class Lora(Section):
+    """The adapter to train. Without this section every weight is trained, which takes Ascend."""
+
+    rank: int = Field(8, gt=0, le=MAX_RANK)
+    """The inner size of each pair of matrices."""
+    alpha: PositiveFloat = 16.0
+    """The pair's product is scaled by alpha / rank."""
+    dropout: ShareBelowOne = 0.0
+    """The share of the adapter's inputs that training sets to zero."""
+    target_modules: OneOrMore[Target] = Field(TARGETS, min_length=1)
+    """The projections to adapt, in every layer. `all-linear` means all seven."""
+
+    @field_validator("target_modules", mode="before")
+    @classmethod
+    def _spell_out(cls, names: Any) -> Any:
+        if isinstance(names, str):
+            return TARGETS if names == "all-linear" else [name.strip() for name in names.split(",")]
+        return names
+
+
+class RunnerConfig(Section):
+    """How much training there is, and how much data goes into a step."""
+
+    epochs: PositiveInt = 1
+    """Passes over the data."""
+    batch_size: PositiveInt = 1
+    """Rows at a time, on each worker."""
+    gradient_accumulation_steps: PositiveInt = 1
+    """A step of the optimizer learns from this many batches."""
+    stop_step: NonNegativeInt = 0
+    """End after this step, with the schedule of the whole run. 0 goes on to the end."""
+
+
+class TypedSection(Section):
+    """Names one of MindFormers' classes. A class that a CPU run lacks may have keys of its own."""
+
+    model_config = ConfigDict(extra="allow")
+    known_types: ClassVar[tuple[str, ...]]
+
+    type: str
+
+    @model_validator(mode="after")
+    def _refuse_unknown_keys(self) -> Self:
+        if self.type in self.known_types and (name := next(iter(self.model_extra or ()), None)):
+            raise InputError(f"unknown key {name}", fix=suggest(name, self.__class__.model_fields) or "remove it")
+        return self
+
+
+class Optimizer(TypedSection):
+    """How gradients change the weights."""
+
+    known_types = ("AdamW",)
+
+    type: str = "AdamW"
+    """On CPU, AdamW. On Ascend, any of MindFormers' optimizers, with its keys."""
+    betas: tuple[ShareBelowOne, ShareBelowOne] = (0.9, 0.999)
+    """The decay of the running means of the gradient and of its square."""
+    eps: PositiveFloat = 1e-8
+    """Added to the divisor of each update."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Each step shrinks the weights by this times the learning rate."""
+    learning_rate: PositiveFloat | None = None
+    """MindFormers accepts this key, but takes the rate from `lr_schedule`."""
+
+
+class LrSchedule(TypedSection):
+    """The learning rate of each step."""
+
+    known_types = tuple(SCHEDULES)
+
+    type: str = "CosineWithWarmUpLR"
+    """Or ConstantWarmUpLR, LinearWithWarmUpLR or PolynomialWithWarmUpLR. On Ascend, any of MindFormers' schedules."""
+    learning_rate: PositiveFloat = 5e-5
+    """The rate at the end of the warm-up."""
+    total_steps: int = Field(-1, ge=-1)
+    """The length of the schedule. -1 is that of the run."""
+    warmup_steps: NonNegativeInt = 0
+    """The length of the warm-up."""
+    warmup_ratio: Share | None = None
+    """The same as a share of `total_steps`."""
+    warmup_epochs: NonNegativeInt | None = None
+    """The same in epochs."""
+    warmup_lr_init: NonNegativeFloat = 0.0
+    """The rate that the warm-up starts from."""
+    lr_end: NonNegativeFloat | None = None
+    """The rate that the decay ends at. Left out, 0 for the cosine and 1e-7 for the polynomial."""
+    decay_steps: PositiveInt | None = None
+    """The step from which the cosine stays at `lr_end`, or the length of the polynomial's decay."""
+    decay_ratio: Share | None = None
+    """For the cosine, `decay_steps` as a share of `total_steps`."""
+    num_cycles: PositiveFloat | None = None
+    """The cosine's periods. Left out, 0.5."""
+    power: PositiveFloat | None = None
+    """The polynomial's. Left out, 1."""
+
+    @field_validator("type")
+    @classmethod
+    def _full_name(cls, name: str) -> str:
+        return SCHEDULE_ALIASES.get(name, name)
+
+    @model_validator(mode="after")
+    def _one_meaning(self) -> Self:
+        if self.total_steps == 0:
+            raise InputError("total_steps is 0", fix="give -1 for the length of the run")
+        lengths = [name for name in ("warmup_steps", "warmup_ratio", "warmup_epochs") if getattr(self, name)]
+        if len(lengths) > 1:
+            raise InputError(f"{' and '.join(lengths)} each set the length of the warm-up", fix="keep one of them")
+        return self
+
+
+class RunnerWrapper(Section):
+    """Gradient clipping. The section's other keys are for MindFormers' training step on Ascend."""
+
+    model_config = ConfigDict(extra="allow")
+
+    use_clip_grad: bool = True
+    """Scale a step's gradient down when its norm is above `max_grad_norm`."""
+    max_grad_norm: PositiveFloat = 1.0
+    """The largest norm that is left as it is."""
+
+    @model_validator(mode="after")
+    def _refuse_misspelt_keys(self) -> Self:
+        for name in self.model_extra or ():
+            if "clip" in name or name.startswith("max_"):
+                raise InputError(f"unknown key {name}", fix="clipping is set by use_clip_grad and max_grad_norm")
+        return self
+
+
+class Finetune(Section):
+    """Evaluation and checkpoints. On Ascend, MindFormers evaluates with its own `eval_dataset`."""
+
+    eval_split: NonNegativeFloat = 0
+    """Samples to hold out of training and measure the loss on: a share below 1, or a count."""
+    eval_steps: PositiveInt | None = None
+    """Steps between evaluations. Left out, an epoch's. There is also one before the first step and after the last."""
+    save_steps: PositiveInt | None = None
+    """Steps between checkpoints. Left out, a CPU run saves every 30 seconds."""
+
+    @model_validator(mode="after")
+    def _can_evaluate(self) -> Self:
+        if self.eval_split > 1 and self.eval_split % 1:
+            raise InputError(f"eval_split is {self.eval_split}", fix="give a share below 1, or a whole number")
+        if self.eval_steps and not self.eval_split:
+            raise InputError("eval_steps is set, but no samples are held out", fix="add eval_split, such as 0.05")
+        return self

@@ -1,0 +1,1 @@
+"""The `mindlaunch export` commands."""

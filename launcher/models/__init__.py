@@ -1,0 +1,1 @@
+"""The model families, and what a config.json says about a model."""

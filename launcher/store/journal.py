@@ -1,0 +1,128 @@
+"""Results on disk from the moment they finish, and their way back into input order.
+
+Share `s` of `n` is the prompts whose number is `s` modulo `n`. It appends to `journal-s-of-n`, a line for each prompt:
+
+    CRC-32 of the rest, in 8 hex digits, then number, failed, cut and tokens, with spaces; then a tab before each row
+
+A line that a kill, a full disk or a power cut has damaged fails its checksum, and that prompt is answered again.
+"""
+
+import heapq
+import math
+import os
+import re
+import resource
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+NAME = re.compile(r"journal-(\d+)-of-([1-9]\d*)")
+
+
+class Result(NamedTuple):
+    """All that one prompt leaves."""
+
+    number: int
+    failed: int
+    """1 if the prompt could not be answered."""
+    cut: int
+    """How many of its answers ended at a length limit."""
+    tokens: int
+    rows: bytes
+    """One line of JSON for each sample, with no newline after the last."""
+
+
+class Share(NamedTuple):
+    part: int = 0
+    parts: int = 1
+
+    def overlaps(self, other: "Share") -> bool:
+        return (self.part - other.part) % math.gcd(self.parts, other.parts) == 0
+
+
+class Journal:
+    """One share of a job: what earlier runs have answered, with any number of workers, and a place for the rest."""
+
+    def __init__(self, folder: Path, share: Share, total: int) -> None:
+        self.share, self.path = share, folder / f"journal-{share.part}-of-{share.parts}"
+        self.done = self.failed = 0
+        self.numbers = range(share.part, total, share.parts)
+        self._answered = bytearray(len(self.numbers))
+        self._descriptor: int | None = None
+        for path, other in _journals(folder):
+            if share.overlaps(other):
+                for result in _read(path):
+                    if self.lacks(result.number):
+                        self._count(result)
+
+    def lacks(self, number: int) -> bool:
+        return number in self.numbers and not self._answered[number // self.share.parts]
+
+    def append(self, result: Result) -> None:
+        # JSON escapes tabs and newlines, so here they can only be ours.
+        entry = b"%d %d %d %d\t%s" % (*result[:4], result.rows.replace(b"\n", b"\t"))
+        line = b"%08x %s\n" % (zlib.crc32(entry), entry)
+        if self._descriptor is None:
+            self._descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+            if os.fstat(self._descriptor).st_size:
+                line = b"\n" + line  # the last run may have ended in the middle of a line
+        while line:  # no buffer of ours stands between a finished row and SIGKILL
+            line = line[os.write(self._descriptor, line) :]
+        self._count(result)
+
+    def sync(self) -> None:
+        """Make the rows so far outlive the machine too."""
+        if self._descriptor is not None:
+            os.fsync(self._descriptor)
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            try:
+                self.sync()
+            finally:
+                os.close(self._descriptor)
+
+    def _count(self, result: Result) -> None:
+        self._answered[result.number // self.share.parts] = 1
+        self.done += 1
+        self.failed += result.failed
+
+
+def read_in_order(folder: Path) -> Iterator[Result]:
+    """The results of all journals from number 0 on, up to the first that is missing."""
+    # There is a journal for each worker, which can be more than the 1024 files that a process may open by default.
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # Each journal is in order but for the prompts that ran at the same time, so few results wait here.
+    return in_order(heapq.merge(*(_read(path) for path, _ in _journals(folder))))
+
+
+def in_order(results: Iterable[Result]) -> Iterator[Result]:
+    """Each result once, as soon as all before it have come."""
+    waiting: dict[int, Result] = {}
+    number = 0
+    for result in results:
+        if result.number >= number:
+            waiting.setdefault(result.number, result)
+        while number in waiting:
+            yield waiting.pop(number)
+            number += 1
+
+
+def _journals(folder: Path) -> Iterator[tuple[Path, Share]]:
+    for path in sorted(folder.glob("journal-*")):
+        if name := NAME.fullmatch(path.name):  # and not, say, someone's backup of one
+            yield path, Share(int(name[1]), int(name[2]))
+
+
+def _read(path: Path) -> Iterator[Result]:
+    with path.open("rb") as file:
+        for line in file:
+            entry = line[9:].removesuffix(b"\n")
+            if entry and line.startswith(b"%08x " % zlib.crc32(entry)):
+                counts, _, rows = entry.partition(b"\t")
+                number, failed, cut, tokens = map(int, counts.split())
+                yield Result(number, failed, cut, tokens, rows.replace(b"\t", b"\n"))

@@ -1,0 +1,1 @@
+"""The `mindlaunch tokenizer` commands: check, add tokens and export."""

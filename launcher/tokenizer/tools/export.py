@@ -1,0 +1,125 @@
+"""Writing a tokenizer as files that agree with each other and that transformers 4 and 5 both load."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from launcher.checkpoint.folder import optional_json
+from launcher.errors import InputError
+from launcher.files import new_folder, write_json
+from launcher.tokenizer.load import build_tokenizer, is_from_data
+from launcher.vocab.definition import copy_backend, surrounding_ids
+from launcher.vocab.formats import is_byte_level, read_pieces
+from launcher.vocab.pieces import all_pieces
+from launcher.vocab.settings import FLAGS, MODEL_CONFIGS, ROLES
+from launcher.vocab.special import stop_ids
+
+TOKENIZER_FILES = (
+    "tokenizer*",
+    "tokenization_*.py",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+    "*.tiktoken",
+    "tiktoken.model",
+    "spiece.model",
+)
+
+
+def export_tokenizer(folder: Path, output: Path) -> list[str]:
+    """Write a folder with the tokenizer and the model's config files, which hold its stop ids. Returns their names."""
+    tokenizer = build_tokenizer(folder)
+    with new_folder(output) as draft:
+        write_tokenizer(tokenizer, folder, draft)
+        write_model_configs(folder, draft)
+        if optional_json(draft, "config.json").get("auto_map"):
+            # transformers 5 would ask to run the model's code just to load the tokenizer.
+            (draft / "config.json").unlink()
+            generation = optional_json(draft, "generation_config.json")
+            stops = sorted(stop_ids(folder, tokenizer))
+            write_json(draft / "generation_config.json", generation | {"eos_token_id": stops})
+        return sorted(path.name for path in draft.iterdir())
+
+
+def write_tokenizer(tokenizer: Any, source_folder: Path | None, target_folder: Path) -> None:
+    if not is_from_data(tokenizer):
+        _write_foreign(tokenizer, source_folder, target_folder)
+        return
+    all_pieces(tokenizer)  # refuses a stray id, up to which the library would count
+    backend = copy_backend(tokenizer.backend_tokenizer)
+    text = backend.to_str()
+    (target_folder / "tokenizer.json").write_text(text, encoding="utf-8")
+    model, added = orjson.loads(text)["model"], dict(sorted(backend.get_added_tokens_decoder().items()))
+
+    roles = {role: str(token) for role in ROLES if (token := getattr(tokenizer, role))}
+    others = [token.content for token in added.values() if token.special and token.content not in roles.values()]
+    named = roles | {
+        "additional_special_tokens": [text for text in others if text in set(tokenizer.all_special_tokens)]
+    }
+    write_json(target_folder / "special_tokens_map.json", named)
+    listed = {
+        str(number): {"content": token.content} | {flag: getattr(token, flag) for flag in FLAGS}
+        for number, token in added.items()
+    }
+    settings = _settings(tokenizer) | named | {"added_tokens_decoder": listed}
+    write_json(target_folder / "tokenizer_config.json", settings)
+
+    if is_byte_level(backend):
+        write_json(target_folder / "vocab.json", model["vocab"])
+        lines = ["#version: 0.2", *map(" ".join, model["merges"]), ""]
+        (target_folder / "merges.txt").write_bytes("\n".join(lines).encode())
+    if beyond := {token.content: number for number, token in added.items() if number >= len(model["vocab"])}:
+        write_json(target_folder / "added_tokens.json", beyond)
+    if source_folder and _agrees(source_folder / "tokenizer.model", backend):  # MindFormers and converters read it
+        shutil.copyfile(source_folder / "tokenizer.model", target_folder / "tokenizer.model")
+
+
+def write_model_configs(folder: Path, target_folder: Path, rows: int | None = None) -> None:
+    """Copy config.json and generation_config.json, with a new number of embedding rows if one is given."""
+    for name in MODEL_CONFIGS:
+        if config := optional_json(folder, name):
+            config.pop("tokenizer_class", None)
+            if isinstance(config.get("auto_map"), dict):
+                config["auto_map"].pop("AutoTokenizer", None)
+            sizes = {key: rows for key in ("vocab_size", "padded_vocab_size") if rows and key in config}
+            write_json(target_folder / name, config | sizes)
+
+
+def _settings(tokenizer: Any) -> dict[str, Any]:
+    backend = copy_backend(tokenizer.backend_tokenizer)
+    before, after = surrounding_ids(backend)
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",  # the one class that takes tokenizer.json at its word
+        "model_input_names": tokenizer.model_input_names,
+        "clean_up_tokenization_spaces": False,
+        "add_prefix_space": getattr(backend.pre_tokenizer, "add_prefix_space", False),
+    }
+    if before in ([], [tokenizer.bos_token_id]) and after in ([], [tokenizer.eos_token_id]):
+        settings |= {"add_bos_token": bool(before), "add_eos_token": bool(after)}
+    if tokenizer.model_max_length < 2**63:  # above that, it is transformers' way of saying none
+        settings["model_max_length"] = tokenizer.model_max_length
+    if isinstance(template := tokenizer.chat_template, dict):
+        template = [{"name": name, "template": text} for name, text in template.items()]
+    return settings | ({"chat_template": template} if template else {})
+
+
+def _agrees(path: Path, backend: Any) -> bool:
+    try:
+        pieces = read_pieces(path)
+    except InputError:
+        return False
+    return pieces == backend.get_vocab(with_added_tokens=False)
+
+
+def _write_foreign(tokenizer: Any, source_folder: Path | None, target_folder: Path) -> None:
+    """A custom, pure Python or MindFormers tokenizer is whole only with its own files, its code included."""
+    if source_folder and (source_folder / "tokenizer_config.json").exists():
+        for path in {path for pattern in (*TOKENIZER_FILES, "*.py", "vocab*") for path in source_folder.glob(pattern)}:
+            if path.is_file():
+                shutil.copyfile(path, target_folder / path.name)
+    else:
+        tokenizer.save_pretrained(str(target_folder))

@@ -1,0 +1,216 @@
+"""Text to token ids in bulk. The tokenizer defines the ids; fastokens makes them faster for as long as it agrees."""
+
+import logging
+from collections.abc import Sequence
+from functools import cached_property, partial
+from itertools import chain, groupby
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from launcher.vocab.accelerator import accelerator_for
+from launcher.vocab.literal import MARK, Phrases, reveal
+
+log = logging.getLogger(__name__)
+
+Ids = NDArray[np.int32]
+Offsets = NDArray[np.int64]
+
+BULK_CHARACTERS = 200_000
+"""fastokens takes about a second to load, which only a job with more text than this earns back."""
+SAMPLE_CHARACTERS, CHARACTERS_PER_SAMPLE = 1_000, 500_000
+AWKWARD_TEXT = " It's  DON'T\r\n\n\t1234567 x!=y , e\u0301 ﬁ 你好，龘 🦙‍🔥 привет \x00\x1c\xa0  "
+SEPARATOR = "\x00"
+"""A character that merges with no other, to stand in for the text before a continuation."""
+
+
+class Encoder:
+    """Works with a fast, slow or custom tokenizer of transformers or MindFormers."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self.added = {number: str(token) for number, token in tokenizer.added_tokens_decoder.items()}
+        flagged = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self.special_ids = frozenset(flagged | set(tokenizer.all_special_ids) - {None})
+        self.added |= {n: tokenizer.convert_ids_to_tokens(n) for n in self.special_ids - self.added.keys()}
+        self._backend = tokenizer.backend_tokenizer if tokenizer.is_fast else None
+        self._fast: Any = None
+        self._may_accelerate = self._backend is not None
+        self._characters = 0
+
+    def encode(self, text: str) -> list[int]:
+        """One text, with no tokens added. Special tokens in it are parsed, unless they are disguised."""
+        return self._encode_disguised(text) if MARK in text else self._reference([text])[0]
+
+    def encode_batch(
+        self, texts: Sequence[str], add_special_tokens: bool = False, split_special_tokens: bool = False
+    ) -> list[Ids]:
+        ids, offsets = self.encode_flat(texts, add_special_tokens, split_special_tokens)
+        bounds = offsets.tolist()
+        return [ids[bounds[number] : bounds[number + 1]] for number in range(len(texts))]
+
+    def encode_flat(
+        self, texts: Sequence[str], add_special_tokens: bool = False, split_special_tokens: bool = False
+    ) -> tuple[Ids, Offsets]:
+        """All the ids in one array, those of text i at offsets[i]:offsets[i + 1]. The options are transformers'."""
+        if split_special_tokens:
+            texts = [self._special_phrases.disguise_in(text) for text in texts]
+        ids, offsets = self._bulk(["" if MARK in text else text for text in texts])
+        if apart := [number for number, text in enumerate(texts) if MARK in text]:
+            rows = np.split(ids, offsets[1:-1])
+            for number in apart:
+                rows[number] = np.array(self._encode_disguised(texts[number]), np.int32)
+            ids, offsets = np.concatenate(rows), _offsets(rows)
+        return self._framed(ids, offsets) if add_special_tokens else (ids, offsets)
+
+    def encode_pairs(self, texts: Sequence[str]) -> tuple[Ids, Offsets]:
+        """Like `encode_flat`, where every second text continues the one before it and no token spans the two."""
+        if not self._marks_start:
+            return self.encode_flat(texts)
+        leads = [self._lead(texts[number - 1]) if number % 2 else "" for number in range(len(texts))]
+        lengths = {lead: len(self.encode(lead)) for lead in set(leads)}
+        rows = self.encode_batch([lead + text for lead, text in zip(leads, texts, strict=True)])
+        rows = [row[lengths[lead] :] for lead, row in zip(leads, rows, strict=True)]
+        return np.concatenate([np.empty(0, np.int32), *rows]), _offsets(rows)
+
+    def decode(self, ids: list[int]) -> str:
+        """The text as the tokens spell it, special ones included, with no spaces added or tidied away."""
+        if self._backend is not None:
+            return self._backend.decode(ids, skip_special_tokens=False)
+        # Slow tokenizers put spaces around added tokens, or take them away, each in its own fashion.
+        decode, text = partial(self.tokenizer.decode, clean_up_tokenization_spaces=False), ""
+        for is_added, group in groupby(ids, self.added.__contains__):
+            run = list(group)
+            if is_added:
+                text += "".join(self.added[number] for number in run)
+            else:
+                text += decode(self.word + run)[1:] if text else decode(run)
+        return text
+
+    def accelerate(self) -> None:
+        """Load fastokens now, rather than once enough text has come."""
+        if not self._may_accelerate or self._backend is None:
+            return
+        self._may_accelerate = False
+        try:
+            self._fast = accelerator_for(self.tokenizer)
+        except Exception as error:  # tokenizers raises bare Exceptions, here for a part written in Python
+            log.info("Encoding with transformers, since fastokens cannot load this tokenizer: %s", error)
+            return
+        self._fast.no_padding()
+        self._fast.no_truncation()
+        self._compare([AWKWARD_TEXT, *(f"a {token} b{token}\n{token}c" for token in list(self.added.values())[-32:])])
+
+    @cached_property
+    def size(self) -> int:
+        """One past the last id. `len` copies the vocabulary, and MindFormers' counts some special tokens twice."""
+        return max(self.tokenizer.vocab_size, max(self.added, default=0) + 1)
+
+    @cached_property
+    def word(self) -> list[int]:
+        """The ids of "a", to stand before ids that should decode as the middle of a text."""
+        return self.encode("a")
+
+    @property
+    def prefix(self) -> list[int]:
+        """What the tokenizer puts before a text: usually BOS, or nothing."""
+        return self._frame[0]
+
+    @cached_property
+    def _frame(self) -> tuple[list[int], list[int]]:
+        bare, framed = self.word, list(self.tokenizer.encode("a", add_special_tokens=True))
+        start = framed.index(bare[0])
+        return framed[:start], framed[start + len(bare) :]
+
+    def _framed(self, ids: Ids, offsets: Offsets) -> tuple[Ids, Offsets]:
+        """With the tokenizer's own tokens around each text. One that starts with BOS gets no second."""
+        prefix, suffix = self._frame
+        if not (prefix or suffix) or len(offsets) == 1:
+            return ids, offsets
+        before, after = np.array(prefix, np.int32), np.array(suffix, np.int32)
+        rows = [
+            np.concatenate([row, after] if row[: len(prefix)].tolist() == prefix else [before, row, after])
+            for row in np.split(ids, offsets[1:-1])
+        ]
+        return np.concatenate(rows), _offsets(rows)
+
+    def _bulk(self, texts: list[str]) -> tuple[Ids, Offsets]:
+        before = self._characters
+        self._characters += sum(map(len, texts))
+        if self._characters > BULK_CHARACTERS:
+            self.accelerate()
+        samples = self._characters // CHARACTERS_PER_SAMPLE - before // CHARACTERS_PER_SAMPLE
+        samples += 16 * (before <= BULK_CHARACTERS)
+        if self._fast is not None and samples:
+            # An odd stride meets both the prompts and the answers of a list of pairs.
+            self._compare([text[:SAMPLE_CHARACTERS] for text in texts[:: -(len(texts) // samples | 1)]])
+        if self._fast is not None:
+            try:
+                ids, offsets = self._fast.encode_batch_flat(texts)
+                return np.frombuffer(ids, "<i4"), np.frombuffer(offsets, "<i8")
+            except ValueError as error:  # its regular expressions have limits that a freak text can reach
+                log.debug("fastokens gave up on a batch: %s", error)
+        rows = self._reference(texts)
+        return np.fromiter(chain.from_iterable(rows), np.int32), _offsets(rows)
+
+    def _compare(self, texts: list[str]) -> None:
+        for text, expected in zip(texts, self._reference(texts), strict=True):
+            if self._fast.encode(text).ids != expected:
+                log.warning("fastokens and the tokenizer differ on %.60r, so the slower tokenizer takes over", text)
+                self._fast = None
+                return
+
+    def _reference(self, texts: list[str]) -> list[list[int]]:
+        if self._backend is None or not texts:
+            return [self._slowly(text, split_special_tokens=False) for text in texts]
+        options = {"split_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        return self.tokenizer(texts, add_special_tokens=False, **options)["input_ids"]
+
+    def _slowly(self, text: str, split_special_tokens: bool) -> list[int]:
+        pieces = self.tokenizer.tokenize(text, split_special_tokens=split_special_tokens)
+        return self.tokenizer.convert_tokens_to_ids(pieces)
+
+    def _encode_disguised(self, text: str) -> list[int]:
+        """Each stretch between real tokens is encoded whole, so a disguised token merges with its neighbours."""
+        ids: list[int] = []
+        parts = self._added_phrases.pattern.split(text)
+        for token, stretch in zip(["", *parts[1::2]], parts[::2], strict=True):
+            if MARK not in stretch:
+                ids += self.encode(token + stretch)
+                continue
+            starts_afresh = not token or self.encode(token + "a")[1:] == self.word
+            lead = "" if starts_afresh else SEPARATOR
+            ids += self.encode(token) + self._ordinary(lead + reveal(stretch))[len(self._ordinary(lead)) :]
+        return ids
+
+    def _ordinary(self, text: str) -> list[int]:
+        """Ids with no added token among them."""
+        if self._backend is None:
+            return self._slowly(text, split_special_tokens=True)
+        # split_special_tokens would still match added tokens that are not flagged special, as DeepSeek's roles are.
+        bare = type(self._backend)(self._backend.model)
+        bare.normalizer, bare.pre_tokenizer = self._backend.normalizer, self._backend.pre_tokenizer
+        return bare.encode(text).ids
+
+    def _lead(self, before: str) -> str:
+        """The least text after which the tokenizer goes on as it would after `before`."""
+        *_, token, rest = ["", *self._added_phrases.pattern.split(before[-100:])]
+        return SEPARATOR if rest else token
+
+    @cached_property
+    def _marks_start(self) -> bool:
+        """Whether a text's start is encoded specially, as SentencePiece does by putting a space there."""
+        return self.encode(SEPARATOR + "a") != self.encode(SEPARATOR) + self.word
+
+    @cached_property
+    def _added_phrases(self) -> Phrases:
+        return Phrases(self.added.values())
+
+    @cached_property
+    def _special_phrases(self) -> Phrases:
+        return Phrases(self.added[number] for number in self.special_ids)
+
+
+def _offsets(rows: Sequence[Any]) -> Offsets:
+    return np.cumsum([0, *map(len, rows)], dtype=np.int64)

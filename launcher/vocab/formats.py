@@ -1,0 +1,200 @@
+"""Reading a vocabulary in each of its formats into a `tokenizers.Tokenizer`."""
+
+import binascii
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import orjson
+from tokenizers import Tokenizer, decoders, models
+
+from launcher.errors import InputError
+from launcher.files import DOWNLOAD_AGAIN, read_bytes, read_json, read_text, refuse_lfs_pointer
+from launcher.vocab.families import FAMILIES, Family, recognise
+
+COPY_TOKENIZER = "copy tokenizer.json and tokenizer_config.json from the model that this one was made from"
+TIKTOKEN_LINE = re.compile(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/]+=* \d+\r?\n")
+
+# Byte-level BPE spells a byte as itself where that is visible, and as the next code point from 256 up where not.
+_INVISIBLE_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+BYTE_SPELLING = {byte: 256 + number for number, byte in enumerate(_INVISIBLE_BYTES)}
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    backend: Tokenizer
+    path: Path
+    format: str
+    family: Family | None
+    roles: dict[str, str] = field(default_factory=dict)
+    """The BOS, EOS and unknown tokens, where the file itself names them."""
+
+    @property
+    def is_bare(self) -> bool:
+        """Only tokenizer.json says which tokens go around a text."""
+        return self.path.name != "tokenizer.json"
+
+
+def vocabulary_files(folder: Path) -> list[Path]:
+    """The folder's vocabularies, the one that says most first."""
+    names = ["tokenizer.json", "tokenizer.model", "spiece.model", "tiktoken.model"]
+    paths = [*(folder / name for name in names), *sorted(folder.glob("*.tiktoken")), folder / "vocab.json"]
+    return [path for path in paths if path.exists() or path.is_symlink()]
+
+
+def read_vocabulary(folder: Path) -> Vocabulary:
+    path = next(iter(vocabulary_files(folder)), None)
+    if path is None:
+        cause = "no vocabulary: it needs tokenizer.json, or vocab.json with merges.txt, or tokenizer.model"
+        raise InputError(cause, folder, COPY_TOKENIZER)
+    content = checked_bytes(path)
+    if path.name == "tokenizer.json":
+        return _read_tokenizer_json(path)
+    if path.name == "vocab.json":
+        return _read_vocab_and_merges(path)
+    if TIKTOKEN_LINE.match(content):
+        return _read_tiktoken(path)
+    from launcher.vocab.sentence_piece import read_sentence_piece
+
+    backend, roles = read_sentence_piece(path)
+    return Vocabulary(backend, path, "SentencePiece", recognise(backend), roles)
+
+
+def read_pieces(path: Path) -> dict[str, int]:
+    """Just the pieces and ids of a vocab.json, a tiktoken file or a SentencePiece file."""
+    content = checked_bytes(path)
+    if path.name == "vocab.json":
+        return _read_vocab(path)
+    if TIKTOKEN_LINE.match(content):
+        return _read_ranks(path)
+    from launcher.vocab.sentence_piece import read_model
+
+    return {piece.piece: number for number, piece in enumerate(read_model(path)[0].pieces)}
+
+
+def merges_of(backend: Tokenizer) -> list[list[str]]:
+    """The library shows a model's merges only in its JSON."""
+    return orjson.loads(backend.to_str())["model"].get("merges", [])
+
+
+def is_byte_level(backend: Tokenizer) -> bool:
+    return isinstance(backend.model, models.BPE) and isinstance(backend.decoder, decoders.ByteLevel)
+
+
+def checked_bytes(path: Path) -> bytes:
+    """A file's content, unless it is what a failed download leaves: nothing, or an LFS pointer."""
+    refuse_lfs_pointer(path)
+    if not (content := read_bytes(path)):
+        raise InputError("the file is empty", path, DOWNLOAD_AGAIN)
+    return content
+
+
+def merges_by_rank(pieces: dict[str, int], rank: Callable[[str], float]) -> list[tuple[str, str]]:
+    """tiktoken and SentencePiece join whichever neighbours make the best-ranked piece, so each split is a merge."""
+    return [
+        (left, right)
+        for piece in sorted(pieces, key=rank)
+        for cut in range(1, len(piece))
+        if (left := piece[:cut]) in pieces and (right := piece[cut:]) in pieces
+    ]
+
+
+def _read_tokenizer_json(path: Path) -> Vocabulary:
+    text = read_text(path)
+    try:
+        backend = Tokenizer.from_str(text)
+        backend.no_padding()
+        letter, _ = (backend.encode(probe) for probe in ("a", "龘"))  # a step that is wrong fails only when it is used
+    except (KeyboardInterrupt, MemoryError):
+        raise
+    except BaseException as error:  # the library raises nothing narrower, and its panics are no Exception
+        read_json(path)  # names the line, if it is the JSON that is broken
+        fix = f"{DOWNLOAD_AGAIN}; if a newer `tokenizers` package wrote it, upgrade that"
+        raise InputError(f"not a tokenizer file: {error}", path, fix) from None
+    if all(letter.special_tokens_mask):
+        raise InputError("the vocabulary is empty, or cannot spell the letter a", path, COPY_TOKENIZER)
+    return Vocabulary(backend, path, "tokenizer.json", recognise(backend))
+
+
+def _read_vocab_and_merges(path: Path) -> Vocabulary:
+    pieces = _read_vocab(path)
+    lines = merge_lines(merges_path := path.with_name("merges.txt"))
+    backend = Tokenizer(models.BPE(pieces, _parse_merges(merges_path, lines, pieces)))
+    family = _byte_level_family(backend, path)
+    refuse_cut_merges(merges_path, lines, backend.id_to_token(family.size - 1))
+    backend.model.ignore_merges = family.whole_words
+    return Vocabulary(backend, path, "vocab.json + merges.txt", family)
+
+
+def _read_vocab(path: Path) -> dict[str, int]:
+    pieces = read_json(path)
+    if isinstance(pieces.get("model"), dict):
+        fix = "keep it as tokenizer.json only; `mindlaunch tokenizer export` writes a true vocab.json"
+        raise InputError("this is a copy of tokenizer.json, not a table of pieces and ids", path, fix)
+    if not all(type(number) is int and 0 <= number < 2**32 for number in pieces.values()):
+        raise InputError("expected a table of pieces and their ids", path, DOWNLOAD_AGAIN)
+    return pieces
+
+
+def _parse_merges(path: Path, lines: list[str], pieces: dict[str, int]) -> list[tuple[str, str]]:
+    merges = []
+    for number, line in enumerate(lines, 1):
+        left, _, right = line.strip().partition(" ")
+        if left in pieces and right in pieces and left + right in pieces:
+            merges.append((left, right))
+        elif left and not left.startswith("#version"):
+            cause = "this merge does not fit vocab.json: the file is cut off, or belongs to another model"
+            raise InputError(cause, f"{path}:{number}", DOWNLOAD_AGAIN)
+    return merges
+
+
+def merge_lines(path: Path) -> list[str]:
+    if not path.exists():
+        raise InputError("merges.txt is missing, and vocab.json is no use without it", path.parent, COPY_TOKENIZER)
+    checked_bytes(path)
+    return read_text(path).split("\n")
+
+
+def refuse_cut_merges(path: Path, lines: list[str], last_piece: str) -> None:
+    """A file that is cut anywhere lacks the merge for the piece that was learnt last."""
+    if not any(line.replace(" ", "") == last_piece for line in reversed(lines)):
+        raise InputError(f"cut off at line {len(lines):,}, or another model's", path, DOWNLOAD_AGAIN)
+
+
+def _read_tiktoken(path: Path) -> Vocabulary:
+    pieces = _read_ranks(path)
+    backend = Tokenizer(models.BPE(pieces, merges_by_rank(pieces, pieces.__getitem__), ignore_merges=True))
+    return Vocabulary(backend, path, "tiktoken", _byte_level_family(backend, path))
+
+
+def _read_ranks(path: Path) -> dict[str, int]:
+    pieces: dict[str, int] = {}
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            encoded, rank = line.split()
+            if int(rank) != len(pieces):
+                raise ValueError
+            piece = binascii.a2b_base64(encoded).decode("latin-1").translate(BYTE_SPELLING)
+        except ValueError:
+            cause = f"cut off or damaged: expected a base64 piece and the rank {len(pieces)}"
+            raise InputError(cause, f"{path}:{number}", DOWNLOAD_AGAIN) from None
+        pieces[piece] = len(pieces)
+    return pieces
+
+
+def _byte_level_family(backend: Tokenizer, path: Path) -> Family:
+    """Recognise a bare byte-level vocabulary, and give it its family's way of splitting text."""
+    family = recognise(backend)
+    if not family or not family.patterns:
+        known = ", ".join(family.name for family in FAMILIES if family.patterns)
+        raise InputError(
+            f"tokenizer.json is missing, and this file does not say how text is split. Its {backend.get_vocab_size():,}"
+            f" pieces are cut off, or not those of a family that we know ({known})",
+            path,
+            f"{DOWNLOAD_AGAIN}, or {COPY_TOKENIZER}",
+        )
+    family.set_pipeline(backend)
+    return family

@@ -1,0 +1,162 @@
+import json
+import signal
+import struct
+import sys
+from unittest.mock import Mock
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+from launcher import InputError, build_dataset, build_tokenizer
+from launcher.data import build_samples
+from launcher.errors import JobError
+from launcher.modes import preprocess
+from tests.commands import mindlaunch
+from tests.data import examples
+from tests.data.examples import ALPACA, PACK, TEXT, questions, write_rows
+
+WATCHER = """
+import multiprocessing, os, signal
+
+def watch(row):
+    with open(os.environ["SEEN"], "a") as file:
+        print(row["instruction"], file=file)
+    if row["instruction"] == os.environ.get("KILL_AT"):
+        os.kill(multiprocessing.parent_process().pid, signal.SIGKILL)
+    return row
+"""
+
+
+@pytest.fixture
+def job(tiny_model, tmp_path):
+    def job(data, *handlers, out="out", **keys):
+        keys |= {"run_mode": "preprocess", "output_dir": str(tmp_path / out)}
+        return examples.job(tiny_model, tmp_path, data, *handlers, **keys)
+
+    return job
+
+
+@pytest.fixture
+def files(tmp_path):
+    """Each file is a chunk of its own."""
+    return [
+        write_rows(tmp_path / f"{start:03}.jsonl", questions(120)[start : start + 10]) for start in range(0, 120, 10)
+    ]
+
+
+def test_offline_rows_are_the_online_ones_and_load_with_no_handler(job, files, tmp_path):
+    config = job(files, ALPACA, PACK | {"seq_length": 200})
+    preprocess.run(config)
+    rows = list(build_dataset(config))
+    assert pq.read_table(tmp_path / "out/train.parquet").to_pylist() == rows
+    prepared = job(tmp_path / "out/train.parquet")
+    assert list(build_dataset(prepared)) == rows
+    np.testing.assert_equal(build_samples(prepared), build_samples(config))
+
+
+def test_the_summary_and_the_rejects_account_for_every_row(job, tmp_path):
+    rows = [*questions(2), {"instruction": "q"}, {"instruction": "q", "output": "x" * 99}]
+    preprocess.run(job([*rows, {"instruction": "x" * 99, "output": "a"}], ALPACA, loader={"on_error": "skip"}))
+    summary = json.loads((tmp_path / "out/summary.json").read_text())
+    assert [summary[key] for key in ("read", "kept", "cut", "dropped", "malformed", "rows")] == [5, 3, 1, 1, 1, 3]
+    assert summary["supervised_tokens"] == np.sum(
+        pq.read_table(tmp_path / "out/train.parquet")["loss_mask"].to_pylist()
+    )
+    rejects = map(json.loads, (tmp_path / "out/rejects.jsonl").read_text().splitlines())
+    assert [reject["where"][-12:] for reject in rejects] == ["rows.jsonl:3", "rows.jsonl:5"]
+
+
+def test_megatron_files_hold_whole_documents(job, tiny_model, tmp_path):
+    texts = ["Hello world", "x" * 100]
+    preprocess.run(job([{"text": text} for text in texts], TEXT, **{"preprocess.format": "megatron"}))
+    first, second = ([*build_tokenizer(tiny_model).encode(text), 2] for text in texts)
+    assert np.fromfile(tmp_path / "out/train.bin", "<u2").tolist() == first + second
+    assert (tmp_path / "out/train.idx").read_bytes() == b"MMIDIDX\0\0" + struct.pack(
+        "<QBQQ2i2q3q", 1, 8, 2, 3, len(first), len(second), 0, 2 * len(first), 0, 1, 2
+    )
+
+
+@pytest.mark.parametrize(("handlers", "message"), [([ALPACA], "hold no labels"), ([TEXT, PACK], "whole documents")])
+def test_what_megatron_files_cannot_hold(job, handlers, message):
+    with pytest.raises(InputError, match=message):
+        preprocess.run(job(questions(1), *handlers, **{"preprocess.format": "megatron"}))
+
+
+def test_a_bad_row_leaves_no_output_and_nothing_in_the_way(job, files, tmp_path):
+    files[-1].write_text("{cut off")
+    with pytest.raises(InputError, match=r"110.jsonl:1: not valid JSON"):
+        preprocess.run(job(files, ALPACA))
+    assert not (tmp_path / "out/train.parquet").exists()
+    preprocess.run(job(files[:-1], ALPACA))
+    assert pq.read_metadata(tmp_path / "out/train.parquet").num_rows == 110
+
+
+def test_a_finished_job_is_neither_done_again_nor_replaced_unasked(job, files, tmp_path):
+    output = tmp_path / "out/train.parquet"
+    preprocess.run(job(files, ALPACA))
+    written = output.stat().st_mtime_ns
+    preprocess.run(job(files, ALPACA, **{"preprocess.processes": 3}))
+    with pytest.raises(InputError, match="a different job"):
+        preprocess.run(job(files, ALPACA, PACK))
+    assert output.stat().st_mtime_ns == written
+    preprocess.run(job(files, ALPACA, PACK, overwrite=True))
+    assert "actual_seq_len" in pq.read_schema(output).names
+
+
+def test_a_full_disk_keeps_finished_work(job, files, tmp_path, monkeypatch):
+    def write_parquet(path, batches, layout):
+        next(batches)
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(JobError, match="No space left"):
+        patch.setattr(preprocess, "write_parquet", write_parquet)
+        preprocess.run(job(files, ALPACA, PACK))
+    assert not (tmp_path / "out/train.parquet").exists()
+    monkeypatch.setattr("launcher.data.handlers.SampleMaker.__call__", lambda *_: pytest.fail("made again"))
+    preprocess.run(job(files, ALPACA, PACK))
+    assert (tmp_path / "out/train.parquet").exists()
+
+
+@pytest.mark.parametrize("workers", [[(1, 3), (2, 3), (0, 3)], [(1, 2), (0, 1)]])
+def test_workers_write_the_file_that_one_would_and_their_number_may_change(job, files, tmp_path, monkeypatch, workers):
+    monkeypatch.setattr("launcher.workers.Worker.take_resources", lambda self, config: config)
+    preprocess.run(job(files, ALPACA, PACK, out="alone"))
+    for rank, count in workers:
+        assert not (tmp_path / "out/train.parquet").exists()
+        monkeypatch.setenv("RANK_ID", str(rank))
+        monkeypatch.setenv("RANK_SIZE", str(count))
+        preprocess.run(job(files, ALPACA, PACK))
+    for name in ("train.parquet", "summary.json"):
+        assert (tmp_path / "out" / name).read_bytes() == (tmp_path / "alone" / name).read_bytes()
+
+
+def test_a_torn_part_is_made_again(job, files, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(preprocess, "_publish", Mock(side_effect=KeyboardInterrupt))
+        preprocess.run(job(files, ALPACA))
+    part = sorted((tmp_path / "out").rglob("part-*"))[3]
+    part.write_bytes(part.read_bytes()[:-50] + bytes(50))
+    preprocess.run(job(files, ALPACA))
+    assert pq.read_table(tmp_path / "out/train.parquet").to_pylist() == list(build_dataset(job(files, ALPACA)))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts on fork")
+def test_a_killed_run_on_two_processes_goes_on_where_it_stopped(job, files, tmp_path):
+    (tmp_path / "watcher.py").write_text(WATCHER)
+    config = job(files, {"type": "watch", "file": "watcher.py"}, ALPACA, PACK, **{"preprocess.processes": 2})
+    (tmp_path / "job.yaml").write_text(config.to_yaml())
+    # The call returns only once the pool's processes, which hold its pipes, have gone too.
+    killed = mindlaunch("run", "--config", "job.yaml", cwd=tmp_path, env={"SEEN": "first", "KILL_AT": "q55"})
+    assert killed.returncode == -signal.SIGKILL
+    assert not (tmp_path / "out/train.parquet").exists()
+
+    resumed = mindlaunch(
+        "run", "--config", "job.yaml", cwd=tmp_path, env={"SEEN": "second", "PYTHONPROFILEIMPORTTIME": 1}
+    )
+    assert (resumed.returncode, resumed.stdout) == (0, "")
+    assert "120 rows read: 120 kept" in resumed.stderr
+    assert {"mindspore", "datasets", "pandas"}.isdisjoint(resumed.stderr.split())
+    assert "q0" not in (tmp_path / "second").read_text().split()
+    preprocess.run(job(files, ALPACA, PACK, out="unbroken"))
+    assert (tmp_path / "out/train.parquet").read_bytes() == (tmp_path / "unbroken/train.parquet").read_bytes()

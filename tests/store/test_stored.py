@@ -1,0 +1,44 @@
+"""What a release left on disk still opens and resumes. tests/references/record_stored_jobs.py made the files."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+
+from launcher import build_dataset, load_config
+from launcher.cli.main import main
+from launcher.llm import Completion
+from launcher.modes import predict
+from tests.models import ROOT
+
+
+@pytest.fixture(autouse=True, params=["0.1.0"])
+def stored(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / f"tests/references/stored-{request.param}", tmp_path / "stored"))
+
+
+@pytest.mark.parametrize("config", ["predict.yaml", "answers/results.resolved.yaml"])
+def test_a_stopped_prediction_keeps_its_answers(config, monkeypatch):
+    class Model:
+        def complete(self, queries):
+            return ((query, [Completion("new", finish_reason="stop")]) for query in queries)
+
+    monkeypatch.setattr(predict, "_load", lambda config: Model())
+    assert main(["run", "--config", config]) == 0
+    rows = map(json.loads, Path("answers/results.jsonl").read_text().splitlines())
+    assert [(row["id"], row["text"]) for row in rows] == [(0, "stored"), (1, "stored"), (2, "new")]
+
+
+def test_finished_rows_are_known_and_can_be_trained_on(capsys):
+    assert main(["run", "--config", "preprocess.yaml"]) == 0
+    assert "finished already" in capsys.readouterr().err
+    rows = build_dataset(load_config(None, {"train_dataset.data_loader.data_files": "finished/train.parquet"}))
+    assert list(rows["input_ids"]) == [[1, 2, 0, 3, 0, 0], [2, 2, 1, 0, 0, 0]]
+
+
+def test_stopped_preprocessing_goes_on_from_its_parts(monkeypatch):
+    monkeypatch.setattr("launcher.data.handlers.SampleMaker.__call__", lambda *_: pytest.fail("made again"))
+    assert main(["run", "--config", "preprocess.yaml", "--output_dir", "unfinished"]) == 0
+    assert pq.read_table("unfinished/train.parquet") == pq.read_table("finished/train.parquet")

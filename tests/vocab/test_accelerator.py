@@ -1,0 +1,52 @@
+import json
+import threading
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import fastokens
+import pytest
+
+from launcher import InputError, build_tokenizer
+from launcher.tokenizer.preload import load_alongside
+from launcher.vocab.encoder import Encoder
+from tests.models import write_tokenizer
+
+TEXT = "Hello <tool> world<|im_end|>"
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    load = Mock(wraps=fastokens.Tokenizer.from_json_str)
+    monkeypatch.setattr(fastokens, "Tokenizer", SimpleNamespace(from_json_str=load))
+    return load
+
+
+def bulk_ids(folder):
+    tokenizer = build_tokenizer(folder)
+    threads = threading.active_count()
+    load_alongside(folder, lambda: tokenizer)
+    assert threading.active_count() <= threads
+    encoder = Encoder(tokenizer)
+    encoder.accelerate()
+    return encoder.encode_batch([TEXT])[0].tolist()
+
+
+def test_fastokens_is_loaded_once_and_from_the_file(tmp_path, loads):
+    assert bulk_ids(write_tokenizer(tmp_path)) == build_tokenizer(tmp_path).encode(TEXT)
+    loads.assert_called_once_with((tmp_path / "tokenizer.json").read_text())
+
+
+def test_the_file_is_not_trusted_where_the_config_adds_to_it(tmp_path, loads, caplog):
+    size = len(build_tokenizer(write_tokenizer(tmp_path)))
+    path = tmp_path / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"added_tokens_decoder": {size: {"content": "<tool>"}}}))
+    assert size in bulk_ids(tmp_path)
+    assert loads.call_count == 2
+    assert "differ" not in caplog.text
+
+
+def test_a_cut_file_gets_the_tokenizers_own_error(tmp_path):
+    path = write_tokenizer(tmp_path) / "tokenizer.json"
+    path.write_bytes(path.read_bytes()[:-200])
+    with pytest.raises(InputError, match=r"tokenizer\.json"):
+        load_alongside(tmp_path, lambda: build_tokenizer(tmp_path))
