@@ -30,7 +30,7 @@ def choose_device(config: Config) -> str:
 
 def device_of(config: Config) -> str | None:
     """The device that the job would use, whether or not this machine has it. Preprocessing needs none."""
-    if config.run_mode == "preprocess":
+    if not config.mode.runs_model:
         return None
     if config.context.device_target == "auto":
         return "CPU" if host.obstacle() else "Ascend"

@@ -53,10 +53,10 @@ def examine(config: Config, *, download: bool = False) -> Iterator[Finding]:
         checks["weights"] = _undownloaded_weights
         if device == "CPU":
             del checks["memory"]
-    if config.run_mode in ("predict", "chat"):
+    if config.mode.generates:
         checks["tokenizer"] = _tokenizer
-    if config.run_mode != "chat":
-        checks["rows"] = _prompts if config.run_mode == "predict" else _training_rows
+    if not config.mode.is_interactive:
+        checks["rows"] = _prompts if config.mode.reads_prompts else _training_rows
     for subject, check in checks.items():
         try:
             yield Finding(subject, check(config))
@@ -69,7 +69,7 @@ def examine(config: Config, *, download: bool = False) -> Iterator[Finding]:
 def lacks_hub_weights(config: Config) -> bool:
     """Whether the job needs weights that have yet to be downloaded."""
     name = config.load_checkpoint or config.pretrained_model_dir
-    if config.run_mode == "preprocess" or Path(name).exists():
+    if not config.mode.runs_model or Path(name).exists():
         return False
     folder = None
     try:
@@ -101,7 +101,7 @@ def _undownloaded_weights(config: Config) -> str:
 
 def _cpu_model(config: Config) -> str:
     spec = read_spec(config)
-    if config.run_mode in ("finetune", "train"):
+    if config.mode.trains:
         raise_together(cpu_training.find_problems(config))
     return _summary(spec.family, spec.tensor_shapes(), spec.context_length)
 
@@ -117,7 +117,7 @@ def _cpu_memory(config: Config) -> str:
     spec, weights = open_model(config)
     if config.cluster.scheduler != "local":
         return "not checked: the job runs on other machines"
-    if config.run_mode in ("finetune", "train"):
+    if config.mode.trains:
         raise_together(cpu_training.find_problems(config))
         adapter = cpu_training.starting_adapter(config, spec)
         return f"the weights fit in {cpu_training.TrainingPlan.make(config, spec, weights, adapter, longest=1).storage}"
@@ -156,7 +156,7 @@ def _ascend_memory(config: Config) -> str:
 
 
 def _ascend_plan(config: Config) -> InferencePlan | TrainingPlan:
-    plan = InferencePlan if config.run_mode in ("predict", "chat") else TrainingPlan
+    plan = InferencePlan if config.mode.generates else TrainingPlan
     return plan.make(config, _card_count(config))
 
 

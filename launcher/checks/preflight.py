@@ -47,7 +47,7 @@ def _too_few_cards(config: Config) -> InputError | None:
 
 
 def _fetches_rows(config: Config) -> bool:
-    return config.run_mode != "predict" and (loader := data_loader(config)).is_ours and not local_files(loader)
+    return config.mode.reads_training_data and (loader := data_loader(config)).is_ours and not local_files(loader)
 
 
 def _check_files(config: Config, has_weights: bool) -> None:
@@ -55,7 +55,7 @@ def _check_files(config: Config, has_weights: bool) -> None:
     if not has_weights:  # named by its folder in the cache, a hub model is taken as it is
         key = "load_checkpoint" if config.load_checkpoint else "pretrained_model_dir"
         config = config.override({key: find_folder(getattr(config, key))})
-    mode = "finetune" if config.run_mode == "train" else config.run_mode
+    mode = config.mode.module
     work = import_module(f"launcher.modes.{mode}").describe(config)
     if has_weights or not job_folder(config).exists():
         check_claim(config, work)

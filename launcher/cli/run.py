@@ -29,7 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int | None:
     config = config_from(args)
-    job = "finetune" if config.run_mode == "train" else config.run_mode
+    job = config.mode.module
     _name_unread_keys(config, job)
     return import_module(f"launcher.modes.{job}").run(config)
 

@@ -24,9 +24,9 @@ log = logging.getLogger(__name__)
 def freeze(config: Config) -> Config:
     """The config as the workers get it, with nothing left for them to decide differently."""
     changes: dict[str, str] = {"output_dir": _absolute(config.output_dir)}
-    if config.run_mode == "predict":  # nobody reads a worker's standard output
+    if config.mode.reads_prompts:  # nobody reads a worker's standard output
         changes["save_file"] = _absolute(config.save_file or Path(config.output_dir) / "results.jsonl")
-    if config.run_mode != "preprocess" and config.context.device_target == "auto":
+    if config.mode.runs_model and config.context.device_target == "auto":
         reason = _why_no_cards(config.cluster)
         changes["context.device_target"] = "CPU" if reason else "Ascend"
         log.info("device: %s", f"CPU ({reason})" if reason else "Ascend")
@@ -44,7 +44,7 @@ def plan(config: Config) -> Submission:
         name=f"{name}-{secrets.token_hex(3)}" if in_container else name,  # Kubernetes' names must be unique
         nodes=cluster.nodes,
         workers_per_node=cluster.workers_per_node,
-        on_ascend=config.run_mode != "preprocess" and config.context.device_target == "Ascend",
+        on_ascend=config.mode.runs_model and config.context.device_target == "Ascend",
         python=cluster.python or ("python" if in_container else sys.executable),
         directory=str(Path.cwd()),
     )
@@ -60,9 +60,9 @@ def cluster_problems(job: Submission, config: Config) -> list[InputError]:
         log.warning("not used by this %s job: %s", job.scheduler, ", ".join(unused))
     if job.directory != job.directory.encode(errors="replace").decode():
         problems.append(InputError("this directory's name is not UTF-8", ascii(job.directory), "submit from another"))
-    if config.run_mode == "chat":
+    if config.mode.is_interactive:
         problems.append(InputError("chat needs a terminal, so it cannot be queued", "run_mode", "use `mindlaunch run`"))
-    if config.run_mode in ("finetune", "train") and job.workers > 1 and not job.on_ascend:
+    if config.mode.trains and job.workers > 1 and not job.on_ascend:
         cause = f"training on a CPU takes one worker, not {job.workers}"
         problems.append(InputError(cause, "cluster", "set nodes and workers_per_node to 1, or train on Ascend"))
     return problems

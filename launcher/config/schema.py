@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeInt, PrivateAttr, field_validator
 
 from launcher.config import mindformers
 from launcher.config.document import ABSENT, Document, lookup, split
+from launcher.config.run_modes import RUN_MODES, RunMode
 from launcher.config.sections.base import OneOrMore, PathText, Section, Text
 from launcher.config.sections.cluster import Cluster
 from launcher.config.sections.cpu import CpuConfig
@@ -148,9 +149,13 @@ class Config(Section):
         """The given sections and keys that a CPU run does not use."""
         names = [*self._unused, *(f"runner_wrapper.{name}" for name in self.runner_wrapper.model_extra or ())]
         names += [name for name in mindformers.TYPED_KEYS if lookup(self._given, split(name)) not in (ABSENT, None)]
-        if self.run_mode in ("predict", "chat"):  # which use none of train_dataset, on any device
+        if self.mode.generates:  # which use none of train_dataset, on any device
             names = [name for name in names if not name.startswith("train_dataset.")]
         return [name for name in names if not (name == "processor" and self.use_legacy)]
+
+    @property
+    def mode(self) -> RunMode:
+        return RUN_MODES[self.run_mode]
 
     @property
     def tokenizer_settings(self) -> dict[str, Any] | None:

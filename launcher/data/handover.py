@@ -17,7 +17,7 @@ ROWS_TRIED = 64
 def find_problems(config: Config) -> list[InputError]:
     """The files must be there, and their first rows must go through the handlers. Nothing is downloaded for it."""
     try:
-        is_preprocessing = config.run_mode == "preprocess"
+        is_preprocessing = not config.mode.runs_model
         if is_preprocessing or data_loader(config).is_ours:
             _try_first_rows(Plan.of(config, preprocessing=is_preprocessing))
     except InputError as problem:

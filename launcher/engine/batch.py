@@ -14,9 +14,9 @@ class Span:
     tokens: Sequence[int]
     start: int
     """The position of the first token."""
-    blocks: Sequence[int]
+    block_table: Sequence[int]
     """The sequence's cache blocks, in order, with room for these tokens."""
-    wanted: int
+    logit_rows: int
     """How many of the last tokens need logits."""
 
 
@@ -31,10 +31,10 @@ class Batch:
         for span in spans:
             tokens += span.tokens
             positions += range(span.start, span.start + len(span.tokens))
-            wanted += range(len(tokens) - span.wanted, len(tokens))
+            wanted += range(len(tokens) - span.logit_rows, len(tokens))
         self.tokens = np.array(tokens, np.int64)
         self.positions = np.array(positions, np.int64)
-        self.wanted = np.array(wanted, np.int64)
+        self.logit_rows = np.array(wanted, np.int64)
 
 
 class Model(Protocol):

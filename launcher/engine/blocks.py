@@ -5,12 +5,12 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from hashlib import blake2b
 
-BLOCK = 32
+BLOCK_SIZE = 32
 """Tokens in a block."""
 
 
 def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK)
+    return -(-tokens // BLOCK_SIZE)
 
 
 def prefix_key(earlier: bytes, tokens: Sequence[int]) -> bytes:

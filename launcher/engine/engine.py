@@ -25,7 +25,7 @@ class Engine:
         self._hit_rates = HitRates()
 
     def has_room(self) -> bool:
-        return len(self._sequences) < self._limits.batch_size
+        return len(self._sequences) < self._limits.max_num_seqs
 
     def submit(self, request: Request) -> None:
         end = min(len(request.prompt) + request.sampling.max_new_tokens, self.context_length)
@@ -44,9 +44,9 @@ class Engine:
                 return []
             rows = iter(self._model.forward(Batch(list(spans.values()))))
             return [
-                self._sample(sequence, span, [next(rows) for _ in range(span.wanted)])
+                self._sample(sequence, span, [next(rows) for _ in range(span.logit_rows)])
                 for sequence, span in spans.items()
-                if span.wanted
+                if span.logit_rows
             ]
         except BaseException:  # Ctrl-C in a chat, after which the engine goes on
             self._scheduler.forget_cache()
@@ -58,12 +58,12 @@ class Engine:
     def logits(self, tokens: abc.Sequence[int]) -> abc.Iterator[np.ndarray]:
         """The logits after each token, some rows at a time."""
         self._scheduler.preempt_all()
-        pool, chunk = self._scheduler.pool, min(SCORE_CHUNK, self._limits.step_tokens)
+        pool, chunk = self._scheduler.pool, min(SCORE_CHUNK, self._limits.max_num_batched_tokens)
         blocks = [pool.allocate() for _ in range(blocks_for(len(tokens)))]
         try:
             for start in range(0, len(tokens), chunk):
                 part = tokens[start : start + chunk]
-                yield self._model.forward(Batch([Span(part, start, blocks, wanted=len(part))]))
+                yield self._model.forward(Batch([Span(part, start, blocks, logit_rows=len(part))]))
         finally:
             pool.release(blocks)
 

@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from launcher.engine.batch import Span
-from launcher.engine.blocks import BLOCK, BlockPool, blocks_for, prefix_key
+from launcher.engine.blocks import BLOCK_SIZE, BlockPool, blocks_for, prefix_key
 from launcher.engine.sampler import Sampler
 from launcher.engine.speculation import Guesser
 from launcher.engine.types import Request
@@ -14,8 +14,8 @@ from launcher.engine.types import Request
 class Limits:
     context_length: int
     blocks: int
-    batch_size: int = 64
-    step_tokens: int = 512
+    max_num_seqs: int = 64
+    max_num_batched_tokens: int = 512
     prefix_caching: bool = True
     speculation: bool = True
 
@@ -41,8 +41,8 @@ class Sequence:
         self.blocks, self.keys, self.cached = [], [], 0
 
     def next_key(self) -> bytes:
-        start = len(self.keys) * BLOCK
-        return prefix_key(self.keys[-1] if self.keys else b"", self.tokens[start : start + BLOCK])
+        start = len(self.keys) * BLOCK_SIZE
+        return prefix_key(self.keys[-1] if self.keys else b"", self.tokens[start : start + BLOCK_SIZE])
 
 
 class Scheduler:
@@ -57,7 +57,7 @@ class Scheduler:
     def schedule(self) -> dict[Sequence, Span]:
         """Plan a pass, and count its tokens as cached."""
         spans: dict[Sequence, Span] = {}
-        budget = self._limits.step_tokens
+        budget = self._limits.max_num_batched_tokens
         while budget and (len(spans) < len(self.running) or self._admit()):
             sequence = self.running[len(spans)]
             count = min(len(sequence.tokens) - sequence.cached, budget)
@@ -71,7 +71,7 @@ class Scheduler:
     def advance(self, sequence: Sequence, count: int) -> None:
         """Count more tokens as cached, and offer the blocks that they complete to other sequences."""
         sequence.cached += count
-        while self._limits.prefix_caching and len(sequence.keys) < sequence.cached // BLOCK:
+        while self._limits.prefix_caching and len(sequence.keys) < sequence.cached // BLOCK_SIZE:
             key = sequence.next_key()
             self.pool.publish(sequence.blocks[len(sequence.keys)], key)
             sequence.keys.append(key)
@@ -93,17 +93,17 @@ class Scheduler:
         self.pool = BlockPool(self._limits.blocks)
 
     def _admit(self) -> bool:
-        if not self.waiting or len(self.running) >= self._limits.batch_size:
+        if not self.waiting or len(self.running) >= self._limits.max_num_seqs:
             return False
         sequence = self.waiting[0]
         # The last token always goes through the model, since its logits are not cached.
-        while self._limits.prefix_caching and sequence.cached + BLOCK < len(sequence.tokens):
+        while self._limits.prefix_caching and sequence.cached + BLOCK_SIZE < len(sequence.tokens):
             key = sequence.next_key()
             if (block := self.pool.share(key)) is None:
                 break
             sequence.blocks.append(block)
             sequence.keys.append(key)
-            sequence.cached += BLOCK
+            sequence.cached += BLOCK_SIZE
         # A spare block for each running sequence keeps the newcomer from being preempted at once.
         if blocks_for(len(sequence.tokens)) - len(sequence.blocks) + len(self.running) > self.pool.free:
             self._release(sequence)
@@ -114,15 +114,15 @@ class Scheduler:
     def _span(self, sequence: Sequence, count: int, spare: int) -> Span:
         tokens = sequence.tokens[sequence.cached : sequence.cached + count]
         if sequence.cached + count < len(sequence.tokens):
-            return Span(tokens, sequence.cached, sequence.blocks, wanted=0)
+            return Span(tokens, sequence.cached, sequence.blocks, logit_rows=0)
         guesses = []
         if sequence.guesser:
-            room = min(sequence.end - 1, (len(sequence.blocks) + self.pool.free) * BLOCK) - len(sequence.tokens)
+            room = min(sequence.end - 1, (len(sequence.blocks) + self.pool.free) * BLOCK_SIZE) - len(sequence.tokens)
             # A pass costs about free_rows + rows. One more row pays if its chance beats a row's share of that.
             worthwhile = len(self.running) / (self._free_rows + len(self.running))
             guesses = sequence.guesser.guess(min(room, spare), worthwhile)
             self._make_room(sequence, len(sequence.tokens) + len(guesses))
-        return Span(tokens + guesses, sequence.cached, sequence.blocks, wanted=1 + len(guesses))
+        return Span(tokens + guesses, sequence.cached, sequence.blocks, logit_rows=1 + len(guesses))
 
     def _make_room(self, sequence: Sequence, tokens: int) -> bool:
         """Give the sequence blocks for this many tokens. False if it was the youngest and had to give way itself."""

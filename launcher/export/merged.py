@@ -36,7 +36,7 @@ def export_merged(config: Config, output: Path) -> None:
 
 def _adapter_dir(config: Config) -> Path:
     """The one in `adapter_dir` or, for a fine-tuning job, its result."""
-    trains, result = config.run_mode in ("finetune", "train"), Path(config.output_dir) / "adapter"
+    trains, result = config.mode.trains, Path(config.output_dir) / "adapter"
     if not config.adapter_dir:
         if not trains:
             raise InputError("no adapter is named", "adapter_dir", "give --adapter_dir, or the config that trained one")

@@ -37,12 +37,12 @@ def export_mindformers(config: Config, output: Path) -> None:
     output = real_output(user_path(output))
     cards = config.cluster.nodes * config.cluster.workers_per_node
     with new_folder(output) as draft:
-        settings = (_inference if config.run_mode == "predict" else _training)(config, cards, output, draft)
+        settings = (_inference if config.mode.reads_prompts else _training)(config, cards, output, draft)
         settings["output_dir"] = str(real_output(Path(config.output_dir)))
         write_settings(settings, draft / YAML)
     launch = f"msrun, {cards} workers in all, and " if settings["use_parallel"] else ""
     log.info("run it with %spython run_mindformer.py --config %s", launch, shlex.quote(str(output / YAML)))
-    if config.run_mode == "predict":
+    if config.mode.reads_prompts:
         log.info("give it prompts with --predict_data; it applies no chat template and no system prompt to them")
 
 

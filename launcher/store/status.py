@@ -61,10 +61,10 @@ def results_file(config: Config) -> Path:
 
 def job_folder(config: Config) -> Path:
     """Predictions keep theirs beside the result file, so that runs with the same `save_file` meet there."""
-    if config.run_mode == "predict":
+    if config.mode.reads_prompts:
         results = results_file(config)
         return results.with_name(f".{results.name}.job")
-    mode = "finetune" if config.run_mode == "train" else config.run_mode
+    mode = config.mode.module
     return real_output(Path(config.output_dir)) / f".{mode}.job"
 
 

@@ -87,7 +87,7 @@ def _from_data(definition: Definition, use_fast: bool) -> tuple[Any, str]:
 def _padding_side(source: Config | str | Path) -> str:
     if not isinstance(source, Config):
         return "left"
-    if source.run_mode not in ("predict", "chat"):
+    if not source.mode.generates:
         return "right"
     if source.use_legacy and "padding_side" not in source.model_fields_set:
         return (source.tokenizer_settings or {}).get("padding_side", source.padding_side)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from launcher.engine.blocks import BLOCK, BlockPool
+from launcher.engine.blocks import BLOCK_SIZE, BlockPool
 from launcher.engine.engine import Engine
 from launcher.engine.scheduler import Limits
 from launcher.engine.types import Request, Sampling
@@ -42,10 +42,10 @@ def noise(length, seed=0):
     ),
     st.builds(
         Limits,
-        context_length=st.just(4 * BLOCK),
+        context_length=st.just(4 * BLOCK_SIZE),
         blocks=st.integers(4, 20),
-        batch_size=st.integers(1, 8),
-        step_tokens=st.integers(1, 100),
+        max_num_seqs=st.integers(1, 8),
+        max_num_batched_tokens=st.integers(1, 100),
         prefix_caching=st.booleans(),
         speculation=st.booleans(),
     ),
@@ -53,14 +53,14 @@ def noise(length, seed=0):
 def test_any_schedule_gives_the_plain_answer_within_its_limits(requests, limits):
     model = ToyModel()
     assert run(Engine(model, limits), requests) == [expected(request, limits.context_length) for request in requests]
-    assert all(len(batch.tokens) <= limits.step_tokens for batch in model.passes)
-    assert all(len(batch.spans) <= limits.batch_size for batch in model.passes)
+    assert all(len(batch.tokens) <= limits.max_num_batched_tokens for batch in model.passes)
+    assert all(len(batch.spans) <= limits.max_num_seqs for batch in model.passes)
     assert all(block < limits.blocks for block, _ in model.cache)
 
 
 def test_a_small_cache_preempts_and_recomputes():
     requests, model = [ask(noise(20, seed), 100) for seed in range(3)], ToyModel()
-    limits = Limits(4 * BLOCK, blocks=6, prefix_caching=False, speculation=False)
+    limits = Limits(4 * BLOCK_SIZE, blocks=6, prefix_caching=False, speculation=False)
     assert run(Engine(model, limits), requests) == [expected(request) for request in requests]
     assert model.rows > 3 * 119
 
@@ -77,7 +77,7 @@ def test_the_next_turn_of_a_chat_reads_only_what_is_new():
     [(answer, _, _)] = run(engine, [ask(noise(50), 50)])
     model.passes.clear()
     run(engine, [ask([*noise(50), *answer, 1, 2], 1)])
-    assert model.rows == 102 - 3 * BLOCK
+    assert model.rows == 102 - 3 * BLOCK_SIZE
 
 
 def test_text_that_repeats_takes_few_passes():
@@ -94,7 +94,7 @@ def test_guessing_backs_off_when_it_does_not_pay():
 
 
 def test_a_cancelled_request_frees_its_place():
-    engine, dropped, kept = Engine(ToyModel(), Limits(64, 2, batch_size=1)), ask(noise(40), 20), ask(noise(41, 1), 5)
+    engine, dropped, kept = Engine(ToyModel(), Limits(64, 2, max_num_seqs=1)), ask(noise(40), 20), ask(noise(41, 1), 5)
     engine.submit(dropped)
     engine.step()
     assert not engine.has_room()

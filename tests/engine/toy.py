@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from launcher.engine.blocks import BLOCK
+from launcher.engine.blocks import BLOCK_SIZE
 
 VOCABULARY = 16
 
@@ -28,12 +28,14 @@ class ToyModel:
         self.passes.append(batch)
         for span in batch.spans:
             for position, token in enumerate(span.tokens, span.start):
-                self.cache[span.blocks[position // BLOCK], position % BLOCK] = token
+                self.cache[span.block_table[position // BLOCK_SIZE], position % BLOCK_SIZE] = token
         choices = []
         for span in batch.spans:
             end = span.start + len(span.tokens)
-            text = [self.cache[span.blocks[position // BLOCK], position % BLOCK] for position in range(end)]
-            choices += [self.rule(text[: length + 1]) for length in range(end - span.wanted, end)]
+            text = [
+                self.cache[span.block_table[position // BLOCK_SIZE], position % BLOCK_SIZE] for position in range(end)
+            ]
+            choices += [self.rule(text[: length + 1]) for length in range(end - span.logit_rows, end)]
         return np.eye(VOCABULARY, dtype=np.float32)[choices]
 
 

@@ -138,7 +138,7 @@ class Model:
         """The job's Hugging Face weights, checked. None for a checkpoint of MindFormers' own, or for no weights."""
         if not self.shapes or not (config.pretrained_model_dir or config.load_checkpoint):
             return None
-        path, training = weights_path(config), config.run_mode in ("finetune", "train")
+        path, training = weights_path(config), config.mode.trains
         if training and (is_training_checkpoint(path) or self._starts_from_scratch(config, path)):
             return None
         weights = Weights(path)
@@ -164,7 +164,7 @@ class Model:
     @staticmethod
     def _starts_from_scratch(config: Config, path: Path) -> bool:
         has_weights = any(file.suffix in (".safetensors", ".bin") for file in path.glob("*"))
-        return config.run_mode == "train" and not config.load_checkpoint and not has_weights
+        return config.mode.allows_random_weights and not config.load_checkpoint and not has_weights
 
 
 def expert_count(settings: Settings) -> int:

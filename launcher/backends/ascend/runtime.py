@@ -135,8 +135,8 @@ def _load_legacy(theirs: Any) -> Any:
 def introduce_workers(config: Config) -> None:
     """In msrun's scheduler process: serve the workers that will talk to each other, until they are done."""
     workers = host.worker_count()
-    is_split = config.run_mode in ("predict", "chat") and Degrees.read(config, workers).model_parallel > 1
-    if is_split or (config.run_mode in ("finetune", "train") and workers > 1):
+    is_split = config.mode.generates and Degrees.read(config, workers).model_parallel > 1
+    if is_split or (config.mode.trains and workers > 1):
         import mindspore
         from mindspore.communication import init
 

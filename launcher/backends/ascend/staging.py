@@ -51,11 +51,11 @@ def model_keys(config: Config, folder: Path, written_at: Path | None = None) -> 
 def own_checkpoint(config: Config) -> Path | None:
     """Weights that are handed to MindFormers as they are, where they are not Hugging Face's."""
     named = config.to_dict().get("model", {}).get("model_config", {}).get("checkpoint_name_or_path")
-    if config.load_checkpoint or (config.pretrained_model_dir and config.run_mode != "train"):
+    if config.load_checkpoint or (config.pretrained_model_dir and not config.mode.allows_random_weights):
         return weights_path(config)
     if named and not Path(str(named)).exists():
         raise InputError(f"there is no {named}", "model.model_config.checkpoint_name_or_path", "name the weights")
-    if not named and config.run_mode != "train":
+    if not named and not config.mode.allows_random_weights:
         raise InputError("no weights are named", "load_checkpoint", "name them, or use run_mode: train to start afresh")
     return Path(str(named)) if named else None
 

@@ -54,7 +54,7 @@ def _with_kernels(spec: ModelSpec, weights: Mapping[str, np.ndarray], plan: Plan
     with announcing_compilation(), _ONE_PASS_AT_A_TIME:
         operators = FusedOperators(spec, plan.limits.blocks, plan.storage, plan.arithmetic, plan.threads)
         decoder = Decoder(spec, weights, operators)
-        decoder(Batch([Span([0], 0, [0], wanted=1)]))  # compiles the remaining kernels now, and not mid-answer
+        decoder(Batch([Span([0], 0, [0], logit_rows=1)]))  # compiles the remaining kernels now, and not mid-answer
     log.info("Loaded %s in %s: %s kernels, %d threads", spec.family, plan.storage, CPU.name, plan.threads)
     return CpuModel(decoder, spec.vocab_size)
 

@@ -87,7 +87,7 @@ class Decoder(nn.Cell):
         for layer in lower:
             x = layer(x, step)
         # The other rows of the top layer feed nothing but its keys and values.
-        if len(batch.wanted):
-            return self.head(top(x, step, batch.wanted))
+        if len(batch.logit_rows):
+            return self.head(top(x, step, batch.logit_rows))
         top.attention(top.qkv(x), step, True)
         return None

@@ -19,10 +19,10 @@ from launcher.backends.cpu.kernels.vector import WIDTH
 from launcher.backends.cpu.matrix import NARROW, Matrix, Workspace, padded, stand_in
 from launcher.backends.cpu.plan import block_shape
 from launcher.engine.batch import Batch
-from launcher.engine.blocks import BLOCK
+from launcher.engine.blocks import BLOCK_SIZE
 from launcher.models.spec import ModelSpec
 
-assert BLOCK == WIDTH, "a block of the cache is one panel wide"
+assert BLOCK_SIZE == WIDTH, "a block of the cache is one panel wide"
 
 
 class Askers(NamedTuple):
@@ -128,9 +128,9 @@ class FusedOperators:
     def prepare(self, batch: Batch) -> Step:
         self._limit_threads()
         spans, counts = batch.spans, [len(span.tokens) for span in batch.spans]
-        tables = np.zeros((len(spans), max(len(span.blocks) for span in spans)), np.int64)
+        tables = np.zeros((len(spans), max(len(span.block_table) for span in spans)), np.int64)
         for table, span in zip(tables, spans, strict=True):
-            table[: len(span.blocks)] = span.blocks
+            table[: len(span.block_table)] = span.block_table
         rotations = self.workspace.scratch.rows("rotations", len(batch.tokens), (2, self._groups // 2 * WIDTH))
         half = len(self._frequencies)
         rotations[:, 0, :half], rotations[:, 1, :half] = self.spec.rope.rotations(batch.positions, self._frequencies)
@@ -140,7 +140,7 @@ class FusedOperators:
             rotations,
             tuple(self._room(tables.shape[1])),
             self._askers(np.arange(len(batch.tokens)), counts),
-            self._askers(batch.wanted, [span.wanted for span in spans]),
+            self._askers(batch.logit_rows, [span.logit_rows for span in spans]),
         )
 
     def _askers(self, tokens: np.ndarray, counts: list[int]) -> Askers:

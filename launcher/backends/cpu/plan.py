@@ -9,7 +9,7 @@ import numpy as np
 
 from launcher.checkpoint.weights import Weights, dtype_named
 from launcher.config import Config
-from launcher.engine.blocks import BLOCK, blocks_for
+from launcher.engine.blocks import BLOCK_SIZE, blocks_for
 from launcher.engine.scheduler import Limits
 from launcher.errors import InputError
 from launcher.machine import available_memory, usable_cores
@@ -49,13 +49,15 @@ class Plan:
         context = min(spec.context_length, config.model.settings.seq_length or spec.context_length)
         block_bytes = math.prod(block_shape(spec)) * dtype_named(arithmetic).itemsize
         blocks = _cache_blocks(config, _weight_bytes(spec, storage), block_bytes, context)
-        if blocks * BLOCK < context:
-            log.info("The KV cache holds %d tokens, so that is the context; the model's is %d", blocks * BLOCK, context)
+        if blocks * BLOCK_SIZE < context:
+            log.info(
+                "The KV cache holds %d tokens, so that is the context; the model's is %d", blocks * BLOCK_SIZE, context
+            )
         limits = Limits(
-            context_length=min(context, blocks * BLOCK),
+            context_length=min(context, blocks * BLOCK_SIZE),
             blocks=blocks,
-            batch_size=cpu.max_batch_size,
-            step_tokens=cpu.max_step_tokens,
+            max_num_seqs=cpu.max_batch_size,
+            max_num_batched_tokens=cpu.max_step_tokens,
             prefix_caching=cpu.prefix_caching,
             speculation=cpu.speculation,
         )
@@ -67,7 +69,7 @@ def block_shape(spec: ModelSpec) -> tuple[int, int, int, int]:
 
     With an odd number of slots, one head's blocks spread over the sets of the CPU's caches.
     """
-    return spec.layers * spec.kv_heads | 1, 2, 2 * blocks_for(spec.head_dim // 2), BLOCK * BLOCK
+    return spec.layers * spec.kv_heads | 1, 2, 2 * blocks_for(spec.head_dim // 2), BLOCK_SIZE * BLOCK_SIZE
 
 
 def _weight_bytes(spec: ModelSpec, storage: str) -> int:
@@ -90,6 +92,6 @@ def _cache_blocks(config: Config, weight_bytes: int, block_bytes: int, context: 
     wanted = max(DEFAULT_CACHE, blocks_for(context) * block_bytes)
     budget = asked or min(wanted, max(least, spare * 3 // 4))
     if budget < block_bytes:
-        cause = f"too small for one block of {BLOCK} tokens"
+        cause = f"too small for one block of {BLOCK_SIZE} tokens"
         raise InputError(cause, "cpu.kv_cache_gb", f"give at least {block_bytes / GB:.2g}")
     return min(budget // block_bytes, blocks_for(context) * (config.cpu.max_batch_size + 1))

@@ -10,7 +10,7 @@ from mindspore import Tensor, nn, ops
 
 from launcher.backends.cpu.decoder import Projection
 from launcher.engine.batch import Batch
-from launcher.engine.blocks import BLOCK
+from launcher.engine.blocks import BLOCK_SIZE
 from launcher.models.spec import ModelSpec
 
 
@@ -121,9 +121,9 @@ class Attention(Heads):
         for span in step.batch.spans:  # in order, so a span finds the blocks that an earlier one filled
             start, end = end, end + len(span.tokens)
             positions = np.arange(span.start + len(span.tokens))
-            slots = np.array(span.blocks)[positions // BLOCK] * BLOCK + positions % BLOCK
+            slots = np.array(span.block_table)[positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
             self.cache[:, slots[span.start :]] = keys[start:end].asnumpy(), values[start:end].asnumpy()
-            if count := span.wanted if wanted_only else len(span.tokens):
+            if count := span.logit_rows if wanted_only else len(span.tokens):
                 seen_keys, seen_values = map(tensor, self.cache[:, slots])
                 mixed.append(attend(queries[end - count : end], seen_keys, seen_values, self.window))
         return ops.cat(mixed) if mixed else None
@@ -145,7 +145,7 @@ class StockOperators:
         return Linear(parts, norm, gated, self.spec.norm_eps)
 
     def attention(self, layer: int, q_norm: np.ndarray | None, k_norm: np.ndarray | None) -> Attention:
-        cache = np.zeros((2, self._blocks * BLOCK, self.spec.kv_heads, self.spec.head_dim), np.float32)
+        cache = np.zeros((2, self._blocks * BLOCK_SIZE, self.spec.kv_heads, self.spec.head_dim), np.float32)
         return Attention(self.spec, layer, q_norm, k_norm, cache)
 
     def prepare(self, batch: Batch) -> Step:

@@ -123,7 +123,7 @@ def test_attention(tiny_spec, cache, tolerance, length, size, sharers, window):
     normal = np.random.default_rng(length).standard_normal
     heads, gains = normal((length, 2 * sharers + 4, size)), 1 + normal((2, size)) / 10
     operators = FusedOperators(spec, 8, cache, dtype_named(cache), threads=2)
-    step = operators.prepare(Batch([Span([0] * length, 0, [5, 2, 7, 0, 3], wanted=0)]))
+    step = operators.prepare(Batch([Span([0] * length, 0, [5, 2, 7, 0, 3], logit_rows=0)]))
 
     qkv = operators.workspace.arena.zeros((length, heads[0].size), np.float32)
     qkv[:] = heads.reshape(length, -1)

@@ -24,8 +24,8 @@ class Pass:
         self.tokens = np.concatenate([sample.ids for sample in samples])
         self.positions = np.concatenate([np.arange(length) for length in self._lengths])
         labels = np.concatenate([sample.labels for sample in samples]).astype(np.int64)
-        self.wanted = np.flatnonzero(labels != IGNORED)
-        self.labels = labels[self.wanted]
+        self.logit_rows = np.flatnonzero(labels != IGNORED)
+        self.labels = labels[self.logit_rows]
         self.learns, self._dropout = False, 0.0
 
     def learn(self, dropout: float, seed: Sequence[int]) -> None:
@@ -38,7 +38,7 @@ class Pass:
         """Which inputs dropout keeps, in a row for each token or, in the top layer, for each wanted one."""
         if not self._dropout:
             return None
-        counts = self._lengths if rows == len(self.tokens) else np.diff(np.searchsorted(self.wanted, self.bounds))
+        counts = self._lengths if rows == len(self.tokens) else np.diff(np.searchsorted(self.logit_rows, self.bounds))
         draws = [
             stream.random_raw(count * math.ceil(size / 4)).view(np.uint16).reshape(count, -1)[:, :size]
             for stream, count in zip(self._streams, counts, strict=True)

@@ -161,13 +161,13 @@ class Attention(nn.Cell):
         out = self.out[: len(batch.tokens)]
         self.layer = (qkv.asnumpy(), batch.bounds, self.operators.rotations, *self.fixed)
         attention(self.layer, self.operators.room, out)
-        return Tensor.from_numpy(out[batch.wanted] if wanted_only else out)
+        return Tensor.from_numpy(out[batch.logit_rows] if wanted_only else out)
 
     def bprop(self, qkv: Tensor, batch: Pass, wanted_only: bool, out: Tensor, of_out: Tensor) -> tuple:
         gradient = of_out.asnumpy()
         if wanted_only:
             gradient = np.zeros((len(batch.tokens), gradient.shape[1]), np.float32)
-            gradient[batch.wanted] = of_out.asnumpy()
+            gradient[batch.logit_rows] = of_out.asnumpy()
         attention_backward(self.layer, self.operators.room, gradient)
         return Tensor.from_numpy(self.layer[0]), None, None
 

@@ -85,7 +85,7 @@ class Attention(stock.Heads):
         heads = self.split(qkv, stock.tensor(rotations[:, :1]), stock.tensor(rotations[:, 1:]))
         samples = [[kind[start:end] for kind in heads] for start, end in pairwise(batch.bounds.tolist())]
         mixed = ops.cat([stock.attend(queries, keys, values, self.window) for queries, keys, values in samples])
-        return mixed[batch.wanted.tolist()] if wanted_only else mixed
+        return mixed[batch.logit_rows.tolist()] if wanted_only else mixed
 
 
 class Loss(stock.Linear):
