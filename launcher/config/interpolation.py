@@ -9,7 +9,8 @@ from launcher.config.keys import PROMPT_KEYS, TOKEN_KEYS, typed
 from launcher.config.scalars import Unquoted
 from launcher.errors import InputError
 
-LITERAL_KEYS = PROMPT_KEYS | TOKEN_KEYS | {"chat_template", "chat_template_kwargs", "setup"}
+LITERAL_KEYS = PROMPT_KEYS | TOKEN_KEYS
+LITERAL_KEYS |= {"chat_template", "chat_template_kwargs", "setup", "json_schema", "regex", "choices"}
 MAX_REFERENCES = 500
 MAX_WRITTEN = 50_000
 MAX_CHAIN = 8

@@ -15,7 +15,7 @@ from launcher.config.sections.base import Section
 from launcher.config.yaml_text import MAX_DEPTH, TOO_DEEP
 from launcher.errors import InputError
 
-PROMPT_KEYS = {"predict_data", "system_prompt"}
+PROMPT_KEYS = {"predict_data", "system_prompt", "prompt_template"}
 TOKEN_KEYS = {"stop_strings", "allowed_special_tokens"}
 
 

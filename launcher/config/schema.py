@@ -5,17 +5,18 @@ from copy import deepcopy
 from datetime import datetime
 from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PrivateAttr, field_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, PrivateAttr, field_validator
 
 from launcher.config import mindformers
 from launcher.config.document import ABSENT, Document, lookup, split
 from launcher.config.run_modes import RUN_MODES, RunMode
-from launcher.config.sections.base import OneOrMore, PathText, Section, Text
+from launcher.config.sections.base import Encoding, OneOrMore, PathText, Section, Text
 from launcher.config.sections.cluster import Cluster
 from launcher.config.sections.cpu import CpuConfig
 from launcher.config.sections.data import Preprocess, TrainDataset
 from launcher.config.sections.generation import GenerationConfig
 from launcher.config.sections.handlers import MAX_LENGTH
+from launcher.config.sections.serve import ServeConfig
 from launcher.config.sections.training import Finetune, Lora, LrSchedule, Optimizer, RunnerConfig, RunnerWrapper
 from launcher.config.yaml_text import write_tree
 
@@ -47,12 +48,14 @@ class ModelConfig(Section):
 class Config(Section):
     """One job."""
 
-    run_mode: Literal["predict", "chat", "preprocess", "finetune", "train"] = "predict"
+    run_mode: Literal["predict", "chat", "serve", "eval", "preprocess", "finetune", "train"] = "predict"
     """What `mindlaunch run` does."""
     use_legacy: bool = False
     """Use MindFormers' own tokenizer, row layout and model. Left out, True only for a config with a legacy section."""
     pretrained_model_dir: PathText = ""
     """A Hugging Face model folder or a hub id."""
+    revision: Text | None = None
+    """The branch, tag or commit of a hub model. Left out, main."""
     load_checkpoint: PathText = ""
     """The weights, when they are elsewhere. A whole model folder here also stands in for a hub id above."""
     trust_remote_code: bool = False
@@ -75,12 +78,21 @@ class Config(Section):
 
     predict_data: str | tuple[Any, ...] | None = None
     """A prompt, a list of prompts, or a file of them."""
+    encoding: Encoding | None = None
+    """The encoding of a text file of prompts, such as gbk. Left out, UTF-8."""
+    prompt_template: Text | None = None
+    """A Jinja template that builds each prompt from the columns of its row: `Classify: {{ subject }}`."""
+    limit: PositiveInt | None = None
+    """Run only the first rows, to try a job out."""
     save_file: PathText | None = None
-    """Where to save the answers as JSON Lines. For a file of prompts, the default is under output_dir."""
+    """Where to save the answers: .jsonl, .csv, .xlsx or .parquet. For a file of prompts, the default is under
+    output_dir."""
     save_token_ids: bool = False
     """Save each answer's token ids too."""
     apply_chat_template: Literal["auto"] | bool = "auto"
     """Whether a text prompt becomes a user's turn. auto: whenever the model has a template."""
+    chat_template: PathText | None = None
+    """A Jinja file to use in place of the model's chat template."""
     chat_template_kwargs: dict[str, Any] = {}
     """Variables for the chat template, such as Qwen3's enable_thinking."""
     chat_template_date: str | None = None
@@ -90,6 +102,7 @@ class Config(Section):
     system_prompt: str | None = None
     """For conversations that have no system message of their own."""
     generation_config: GenerationConfig = Field(default_factory=GenerationConfig)
+    serve: ServeConfig = Field(default_factory=ServeConfig)
 
     train_dataset: TrainDataset | None = None
     preprocess: Preprocess = Field(default_factory=Preprocess)

@@ -29,6 +29,15 @@ def with_home(path: str) -> str:
         raise ValueError(f"there is no home folder {path.split('/')[0]}") from None
 
 
+def text_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError("expected the name of a text encoding, such as utf-8, gbk, big5 or utf-16") from None
+    return name
+
+
+Encoding = Annotated[str, AfterValidator(text_encoding)]
 Text = Annotated[str, Field(min_length=1)]
 PathText = Annotated[str, AfterValidator(with_home)]
 """A path, in which ~ stands for the home folder."""

@@ -1,0 +1,16 @@
+"""The `serve` section."""
+
+from pydantic import Field
+
+from launcher.config.sections.base import Section, Text
+
+
+class ServeConfig(Section):
+    """The OpenAI-compatible server of `run_mode: serve`."""
+
+    host: Text = "127.0.0.1"
+    """The address to listen on. The default accepts connections from this machine only."""
+    port: int = Field(8000, ge=0, le=65535)
+    """The port to listen on. 0 picks a free one."""
+    api_key: Text | None = Field(None, repr=False)
+    """The bearer token that clients must send. It is never saved or printed."""
