@@ -21,10 +21,10 @@ import psutil
 
 from launcher import LLM, load_config
 from launcher.checkpoint.folder import find_folder
-from launcher.data.prompts import Prompt
 from launcher.llm import Completion
 from launcher.modes import predict
-from launcher.modes.results import result_of
+from launcher.modes.batch.inputs import Prompt
+from launcher.modes.batch.results import result_of
 from launcher.store.journal import Journal, Share
 from launcher.store.status import job_folder, read_status, results_file
 from tests.commands import COMMAND, environment

@@ -2,13 +2,30 @@
 
 import logging
 from importlib import import_module
+from typing import cast
 
 from launcher.backends.ascend import host
+from launcher.backends.interface import Device
 from launcher.config import Config
 from launcher.engine.types import Backend
+from launcher.errors import InputError
 from launcher.machine import uninterrupted
 
 log = logging.getLogger(__name__)
+
+
+def get_device(name: str) -> Device:
+    """The device called "CPU" or "Ascend"."""
+    return cast(Device, import_module(f"launcher.backends.{name.lower()}.device"))
+
+
+def why_no_ascend() -> InputError | None:
+    """What keeps a model from running on Ascend on this machine, if anything does."""
+    return host.obstacle()
+
+
+def card_count() -> int:
+    return host.card_count()
 
 
 def choose_device(config: Config) -> str:

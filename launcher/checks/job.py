@@ -22,10 +22,10 @@ from launcher.checkpoint.weights import Weights
 from launcher.config import Config
 from launcher.data import handover
 from launcher.data.plan import data_loader
-from launcher.data.prompts import Prompts
 from launcher.data.source import local_files
 from launcher.errors import InputError, raise_together
 from launcher.models.spec import ModelSpec
+from launcher.modes.batch.inputs import Prompts
 from launcher.workers import Worker
 
 PACKAGES = ("mindspore", "mindformers", "transformers")

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 # Each has a module of its name in this package.
 COMMANDS = {
-    "run": "run the job in a config: predict, chat, preprocess or finetune",
+    "run": "run the job in a config: predict, eval, preprocess or finetune",
     "init": "list the shipped configs, or write one out to start from",
     "check": "find a job's problems without loading any weights",
     "tokenizer": "check, show, apply, extend or export a tokenizer",

@@ -12,15 +12,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-TRAINER_KEYS = {"runner_config", "runner_wrapper", "optimizer", "lr_schedule"}
-# The keys that only some jobs read.
-JOB_KEYS = {
-    "predict": {"generation_config", "predict_data", "save_file", "save_token_ids"},
-    "chat": {"generation_config"},
-    "preprocess": {"train_dataset", "preprocess"},
-    "finetune": {"train_dataset", "preprocess", "lora", "finetune", *TRAINER_KEYS},
-}
-
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_config(parser)
@@ -29,15 +20,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int | None:
     config = config_from(args)
-    job = config.mode.module
-    _name_unread_keys(config, job)
-    return import_module(f"launcher.modes.{job}").run(config)
+    _name_unread_keys(config)
+    return import_module(f"launcher.modes.{config.mode.module}").run(config)
 
 
-def _name_unread_keys(config: "Config", job: str) -> None:
+def _name_unread_keys(config: "Config") -> None:
+    from launcher.config.run_modes import MODE_KEYS
     from launcher.workers import Worker
 
-    others = set().union(*JOB_KEYS.values()) - JOB_KEYS[job]
+    others = MODE_KEYS - config.mode.keys
     if unread := [name for name, value in config.to_dict().items() if name in others and value is not None]:
         log.info("not used by run_mode %s: %s", config.run_mode, ", ".join(unread))
     if config.generation_config.max_length and config.generation_config.max_new_tokens:

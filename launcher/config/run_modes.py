@@ -5,18 +5,23 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True, kw_only=True)
 class RunMode:
+    """No field has a default, so a new mode has to answer every question."""
+
     module: str
-    """Its module in `launcher.modes`."""
+    """Its module in `launcher.modes`, with `run(config)` and, unless it is interactive, `describe(config)`."""
     keys: frozenset[str]
     """The top-level keys that it reads and some other mode does not."""
     runs_model: bool
     """Whether it loads weights onto a device."""
-    generates: bool = False
-    trains: bool = False
-    allows_random_weights: bool = False
+    generates: bool
+    """Whether it samples new tokens."""
+    trains: bool
+    allows_random_weights: bool
     """Whether it may start from a model that has no weights yet."""
-    is_interactive: bool = False
+    is_interactive: bool
     """Whether it runs until someone stops it, and so has no result and cannot be queued."""
+    mindformers_mode: str | None
+    """The run_mode in which MindFormers does the same job by itself, if there is one."""
 
     @property
     def reads_prompts(self) -> bool:
@@ -26,21 +31,58 @@ class RunMode:
     def reads_training_data(self) -> bool:
         return "train_dataset" in self.keys
 
+    @property
+    def runs_inference(self) -> bool:
+        """Whether it loads the model to generate or to score, and not to train."""
+        return self.runs_model and not self.trains
+
 
 _GENERATION = frozenset({"generation_config"})
+_PROMPTS = frozenset({"predict_data", "prompt_template", "encoding", "limit", "save_file", "save_token_ids"})
 _DATA = frozenset({"train_dataset", "preprocess"})
 _TRAINER = frozenset({"lora", "finetune", "runner_config", "runner_wrapper", "optimizer", "lr_schedule"})
-_FINETUNE = RunMode(module="finetune", keys=_DATA | _TRAINER, runs_model=True, trains=True)
+
+_CHAT = RunMode(
+    module="chat",
+    keys=_GENERATION,
+    runs_model=True,
+    generates=True,
+    trains=False,
+    allows_random_weights=False,
+    is_interactive=True,
+    mindformers_mode=None,
+)
+_PREPROCESS = RunMode(
+    module="preprocess",
+    keys=_DATA,
+    runs_model=False,
+    generates=False,
+    trains=False,
+    allows_random_weights=False,
+    is_interactive=False,
+    mindformers_mode=None,
+)
+_FINETUNE = RunMode(
+    module="finetune",
+    keys=_DATA | _TRAINER | {"eval_dataset"},
+    runs_model=True,
+    generates=False,
+    trains=True,
+    allows_random_weights=False,
+    is_interactive=False,
+    mindformers_mode="finetune",
+)
 
 RUN_MODES = {
-    "predict": RunMode(
-        module="predict",
-        keys=_GENERATION | {"predict_data", "save_file", "save_token_ids"},
-        runs_model=True,
-        generates=True,
+    "predict": replace(
+        _CHAT, module="predict", keys=_GENERATION | _PROMPTS, is_interactive=False, mindformers_mode="predict"
     ),
-    "chat": RunMode(module="chat", keys=_GENERATION, runs_model=True, generates=True, is_interactive=True),
-    "preprocess": RunMode(module="preprocess", keys=_DATA, runs_model=False),
+    "chat": _CHAT,
+    "serve": replace(_CHAT, module="serve", keys=_GENERATION | {"serve"}),
+    "eval": replace(_PREPROCESS, module="eval", keys=frozenset({"train_dataset", "eval_dataset"}), runs_model=True),
+    "preprocess": _PREPROCESS,
     "finetune": _FINETUNE,
-    "train": replace(_FINETUNE, allows_random_weights=True),
+    "train": replace(_FINETUNE, allows_random_weights=True, mindformers_mode="train"),
 }
+MODE_KEYS = frozenset().union(*(mode.keys for mode in RUN_MODES.values()))
+"""The top-level keys that only some modes read."""

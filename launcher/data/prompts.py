@@ -1,231 +1,251 @@
-"""`predict_data` as a stream of prompts: one, a list, or the rows of a file."""
+"""A row as a prompt and its own generation settings. It means the same in a file, in Python and in a request."""
 
 import math
-import os
-import sqlite3
-from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing, suppress
-from itertools import islice
-from pathlib import Path
+import reprlib
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from launcher.chat import conversation
-from launcher.chat.conversation import Conversation
-from launcher.config import Config, GenerationConfig
+from launcher.chat.conversation import TURN_COLUMNS, Conversation, as_text
+from launcher.config import GenerationConfig
 from launcher.data import exact_json
-from launcher.data.readers.chunks import COLUMNS
-from launcher.data.records import ReadOptions, Record, count_records, is_data_file, read_chunks
-from launcher.errors import InputError, JobError, suggest
-from launcher.files import user_path
+from launcher.errors import InputError
 
-SETTINGS = frozenset({*GenerationConfig.model_fields, "seed"})
-CONVERSATION_COLUMNS = (*conversation.TURN_COLUMNS, "instruction")
-CONTEXT_COLUMNS = ("system", "history", "tools")
-MORE_THAN_TEXT = frozenset({*CONVERSATION_COLUMNS, *CONTEXT_COLUMNS})
-OPTIONS = ReadOptions(columns=COLUMNS | SETTINGS | {"generation_config"})
-USABLE_WITHIN = 1000
-AS_A_PROMPT = "if this is a prompt, write it as a list of one: predict_data: ['...']"
+TEXT_COLUMNS = ("instruction", "prompt", "input", "context")
+"""A row's question is all of these that it has, in this order, each on its own line."""
+CHAT_COLUMNS = ("system", "system_prompt", "history", "tools", "functions")
+PROMPT_COLUMNS = frozenset({*TURN_COLUMNS, *TEXT_COLUMNS, *CHAT_COLUMNS, "text"})
 
-
-class Prompt(NamedTuple):
-    number: int
-    """Its place in the input, from 0."""
-    where: str
-    columns: dict[str, Any]
-    """The row as it was written, but for its id."""
-    id: str | int | None = None
-    """The row's own id, if it has one."""
-    content: str | Conversation | list[int] = ""
-    settings: Mapping[str, Any] = {}
-    error: InputError | None = None
-    """Why the row cannot be answered. It names no place."""
-
-
-def prompt_file(config: Config) -> Path | None:
-    """The file that `predict_data` names, or None if it holds the prompts themselves."""
-    given, where = config.predict_data, config.where("predict_data")
-    if not given or (isinstance(given, str) and given.isspace()):
-        raise InputError("there is no prompt", where, "give --predict_data a prompt or a file of prompts")
-    if not isinstance(given, str):
-        for item in given:
-            if isinstance(item, str) and is_data_file(item) and os.path.isfile(item):  # noqa: PTH113
-                raise InputError(f"the list names the file {item}", where, "give one file, not inside a list")
-        return None
-    if "\n" in given:
-        return None
-    # os.path, unlike pathlib, says no to a text that is too long for a name.
-    path, words = user_path(given), given.split()
-    if os.path.isfile(path) or (os.path.exists(path) and ("/" in given or is_data_file(path))):  # noqa: PTH110, PTH113
-        return path
-    is_rooted = given.startswith(("/", "./", "../", "~/")) and len(words) == 1 and (path.suffix or "/" in given[1:])
-    is_misspelt = len(words) == 1 and "/" in given and path.suffix and os.path.isdir(path.parent)  # noqa: PTH112
-    if is_rooted or is_misspelt or (is_data_file(given) and (len(words) <= 2 or "/" in words[0])):
-        nearest = None
-        with suppress(OSError, ValueError):
-            nearest = suggest(path.name, [other.name for other in path.parent.iterdir()])
-        raise InputError(f"there is no file {given}", where, f"{nearest or 'check the path;'} {AS_A_PROMPT}")
-    return None
-
-
-class Prompts:
-    """A job's prompts. Making one refuses an input that is missing or holds no usable row near its top."""
-
-    def __init__(self, config: Config) -> None:
-        self.file = prompt_file(config)
-        self._listed = [] if self.file else _listed(config.predict_data)
-        self._stamp = self._take_stamp()
-        with closing(self.read()) as prompts:
-            first = next(prompts, None)
-            if first is None:
-                raise InputError("there are no prompts in it", self.file, "write one prompt in each row")
-            if first.error and all(prompt.error for prompt in islice(prompts, USABLE_WITHIN - 1)):
-                place = self.file.with_name(first.where) if self.file else first.where
-                raise InputError(first.error.cause, place, first.error.fix)
-        self.setting_columns = sorted(SETTINGS.intersection(first.columns))
-        """Those of the first row. A column such as temperature may have been meant as data."""
-
-    def count(self) -> int:
-        """It reads the whole file, and so finds one that is broken further down."""
-        return count_records(self.file, OPTIONS) if self.file else len(self._listed)
-
-    def read(self, wanted: Callable[[int], bool] = lambda number: True) -> Generator[Prompt, None, None]:
-        """The prompts whose numbers are wanted. The others are read only for their ids."""
-        # A result names its row without the folder, so that it is the same wherever the job ran.
-        folder = str(self.file).removesuffix(self.file.name) if self.file else ""
-        with closing(_Ids()) as ids:
-            for number, record in enumerate(self._records()):
-                columns, own_id, problem = record.fields, None, record.error
-                try:
-                    own_id = _id(columns.get("id"))
-                    ids.add(own_id, number)
-                except InputError as error:
-                    problem = error
-                if wanted(number):
-                    kept = {name: value for name, value in columns.items() if name != "id"}
-                    if kept.keys() == {"text"}:
-                        kept = {"prompt": kept["text"]}
-                    yield _prompt(Prompt(number, record.where.removeprefix(folder), kept, own_id), problem)
-
-    def _records(self) -> Iterator[Record]:
-        if not self.file:
-            yield from self._listed
-            return
-        for chunk in read_chunks(self.file, OPTIONS):
-            if self._take_stamp() != self._stamp:
-                raise JobError(f"{self.file} changed while the job was reading it; the answers so far are kept")
-            yield from chunk
-
-    def _take_stamp(self) -> tuple[int, int] | None:
-        status = self.file.stat() if self.file else None
-        return status and (status.st_size, status.st_mtime_ns)
+SETTINGS = frozenset(
+    {*GenerationConfig.model_fields, "seed", "tool_choice", "chat_template_kwargs", "continue_final_message"}
+    | {"json_schema", "regex", "choices", "top_logprobs", "logit_bias", "frequency_penalty", "min_new_tokens"}
+) - set(CHAT_COLUMNS)
+ALIASES = {
+    "max_tokens": "max_new_tokens",
+    "max_completion_tokens": "max_new_tokens",
+    "max_output_tokens": "max_new_tokens",
+    "min_tokens": "min_new_tokens",
+    "n": "num_return_sequences",
+    "stop": "stop_strings",
+    "stop_sequences": "stop_strings",
+    "stop_token_ids": "eos_token_id",
+    "guided_json": "json_schema",
+    "guided_regex": "regex",
+    "guided_choice": "choices",
+}
+"""OpenAI's and vLLM's names for our settings."""
+GROUPS = ("generation_config", "sampling_params", "extra_body")
+"""Objects that hold settings."""
+TEMPLATE_VARIABLES = ("enable_thinking", "reasoning_effort")
+UNSUPPORTED: dict[str, Any] = {
+    "best_of": 1,
+    "num_beams": 1,
+    "use_beam_search": False,
+    "length_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "typical_p": 1,
+    "min_length": 0,
+    "bad_words": [],
+    "bad_words_ids": [],
+    "suppress_tokens": [],
+    "allowed_token_ids": [],
+    "logits_processors": [],
+    "guided_grammar": None,
+    "prompt_logprobs": None,
+    "truncate_prompt_tokens": None,
+    "echo": False,
+    "include_stop_str_in_output": False,
+    "skip_special_tokens": True,
+    "parallel_tool_calls": True,
+    "chat_template": None,
+    "web_search_options": None,
+    "modalities": ["text"],
+    "multi_modal_data": {},
+    **{name: [] for name in ("image", "images", "audio", "audios", "video", "videos")},
+}
+"""What other programs honour and we do not, each with the value that asks for nothing."""
+UNSUPPORTED_IN_REQUESTS = UNSUPPORTED | {"suffix": None, "documents": []}
+"""In a file, these two are more often data."""
+SETTING_COLUMNS = frozenset(
+    {*SETTINGS, *ALIASES, *GROUPS, *TEMPLATE_VARIABLES, *UNSUPPORTED}
+    | {"response_format", "structured_outputs", "function_call", "add_generation_prompt"}
+)
+KNOWN_COLUMNS = PROMPT_COLUMNS | SETTING_COLUMNS
 
 
-class _Ids:
-    """The ids so far, in a temporary database on disk, so that memory does not grow with the file."""
-
-    def __init__(self) -> None:
-        self.database: sqlite3.Connection | None = None
-
-    def add(self, own_id: str | int | None, number: int) -> None:
-        if own_id is None and self.database is None:
-            return  # row numbers alone cannot repeat
-        key = str(number if own_id is None else own_id)
-        try:
-            if self.database is None:
-                self.database = sqlite3.connect("")
-                self.database.execute("create table ids (id text primary key) without rowid")
-                self.database.executemany("insert into ids values (?)", zip(map(str, range(number))))
-            self.database.execute("insert into ids values (?)", (key,))
-        except sqlite3.IntegrityError:
-            cause = f"the id {key!r:.60} is that of an earlier row"
-            raise InputError(cause, fix="give every row an id of its own") from None
-        except sqlite3.OperationalError as error:
-            raise JobError(f"cannot keep the ids in a temporary file ({error}): make room, or set TMPDIR") from None
-
-    def close(self) -> None:
-        if self.database:
-            self.database.close()
+class PromptRow(NamedTuple):
+    content: str | Conversation | list[int]
+    settings: dict[str, Any]
+    """Under our names. `launcher.llm` checks their values."""
+    prompt_columns: tuple[str, ...]
+    """The columns that made the content."""
+    unread: tuple[str, ...] = ()
+    """The columns that are neither part of the prompt nor a setting."""
 
 
-def _listed(given: Any) -> list[Record]:
-    if isinstance(given, str) or all(isinstance(item, Mapping) and "role" in item for item in given):
-        given = [given if isinstance(given, str) else list(given)]
-    return [
-        Record(
-            dict(item) if isinstance(item, Mapping) else {"prompt": item},
-            f"predict_data.{number}" if len(given) > 1 else "predict_data",
-        )
-        for number, item in enumerate(given)
-    ]
+def read_row(row: Mapping[str, Any], *, is_request: bool = False) -> PromptRow:
+    """A column with a known meaning is honoured, or raises an InputError that names it.
+
+    A data row may end in its reference answer, which is left out. With `is_request`, the row is the body of an
+    OpenAI request: every message is kept, and `logprobs: N` asks for the N likeliest tokens even where N is 0 or 1.
+    """
+    filled = {name: value for name, value in row.items() if not is_blank(value)}
+    setting_columns = SETTING_COLUMNS.union(UNSUPPORTED_IN_REQUESTS) if is_request else SETTING_COLUMNS
+    given = {name: value for name, value in filled.items() if name in setting_columns}
+    settings = _settings(given, is_request) if given else {}
+    content, used = _content(row, filled)
+    if isinstance(content, Conversation) and not (is_request or _is_true(settings.get("continue_final_message"))):
+        content = content.without_answer()
+    return PromptRow(content, settings, used, tuple(name for name in filled if name not in used and name not in given))
 
 
-def _prompt(row: Prompt, problem: InputError | None) -> Prompt:
-    if problem is None:
-        try:
-            return Prompt(*row[:4], _content(row.columns), _settings(row.columns))
-        except InputError as error:
-            problem = error
-    return row._replace(error=InputError(problem.cause, fix=problem.fix))
+def is_blank(value: Any) -> bool:
+    """Whether this is how JSON, a spreadsheet or pandas writes an absent value."""
+    return value is None or (isinstance(value, str) and not value) or (isinstance(value, float) and math.isnan(value))
 
 
-def _content(columns: dict[str, Any]) -> str | Conversation | list[int]:
-    if MORE_THAN_TEXT.isdisjoint(columns) and isinstance(text := columns.get("prompt"), str) and text:
-        return conversation.as_text(text, "prompt")
-    filled = {name: value for name, value in columns.items() if not _is_blank(value)}
-    if not filled.keys().isdisjoint(CONVERSATION_COLUMNS):
-        return conversation.from_row(filled).without_answer()
-    name = "prompt" if "prompt" in columns else "text"
-    if name not in filled:
-        if name in columns or not columns.keys().isdisjoint(CONVERSATION_COLUMNS):
-            raise InputError("the prompt is empty")
-        raise InputError(
-            f"no column holds a prompt (found: {', '.join(map(str, columns)):.200})",
-            fix="name the column prompt, messages, conversations or instruction, in a header row if this is a table",
-        )
-    value = filled[name]
-    context = {column: filled[column] for column in CONTEXT_COLUMNS if column in filled}
-    if isinstance(value, list | tuple) and value and all(type(item) is int for item in value):
-        return list(value)
-    if isinstance(value, list | tuple):
-        return conversation.from_row(context | {"messages": value}).without_answer()
-    text = conversation.as_text(value, name)
-    return conversation.from_alpaca(context | {"instruction": text}) if context else text
-
-
-def _settings(columns: dict[str, Any]) -> dict[str, Any]:
-    """The row's own generation settings: columns, or an object under `generation_config`."""
-    if "generation_config" not in columns and SETTINGS.isdisjoint(columns):
-        return {}
-    nested = _parsed(columns.get("generation_config"))
-    if _is_blank(nested):
-        nested = {}
-    if not isinstance(nested, dict):
-        raise InputError(f"generation_config must be an object, not {nested!r:.60}")
-    given = nested | {name: columns[name] for name in SETTINGS.intersection(columns) if not _is_blank(columns[name])}
-    return {name: _parsed(given[name]) for name in sorted(given) if not _is_blank(given[name])}
-
-
-def _parsed(cell: Any) -> Any:
+def parse_cell(cell: Any) -> Any:
     """Tables hold lists and objects as JSON text."""
-    if isinstance(cell, str) and cell.startswith(("[", "{")):
+    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
         with suppress(InputError):
             return exact_json.loads(cell)
     return cell
 
 
-def _id(value: Any) -> str | int | None:
-    if type(value) is int:
-        return value
-    if _is_blank(value):
-        return None
-    if isinstance(value, str):
-        return conversation.as_text(value, "id")
-    # pandas makes floats of a column of integers with a gap. Past 2**53, digits may already have been lost.
-    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
-        return int(value)
-    raise InputError(f"an id must be text or a whole number, not {value!r:.60}")
+def _content(row: Mapping[str, Any], filled: dict[str, Any]) -> tuple[str | Conversation | list[int], tuple[str, ...]]:
+    turns = [name for name in TURN_COLUMNS if name in filled]
+    texts = [name for name in TEXT_COLUMNS if name in filled]
+    if "text" in filled and not turns and "prompt" not in row and "instruction" not in filled:
+        texts.insert(0, "text")
+    if texts and not turns and isinstance(filled[texts[0]], list | tuple):
+        turns.append(texts.pop(0))
+    # An `input` or a `context` alone is no question, unless the row's instruction is merely empty.
+    if not turns and not (texts and (texts[0] not in ("input", "context") or "instruction" in row)):
+        raise _no_prompt(row)
+    around = [name for name in CHAT_COLUMNS if name in filled]
+    used = (*turns, *texts, *around)
+    chat = {name: filled[name] for name in around}
+    if system := chat.pop("system_prompt", None):
+        _refuse_unless(chat.setdefault("system", system) == system, "system", "system_prompt")
+    if functions := chat.pop("functions", None):
+        _refuse_unless(chat.setdefault("tools", functions) == functions, "tools", "functions")
+
+    if not turns:
+        question = "\n".join(dict.fromkeys(as_text(filled[name], name) for name in texts))
+        is_chat = chat or "instruction" in texts or texts[0] in ("input", "context")
+        return conversation.from_row(chat | {"instruction": question}) if is_chat else question, used
+    first = filled[turns[0]]
+    if isinstance(first, list | tuple) and first and all(type(item) is int for item in first):
+        if len(used) > 1:
+            raise InputError(f"{turns[0]} holds token ids, so {used[1]} cannot be added to it", fix="remove one")
+        return list(first), used
+    for name in turns[1:]:
+        _refuse_unless(filled[name] == first, turns[0], name)
+    _refuse_unless(parse_cell(chat.get("history", [])) == [], turns[0], "history")
+    content = conversation.from_row(chat | {"messages": first})
+    for name in texts:  # data sets often repeat the first question in a column of its own
+        copy = filled[name]
+        parts = conversation.from_messages(copy).messages if isinstance(copy, list | tuple) else None
+        for text in [part.content for part in parts] if parts else [as_text(copy, name)]:
+            _refuse_unless(any(text.strip() in message.content for message in content.messages), turns[0], name)
+    return content, used
 
 
-def _is_blank(value: Any) -> bool:
-    """As an absent value comes out of JSON, a spreadsheet and pandas."""
-    return value is None or value == "" or (isinstance(value, float) and math.isnan(value))
+def _refuse_unless(agree: bool, first: str, second: str) -> None:
+    if not agree:
+        fix = "remove or rename one of them, or combine them with prompt_template"
+        raise InputError(f"{first} and {second} differ, and only one of them could reach the model", fix=fix)
+
+
+def _no_prompt(row: Mapping[str, Any]) -> InputError:
+    if any(name in row for name in (*TURN_COLUMNS, "instruction", "prompt", "text")):
+        return InputError("the prompt is empty")
+    return InputError(
+        f"no column holds a prompt (found: {', '.join(map(str, row)):.200})",
+        fix="name the column prompt, messages, conversations or instruction, in a header row if this is a table; "
+        "or build the prompt from the columns with prompt_template",
+    )
+
+
+def _settings(columns: dict[str, Any], is_request: bool) -> dict[str, Any]:
+    """A column wins over the same setting in a group, but two columns for one setting must agree."""
+    settings: dict[str, Any] = {}
+    for group in GROUPS:
+        if group in columns:
+            settings |= _translated(_object(columns[group], group), is_request)
+    settings |= _translated({name: value for name, value in columns.items() if name not in GROUPS}, is_request)
+    return dict(sorted(settings.items()))
+
+
+def _translated(given: Mapping[str, Any], is_request: bool) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    sources: dict[str, str] = {}
+    for name, value in given.items():
+        if is_blank(value) or name in TEMPLATE_VARIABLES:
+            continue
+        if name == "add_generation_prompt":
+            if _is_true(value) == _is_true(given.get("continue_final_message")):
+                raise InputError(f"{name} must be the opposite of continue_final_message", fix="remove it")
+            continue
+        for key, setting in _translate(name, value, is_request):
+            if key in settings and settings[key] != setting:
+                raise InputError(f"{sources[key]} and {name} both set {key}, and differ", fix="keep one of them")
+            settings[key], sources[key] = setting, name
+    if variables := {name: given[name] for name in TEMPLATE_VARIABLES if not is_blank(given.get(name))}:
+        settings["chat_template_kwargs"] = variables | settings.get("chat_template_kwargs", {})
+    return settings
+
+
+def _translate(name: str, value: Any, is_request: bool) -> Iterator[tuple[str, Any]]:
+    """The settings, under our names, that one of the row's settings stands for."""
+    key = ALIASES.get(name, name)
+    if key not in ("regex", "system_prompt"):  # `[12]` is a regular expression, though it is JSON too
+        value = parse_cell(value)
+    if name in UNSUPPORTED_IN_REQUESTS:
+        if value != (off := UNSUPPORTED_IN_REQUESTS[name]) and str(value).lower() != str(off).lower():
+            raise InputError(f"{name} is not supported", fix="remove it, or rename it if it is only data")
+    elif key in ("json_schema", "chat_template_kwargs"):  # a row must never make us open a file
+        yield key, _object(value, name)
+    elif name == "response_format":
+        yield from _response_format(_object(value, name))
+    elif name == "structured_outputs":
+        for kind, constraint in _object(value, name).items():
+            if kind in ("json", "regex", "choice") and constraint is not None:
+                yield from _translate(f"guided_{kind}", constraint, is_request)
+            elif kind == "json_object" and constraint:
+                yield "json_schema", {"type": "object"}
+            elif constraint:
+                raise InputError(f"{name}.{kind} is not supported", fix="use json, regex or choice")
+    elif name == "function_call":
+        yield "tool_choice", {"type": "function", "function": value} if isinstance(value, Mapping) else value
+    elif name == "logprobs" and type(value) is int and (is_request or value > 1):
+        yield key, True
+        if value:
+            yield "top_logprobs", value
+    elif name == "top_k" and value in (-1, "-1"):  # vLLM's way to write "all"
+        yield key, 0
+    elif name == key or value != []:
+        yield key, value
+
+
+def _response_format(wanted: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    kind = wanted.get("type")
+    if kind == "json_object":
+        yield "json_schema", {"type": "object"}
+    elif kind == "json_schema":
+        holder = _object(wanted.get("json_schema") or wanted, "response_format.json_schema")
+        yield "json_schema", _object(holder.get("schema"), "response_format.json_schema.schema")
+    elif kind != "text":
+        cause = f"a response_format of type {reprlib.repr(kind)} is not supported"
+        raise InputError(cause, fix="use text, json_object or json_schema")
+
+
+def _object(value: Any, name: str) -> dict[str, Any]:
+    if not isinstance(parsed := parse_cell(value), Mapping):
+        raise InputError(f"{name} must be an object, not {reprlib.repr(value)}")
+    return dict(parsed)
+
+
+def _is_true(value: Any) -> bool:
+    return str(value).lower() in ("true", "1", "1.0", "yes", "on", "y", "t")

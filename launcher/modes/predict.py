@@ -14,10 +14,10 @@ import orjson
 
 from launcher import backends
 from launcher.config import Config
-from launcher.data.prompts import Prompt, Prompts, prompt_file
 from launcher.errors import InputError, JobError
 from launcher.files import atomic
-from launcher.modes.results import result_of
+from launcher.modes.batch.inputs import Prompt, Prompts, prompt_file
+from launcher.modes.batch.results import result_of
 from launcher.progress import progress
 from launcher.store.identity import TOKENIZER_KEYS, Job, model_files, settings_of
 from launcher.store.journal import Journal, Result, Share, in_order, read_in_order

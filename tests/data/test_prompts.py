@@ -9,8 +9,8 @@ from pyarrow import parquet
 
 from launcher.chat.conversation import Conversation, Message
 from launcher.config import load_config
-from launcher.data.prompts import Prompts, prompt_file
 from launcher.errors import InputError, JobError
+from launcher.modes.batch.inputs import Prompts, prompt_file
 
 ROWS = [
     {"id": "a", "prompt": "帮助我制定一份攻略", "topic": "travel"},

@@ -9,10 +9,10 @@ from pyarrow import parquet
 
 from launcher import LLM, backends, load_config
 from launcher.cli.main import main
-from launcher.data.prompts import Prompt
 from launcher.llm import Completion
 from launcher.modes import predict
-from launcher.modes.results import result_of
+from launcher.modes.batch.inputs import Prompt
+from launcher.modes.batch.results import result_of
 from tests.models import write_model
 
 RESULTS = Path("output/results.jsonl")

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from launcher.config import Config
 from launcher.data import exact_json
-from launcher.data.prompts import Prompt
 from launcher.errors import InputError
+from launcher.modes.batch.inputs import Prompt
 from launcher.store.journal import Result
 
 if TYPE_CHECKING:

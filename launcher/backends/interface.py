@@ -1,0 +1,68 @@
+"""What every device offers, in launcher/backends/NAME/device.py. Code outside backends/ uses nothing else of it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from launcher.config import Config
+from launcher.engine.types import Backend
+from launcher.errors import InputError
+
+ADAPTER, METRICS, PLOT, CHECKPOINTS = "adapter", "metrics.jsonl", "loss.svg", "checkpoint"
+"""The names of a training job's outputs."""
+
+
+class Finding(NamedTuple):
+    """One line of `mindlaunch check`."""
+
+    subject: str
+    """The heading, such as model, weights, cards or memory."""
+    result: str | InputError
+    """What was found, or what is wrong."""
+
+
+def finding(subject: str, check: Callable[[], str]) -> Finding:
+    """Run one check, so that its failure does not stop the next."""
+    try:
+        return Finding(subject, check())
+    except InputError as problem:
+        return Finding(subject, problem)
+
+
+@dataclass(frozen=True)
+class TrainingRun:
+    """Where a trainer writes. It never writes or deletes anything in `config.output_dir` by itself."""
+
+    work: Path
+    """For its own state, such as a checkpoint to resume from. It outlives a killed run, and goes at the end."""
+    live: Path
+    """For outputs that grow during training: METRICS, PLOT and CHECKPOINTS. It is `output_dir`, or `drafts`
+    while an earlier job's result is still there."""
+    drafts: Path
+    """For outputs that are written at the end: ADAPTER. They move to `output_dir` once every worker has finished."""
+    report: Callable[[int, int], object]
+    """Takes the steps done and their total, for `mindlaunch status`."""
+
+
+class Trained(NamedTuple):
+    steps: int
+    text: str = ""
+    """A closing line, such as "in 20 steps the loss went from 4.9150 to 4.4450"."""
+
+
+class Device(Protocol):
+    """Importing a device and calling `check` import neither MindSpore nor MindFormers."""
+
+    def check(self, config: Config, *, has_weights: bool) -> Iterable[Finding]:
+        """Every problem that this job would meet on the device, each under the heading that it belongs to.
+
+        It needs no card. Without `has_weights`, a hub model's weights are not here and must not be downloaded.
+        A problem that several checks meet is shown once, under the first heading.
+        """
+
+    def load(self, config: Config, vocab_limit: int) -> Backend:
+        """The model, ready for requests. Ids at or past `vocab_limit` are never sampled."""
+
+    def train(self, config: Config, run: TrainingRun) -> Trained:
+        """Train or resume. Every worker calls it. What is wrong with the job is raised before anything is written."""
