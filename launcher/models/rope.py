@@ -1,22 +1,29 @@
-"""Rotary position embeddings: how fast each pair of a head's dimensions turns."""
+"""Rotary position embeddings: the frequency at which each pair of a head's dimensions rotates."""
 
 import math
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveFloat, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validator
+
+_COMMON_KEYS = {"rope_type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings"}
+_KEYS_BY_TYPE = {
+    "default": set(),
+    "linear": {"factor"},
+    "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
+    "yarn": {"factor", "beta_fast", "beta_slow", "truncate", "finetuned"}
+    | {"attention_factor", "attn_factor", "mscale", "mscale_all_dim", "extrapolation_factor"},
+}
 
 
 class Rope(BaseModel):
     """`rope_scaling` with `rope_theta` (transformers 4), or `rope_parameters` (transformers 5)."""
 
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, extra="forbid", defer_build=True)
 
-    rope_type: Literal["default", "linear", "llama3", "yarn"] = Field(
-        "default", validation_alias=AliasChoices("rope_type", "type")
-    )
+    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
     rope_theta: float = Field(10000.0, gt=1, le=1e30)
-    partial_rotary_factor: float = Field(1.0, ge=1, le=1)
+    partial_rotary_factor: float = Field(1.0, gt=0, le=1)
     factor: float = Field(1.0, gt=0, le=1e6)
     original_max_position_embeddings: int = Field(gt=0, lt=2**31)
     low_freq_factor: PositiveFloat = 1.0
@@ -25,13 +32,28 @@ class Rope(BaseModel):
     beta_slow: PositiveFloat = 1.0
     truncate: bool = True
     attention_factor: PositiveFloat | None = None
-    mscale: float | None = None
-    mscale_all_dim: float | None = None
+    """Replaces YaRN's gain, as in transformers."""
+    attn_factor: PositiveFloat = 1.0
+    """Multiplies YaRN's gain, as in vLLM."""
+    extrapolation_factor: float = Field(1.0, ge=1, le=1)
+    finetuned: bool = False
+    """Only dynamic YaRN depends on it."""
+    mscale: float | None = Field(None, ge=0)
+    mscale_all_dim: float | None = Field(None, ge=0)
 
     @model_validator(mode="after")
-    def _scaling_has_a_factor(self) -> Self:
+    def _every_key_has_an_effect(self) -> Self:
         if self.rope_type != "default" and "factor" not in self.model_fields_set:
             raise ValueError(f"{self.rope_type} scaling needs a factor")
+        for key in sorted(self.model_fields_set - _COMMON_KEYS - _KEYS_BY_TYPE[self.rope_type]):
+            if getattr(self, key) != Rope.model_fields[key].default:
+                raise ValueError(f"{key} has no meaning with rope_type {self.rope_type}")
+        if self.attention_factor and self.attn_factor != 1:
+            raise ValueError("attention_factor and attn_factor both set the gain")
+        if not (self.mscale and self.mscale_all_dim) and (self.mscale not in (None, 1) or self.mscale_all_dim):
+            raise ValueError("mscale and mscale_all_dim must be given together")
+        if self.low_freq_factor >= self.high_freq_factor:
+            raise ValueError("low_freq_factor must be less than high_freq_factor")
         return self
 
     def frequencies(self, head_dim: int) -> np.ndarray:
@@ -47,7 +69,10 @@ class Rope(BaseModel):
                 turns = self.original_max_position_embeddings * plain / math.tau
                 slowed = np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [1, 0])
             case "yarn":
-                first, last = self._pair_making(self.beta_fast, head_dim), self._pair_making(self.beta_slow, head_dim)
+                first, last = (
+                    self._correction_dim(self.beta_fast, head_dim),
+                    self._correction_dim(self.beta_slow, head_dim),
+                )
                 if self.truncate:
                     first, last = math.floor(first), math.ceil(last)
                 first, last = max(first, 0), min(last, head_dim - 1)
@@ -61,16 +86,35 @@ class Rope(BaseModel):
 
     @property
     def gain(self) -> float:
-        """YaRN sharpens attention as it stretches the context."""
+        """What the cosines and sines are multiplied by. YaRN sharpens attention as it stretches the context."""
         if self.rope_type != "yarn":
             return 1.0
         if self.attention_factor:
             return self.attention_factor
         stretch = 0.1 * math.log(max(self.factor, 1))
         if self.mscale and self.mscale_all_dim:
-            return (1 + stretch * self.mscale) / (1 + stretch * self.mscale_all_dim)
-        return 1 + stretch
+            return self.attn_factor * (1 + stretch * self.mscale) / (1 + stretch * self.mscale_all_dim)
+        return self.attn_factor * (1 + stretch)
 
-    def _pair_making(self, turns: float, head_dim: int) -> float:
-        """Which pair turns this many times over the original context."""
+    def _correction_dim(self, turns: float, head_dim: int) -> float:
+        """The index of the pair that rotates this many times over the original context."""
         return head_dim / 2 * math.log(self.original_max_position_embeddings / (turns * math.tau), self.rope_theta)
+
+
+def rope_settings(settings: dict[str, Any]) -> object:
+    """The rope keys of a config.json in one dictionary, wherever the version that saved it put them."""
+    added, saved = settings.get("rope_scaling") or {}, settings.get("rope_parameters") or {}
+    if not isinstance(added, dict) or not isinstance(saved, dict):
+        return saved if isinstance(added, dict) else added
+    added, saved = _with_rope_type(added), _with_rope_type(saved)
+    # Model cards tell people to add rope_scaling by hand, so it wins over the rope_parameters that were saved.
+    if added.get("rope_type", saved.get("rope_type")) != saved.get("rope_type"):
+        saved = {key: value for key, value in saved.items() if key in _COMMON_KEYS}
+    top_level = {key: settings[key] for key in _COMMON_KEYS - {"rope_type"} if settings.get(key) is not None}
+    return {"original_max_position_embeddings": settings["max_position_embeddings"]} | top_level | saved | added
+
+
+def _with_rope_type(keys: dict[str, Any]) -> dict[str, Any]:
+    """Without nulls, and with `type` under its newer name."""
+    keys = {key: value for key, value in keys.items() if value is not None}
+    return {"rope_type": keys.pop("type")} | keys if "type" in keys else keys

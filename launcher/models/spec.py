@@ -1,100 +1,73 @@
-"""What config.json says about a model, for the families that the CPU decoder runs."""
+"""A model's config.json, checked, with a description of each layer."""
 
-from dataclasses import dataclass, field
+import re
 from os.path import lexists
 from pathlib import Path
-from typing import Any, Literal, Self
+from types import SimpleNamespace
+from typing import Any, Self
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import SkipValidation, ValidationError
 
 from launcher.errors import InputError, raise_together
 from launcher.files import read_json
-from launcher.models.rope import Rope
+from launcher.models import registry
+from launcher.models.family import Family, Target
+from launcher.models.keys import MAX_LAYERS as MAX_LAYERS
+from launcher.models.keys import Dtype as Dtype
+from launcher.models.keys import Keys
+from launcher.models.layers import Shapes, prefixed
+from launcher.models.rope import rope_settings
 
 EMBEDDING = "model.embed_tokens.weight"
 OUTPUT = "lm_head.weight"
-MAX_LAYERS = 1024
 _RESTORE = "restore the model's own config.json"
+_TARGET_NAMES = {"CPU": "the CPU decoder", "Ascend": "MindFormers", "GGUF": "a GGUF file", None: "mindlaunch"}
 
-Dtype = Literal["bfloat16", "float16", "float32"]
+# Keys with which other families, or other engines, change the arithmetic. Unless the model's family reads one, it must
+# be absent, null or have the value that changes nothing.
+_NEUTRAL: dict[str, object] = {
+    **dict.fromkeys(["embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale"], 1),
+    **dict.fromkeys(["scale_emb", "rope_ratio", "rotary_pct", "rotary_percent", "is_causal"], 1),
+    **dict.fromkeys(["attention_multiplier", "query_pre_attn_scalar", "scale_depth", "dim_model_base"], 0),
+    **dict.fromkeys(["attn_logit_softcapping", "final_logit_softcapping", "clip_qkv", "llama_4_scaling"], 0),
+    **dict.fromkeys(["attention_chunk_size", "dual_chunk_attention_config", "use_bidirectional_attention"], 0),
+    **dict.fromkeys(["alibi", "use_logn_attn", "use_dynamic_ntk", "use_parallel_residual", "norm_head"], 0),
+}
+_ROPE_KEY = re.compile(r"(^|_)(m?rope|rotary)(_|$)")
+_ROPE_KEYS_READ = {"rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor"}
 
-
-@dataclass(frozen=True)
-class Family:
-    architecture: str
-    qk_norm: bool = False
-    qkv_bias: bool = False
-    windows: Literal["none", "all", "upper"] = "none"
-    """Which layers `sliding_window` applies to. Upper means from `max_window_layers`, with `use_sliding_window`."""
-    defaults: dict[str, Any] = field(default_factory=dict)
-    """What transformers assumes where config.json is silent."""
-
-
-_QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
+# Until Ascend and the checkpoint package read the registry.
 FAMILIES = {
-    "llama": Family("LlamaForCausalLM", defaults={"max_position_embeddings": 2048}),
-    "mistral": Family(
-        "MistralForCausalLM",
-        windows="all",
-        defaults={"max_position_embeddings": 131072, "sliding_window": 4096, "num_key_value_heads": 8},
-    ),
-    "qwen2": Family("Qwen2ForCausalLM", qkv_bias=True, windows="upper", defaults=_QWEN),
-    "qwen3": Family("Qwen3ForCausalLM", qk_norm=True, windows="upper", defaults=_QWEN | {"head_dim": 128}),
+    name: SimpleNamespace(defaults=registry.FAMILIES[name].defaults, qkv_bias=name == "qwen2", qk_norm=name == "qwen3")
+    for name in ("llama", "mistral", "qwen2", "qwen3")
 }
 
 
-class ModelSpec(BaseModel):
-    """The shape of a decoder. Each alias is the key in config.json."""
+class ModelSpec(Keys):
+    """The shape of a decoder."""
 
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
-
-    family: str = Field(alias="model_type")
-    vocab_size: PositiveInt
-    hidden_size: PositiveInt
-    intermediate_size: PositiveInt
-    layers: int = Field(alias="num_hidden_layers", gt=0, le=MAX_LAYERS)
-    heads: PositiveInt = Field(alias="num_attention_heads")
-    given_kv_heads: PositiveInt | None = Field(None, alias="num_key_value_heads")
-    given_head_dim: PositiveInt | None = Field(None, alias="head_dim")
-    max_position_embeddings: int = Field(gt=0, lt=2**31)
-    norm_eps: float = Field(1e-6, alias="rms_norm_eps", gt=0, lt=1)
-    tied: bool = Field(False, alias="tie_word_embeddings")
-    hidden_act: Literal["silu", "swish"] = "silu"
-    attention_bias: bool = False
-    mlp_bias: bool = False
-    rope: Rope = Field(alias="rope_parameters")
-    sliding_window: PositiveInt | None = None
-    use_sliding_window: bool = False
-    max_window_layers: int = 0
-    layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] | None = None
-    dtype: Dtype | None = Field(None, validation_alias=AliasChoices("dtype", "torch_dtype"))
+    layer_specs: SkipValidation[tuple[Any, ...]]
+    """A LayerSpec for each layer."""
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
-        return cls.parse(read_settings(folder), folder / "config.json")
+    def read(cls, folder: Path, target: Target | None = "CPU") -> Self:
+        """Refuses a family that `target` does not support. None accepts every family in the registry."""
+        return cls.parse(read_settings(folder), folder / "config.json", target)
 
     @classmethod
-    def parse(cls, settings: dict[str, Any], path: Path) -> Self:
-        settings = _family_of(settings, path).defaults | settings
+    def parse(cls, settings: dict[str, Any], path: Path, target: Target | None = "CPU") -> Self:
+        family = family_of(settings, path, target)
+        settings = family.defaults | settings
+        settings["rope_parameters"] = rope_settings(settings)
         try:
-            spec = cls.model_validate(settings | {"rope_parameters": rope_settings(settings)})
+            keys = family.keys.model_validate(settings)
         except ValidationError as error:
-            raise_together([_problem(path, detail) for detail in error.errors()])
-        if spec.heads % spec.kv_heads:
-            raise InputError("num_attention_heads is not a multiple of num_key_value_heads", path, _RESTORE)
-        if spec.head_dim % 2:
-            raise InputError(f"head_dim comes to {spec.head_dim}, but rope turns dimensions in pairs", path, _RESTORE)
-        if spec.layer_types and len(spec.layer_types) != spec.layers:
-            raise InputError("layer_types does not have num_hidden_layers entries", path, _RESTORE)
+            raise_together([_problem(path, target, detail) for detail in error.errors()])
+        layer_specs = tuple(family.layer(keys, index) for index in range(keys.layers))
+        spec = cls.model_construct(**{name: getattr(keys, name) for name in Keys.model_fields}, layer_specs=layer_specs)
+        unsupported = _unsupported(settings, spec, family)
+        raise_together([_cannot_run(path, target, key, value) for key, value in unsupported.items()])
         return spec
-
-    @property
-    def kv_heads(self) -> int:
-        return self.given_kv_heads or self.heads
-
-    @property
-    def head_dim(self) -> int:
-        return self.given_head_dim or self.hidden_size // self.heads
 
     @property
     def context_length(self) -> int:
@@ -103,39 +76,16 @@ class ModelSpec(BaseModel):
 
     @property
     def windows(self) -> tuple[int | None, ...]:
-        """For each layer, how many of the latest positions a token sees, itself included. None is all of them."""
-        rule = FAMILIES[self.family].windows
-        slides = [rule == "all"] * self.layers
-        if rule == "upper" and self.use_sliding_window:
-            slides = [layer >= self.max_window_layers for layer in range(self.layers)]
-        if self.layer_types and (rule == "all" or (rule == "upper" and self.use_sliding_window)):
-            slides = [kind == "sliding_attention" for kind in self.layer_types]
-        return tuple(self.sliding_window if sliding else None for sliding in slides)
+        """Each layer's sliding window, or None where it has none."""
+        return tuple(getattr(layer.attention, "window", None) for layer in self.layer_specs)
 
-    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+    def tensor_shapes(self) -> Shapes:
         """Every tensor that a checkpoint of this model must hold."""
-        family, hidden, inner = FAMILIES[self.family], self.hidden_size, self.intermediate_size
-        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        qkv_bias = family.qkv_bias or self.attention_bias
-        matrices = [
-            ("self_attn.q_proj", queries, hidden, qkv_bias),
-            ("self_attn.k_proj", keys, hidden, qkv_bias),
-            ("self_attn.v_proj", keys, hidden, qkv_bias),
-            ("self_attn.o_proj", hidden, queries, self.attention_bias and not family.qkv_bias),
-            ("mlp.gate_proj", inner, hidden, self.mlp_bias),
-            ("mlp.up_proj", inner, hidden, self.mlp_bias),
-            ("mlp.down_proj", hidden, inner, self.mlp_bias),
-        ]
-        norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
-        if family.qk_norm:
-            norms |= {"self_attn.q_norm": self.head_dim, "self_attn.k_norm": self.head_dim}
-
-        layer: dict[str, tuple[int, ...]] = {f"{name}.weight": (size,) for name, size in norms.items()}
-        layer |= {f"{name}.weight": (outputs, inputs) for name, outputs, inputs, _ in matrices}
-        layer |= {f"{name}.bias": (outputs,) for name, outputs, _, biased in matrices if biased}
-        shapes = {f"model.layers.{n}.{name}": shape for n in range(self.layers) for name, shape in layer.items()}
-        shapes |= {EMBEDDING: (self.vocab_size, hidden), "model.norm.weight": (hidden,)}
-        return shapes if self.tied else shapes | {OUTPUT: (self.vocab_size, hidden)}
+        shapes: Shapes = {}
+        for index, layer in enumerate(self.layer_specs):
+            shapes |= prefixed(f"model.layers.{index}", layer.shapes(self.hidden_size))
+        shapes |= {EMBEDDING: (self.vocab_size, self.hidden_size), "model.norm.weight": (self.hidden_size,)}
+        return shapes if self.tied else shapes | {OUTPUT: shapes[EMBEDDING]}
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
@@ -144,40 +94,60 @@ def read_settings(folder: Path) -> dict[str, Any]:
     return read_json(folder / "config.json")
 
 
-def _family_of(settings: dict[str, Any], path: Path) -> Family:
-    family = FAMILIES.get(str(settings.get("model_type")))
-    architectures = settings.get("architectures")
-    if family is None or architectures not in (None, [], [family.architecture]):
-        raise InputError(
-            f"the CPU decoder cannot run model_type {settings.get('model_type')} with architectures {architectures}",
-            path,
-            f"use one of {', '.join(known.architecture for known in FAMILIES.values())}, or run on Ascend",
-        )
-    if quantization := settings.get("quantization_config"):
-        method = quantization.get("quant_method", "unnamed") if isinstance(quantization, dict) else quantization
-        raise InputError(
-            f"this is a quantized checkpoint (quantization_config: {method})",
-            path,
-            "use the model's unquantized weights; cpu.quantization: int8 quantizes them as they load",
-        )
+def family_of(settings: dict[str, Any], path: Path, target: Target | None = "CPU") -> Family:
+    """The registry's entry for a config.json, if `target` supports it."""
+    model_type, architectures = settings.get("model_type"), settings.get("architectures")
+    family = registry.FAMILIES.get(str(model_type))
+    if family and architectures not in (None, [], [family.architecture]):
+        family = None
+    if family is None or (target and not family.supports(target)):
+        supported = registry.families_for(target) if target else registry.FAMILIES.values()
+        fix = f"use one of {', '.join(known.architecture for known in supported)}"
+        if family and target != "GGUF":
+            fix += ", or run on Ascend" if family.mindformers else ", or run on a CPU"
+        cause = f"{_TARGET_NAMES[target]} cannot run model_type {model_type} with architectures {architectures}"
+        raise InputError(cause, path, fix)
+    for key in ("quantization_config", "compression_config", "quantization"):
+        if quantization := settings.get(key):
+            method = quantization.get("quant_method", "unnamed") if isinstance(quantization, dict) else quantization
+            fix = "use the model's unquantized weights"
+            if target == "CPU":
+                fix += "; cpu.quantization: int8 quantizes them as they load"
+            raise InputError(f"this is a quantized checkpoint ({key}: {method})", path, fix)
     return family
 
 
-def rope_settings(settings: dict[str, Any]) -> object:
-    scaling = settings.get("rope_scaling") or {}
-    parameters = settings.get("rope_parameters") or {}
-    if not isinstance(scaling, dict) or not isinstance(parameters, dict):
-        return scaling or parameters
-    merged = {key: settings.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-    merged |= {"original_max_position_embeddings": settings["max_position_embeddings"]} | parameters | scaling
-    # Model cards tell people to add rope_scaling by hand, so it wins over the rope_parameters that were saved.
-    merged["rope_type"] = scaling.get("rope_type") or scaling.get("type") or parameters.get("rope_type")
-    return {key: value for key, value in merged.items() if value is not None}
+def _unsupported(settings: dict[str, Any], spec: ModelSpec, family: Family) -> dict[str, object]:
+    """The keys that ask for arithmetic that the family does not have."""
+    found: dict[str, object] = {}
+    for key, value in settings.items():
+        if key in family.keys.model_fields or key in _ROPE_KEYS_READ or value is None:
+            continue
+        if (key in _NEUTRAL or _ROPE_KEY.search(key)) and (value or 0) != _NEUTRAL.get(key, 0):
+            found[key] = value
+    if spec.hidden_act not in family.activations:
+        found["hidden_act"] = spec.hidden_act
+    if spec.rope.partial_rotary_factor != 1 and not family.partial_rope:
+        found["partial_rotary_factor"] = spec.rope.partial_rotary_factor
+    if spec.sliding_window and "sliding_window" not in family.defaults:
+        if spec.use_sliding_window:
+            found["use_sliding_window"] = True
+        if "sliding_attention" in (spec.layer_types or ()):
+            found["layer_types"] = spec.layer_types
+    return found
 
 
-def _problem(path: Path, detail: Any) -> InputError:
-    key = ".".join(map(str, detail["loc"]))
+def _problem(path: Path, target: Target | None, detail: Any) -> InputError:
+    key, reason = ".".join(map(str, detail["loc"])), detail["msg"].removeprefix("Value error, ")
     if detail["type"] == "missing":
         return InputError(f"{key} is missing", path, _RESTORE)
-    cause = f"the CPU decoder cannot run {key} = {detail['input']!r:.80}: {detail['msg']}"
-    return InputError(cause, path, f"{_RESTORE}, or run on Ascend")
+    if not key:
+        return InputError(reason, path, _RESTORE)
+    if detail["type"] == "value_error":
+        return InputError(f"{key}: {reason}", path, _RESTORE)
+    return _cannot_run(path, target, key, detail["input"], "" if detail["type"] == "extra_forbidden" else f": {reason}")
+
+
+def _cannot_run(path: Path, target: Target | None, key: str, value: object, reason: str = "") -> InputError:
+    cause = f"{_TARGET_NAMES[target]} cannot run {key} = {value!r:.80}{reason}"
+    return InputError(cause, path, f"if you changed it, {_RESTORE}; otherwise use another model")

@@ -3,8 +3,9 @@ import json
 import pytest
 
 from launcher import InputError
+from launcher.models.registry import FAMILIES
 from launcher.models.spec import ModelSpec
-from tests.models import TINY, tensor_shapes
+from tests.models import ROOT, TINY, tensor_shapes
 from tests.references.record_decoder import MODELS
 
 
@@ -52,3 +53,57 @@ def test_a_mistral_with_layer_types_slides_only_where_they_say(tmp_path):
     mistral = {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "sliding_window": 8}
     assert read(tmp_path, **mistral).windows == (8, 8)
     assert read(tmp_path, **mistral, layer_types=["full_attention", "sliding_attention"]).windows == (None, 8)
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+
+
+def test_attn_factor_multiplies_the_gain_of_yarn_as_in_vllm(tmp_path):
+    assert read(tmp_path, rope_scaling=YARN).rope.gain == pytest.approx(1.1386, abs=1e-4)
+    assert read(tmp_path, rope_scaling=YARN | {"attn_factor": 0.8782}).rope.gain == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"rope_scaling": YARN | {"ramp": 2}}, "ramp"),
+        ({"rope_parameters": {"rope_type": "default", "mrope_section": [4, 6, 6]}}, "mrope_section"),
+        ({"rope_scaling": {"factor": 4.0}}, "factor has no meaning"),
+        ({"rope_scaling": {"type": "linear", "factor": 2, "attn_factor": 0.9}}, "attn_factor has no meaning"),
+        ({"rope_scaling": YARN | {"extrapolation_factor": 0.5}}, "extrapolation_factor"),
+        ({"rope_scaling": YARN | {"mscale": 0.7}}, "mscale_all_dim"),
+        ({"rope_scaling": YARN | {"attn_factor": 0.9, "attention_factor": 1.2}}, "both"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"no_rope_layers": [1, 0]}, "no_rope_layers"),
+        ({"dual_chunk_attention_config": {"chunk_size": 64}}, "dual_chunk_attention_config"),
+        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ({"is_causal": False}, "is_causal"),
+        ({"quantization": {"bits": 4}}, "quantized"),
+    ],
+)
+def test_a_key_that_would_change_the_arithmetic_is_never_ignored(changes, named, tmp_path):
+    with pytest.raises(InputError, match=named):
+        read(tmp_path, **changes)
+
+
+def test_keys_with_values_that_change_nothing_are_accepted(tmp_path):
+    neutral = {"rope_interleaved": False, "use_mrope": False, "logit_scale": 1.0, "is_causal": True}
+    assert read(tmp_path, **neutral) == read(tmp_path)
+
+
+SAVED_BY_TRANSFORMERS = json.loads((ROOT / "tests/backends/ascend/families.json").read_text())
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_family_has_the_tensors_that_transformers_saves(name, tmp_path):
+    saved = SAVED_BY_TRANSFORMERS[name]
+    shapes = ModelSpec.parse(saved["config"], tmp_path, target=None).tensor_shapes()
+    assert {tensor: list(shape) for tensor, shape in shapes.items()} == saved["shapes"]
+
+
+def test_another_device_is_suggested_only_where_it_runs_the_family(tmp_path):
+    with pytest.raises(InputError, match="or run on Ascend"):
+        ModelSpec.parse(SAVED_BY_TRANSFORMERS["qwen3_moe"]["config"], tmp_path)
+    with pytest.raises(InputError) as unknown:
+        read(tmp_path, model_type="gemma3_text", architectures=["Gemma3ForCausalLM"])
+    assert "Ascend" not in unknown.value.fix

@@ -1,0 +1,21 @@
+"""Qwen2 and Qwen2.5: biases on the queries, keys and values, and an optional sliding window in the upper layers."""
+
+from launcher.models.family import Family
+from launcher.models.keys import Keys
+from launcher.models.layers import AttentionSpec, LayerSpec, SwiGLUSpec
+
+
+def layer(keys: Keys, index: int) -> LayerSpec:
+    window = keys.window(index, default=index >= keys.max_window_layers) if keys.use_sliding_window else None
+    attention = AttentionSpec(keys.heads, keys.kv_heads, keys.head_dim, qkv_bias=True, window=window)
+    return LayerSpec(attention, SwiGLUSpec(keys.intermediate_size, keys.mlp_bias))
+
+
+FAMILY = Family(
+    "qwen2",
+    "Qwen2ForCausalLM",
+    layer,
+    defaults={"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28},
+    mindformers="qwen2",
+    gguf="qwen2",
+)

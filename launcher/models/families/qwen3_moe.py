@@ -1,0 +1,37 @@
+"""Qwen3-MoE: Qwen3's attention, with a mixture of experts."""
+
+from pydantic import AliasChoices, Field, PositiveInt
+
+from launcher.models.family import Family
+from launcher.models.keys import ExpertCount, Keys
+from launcher.models.layers import AttentionSpec, LayerSpec, MoESpec, SwiGLUSpec
+
+
+class Qwen3MoeKeys(Keys):
+    num_experts: ExpertCount = Field(validation_alias=AliasChoices("num_experts", "num_local_experts"))
+    num_experts_per_tok: PositiveInt = 8
+    moe_intermediate_size: PositiveInt
+    decoder_sparse_step: PositiveInt = 1
+    mlp_only_layers: tuple[int, ...] | None = None
+
+
+def layer(keys: Qwen3MoeKeys, index: int) -> LayerSpec:
+    bias, window = keys.attention_bias, keys.window(index) if keys.use_sliding_window else None
+    attention = AttentionSpec(
+        keys.heads, keys.kv_heads, keys.head_dim, qkv_bias=bias, output_bias=bias, qk_norm=True, window=window
+    )
+    if index in (keys.mlp_only_layers or ()) or (index + 1) % keys.decoder_sparse_step:
+        return LayerSpec(attention, SwiGLUSpec(keys.intermediate_size))
+    expert = SwiGLUSpec(keys.moe_intermediate_size)
+    return LayerSpec(attention, MoESpec(keys.num_experts, keys.num_experts_per_tok, expert))
+
+
+FAMILY = Family(
+    "qwen3_moe",
+    "Qwen3MoeForCausalLM",
+    layer,
+    keys=Qwen3MoeKeys,
+    defaults={"max_position_embeddings": 32768, "sliding_window": 4096, "num_key_value_heads": 4},
+    cpu=False,
+    mindformers="qwen3_moe",
+)

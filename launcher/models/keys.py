@@ -1,0 +1,89 @@
+"""The keys of config.json, as several families share them. A family subclasses these to add its own."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+
+from launcher.models.layers import MoESpec, SwiGLUSpec
+from launcher.models.rope import Rope
+
+MAX_LAYERS = 1024
+MAX_EXPERTS = 1024
+
+Dtype = Literal["bfloat16", "float16", "float32"]
+ExpertCount = Annotated[int, Field(gt=0, le=MAX_EXPERTS)]
+
+
+class Keys(BaseModel):
+    """The keys that every family has. Each alias is the name in config.json."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
+
+    family: str = Field(alias="model_type")
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    layers: int = Field(alias="num_hidden_layers", gt=0, le=MAX_LAYERS)
+    heads: PositiveInt = Field(alias="num_attention_heads")
+    given_kv_heads: PositiveInt | None = Field(None, alias="num_key_value_heads")
+    given_head_dim: PositiveInt | None = Field(None, alias="head_dim")
+    max_position_embeddings: int = Field(gt=0, lt=2**31)
+    norm_eps: float = Field(1e-6, alias="rms_norm_eps", gt=0, lt=1)
+    tied: bool = Field(False, alias="tie_word_embeddings")
+    hidden_act: str = "silu"
+    attention_bias: bool = False
+    attention_dropout: float | None = Field(0.0, ge=0, lt=1)
+    mlp_bias: bool = False
+    rope: Rope = Field(alias="rope_parameters")
+    sliding_window: PositiveInt | None = None
+    use_sliding_window: bool = False
+    max_window_layers: int = 0
+    layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] | None = None
+    dtype: Dtype | None = Field(None, validation_alias=AliasChoices("dtype", "torch_dtype"))
+
+    @model_validator(mode="after")
+    def _sizes_agree(self) -> Self:
+        if self.heads % self.kv_heads:
+            raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
+        if self.rotary_dim % 2 or not self.rotary_dim:
+            raise ValueError(f"head_dim comes to {self.head_dim}, but rope rotates dimensions in pairs")
+        if self.layer_types and len(self.layer_types) != self.layers:
+            raise ValueError("layer_types does not have num_hidden_layers entries")
+        return self
+
+    @property
+    def kv_heads(self) -> int:
+        return self.given_kv_heads or self.heads
+
+    @property
+    def head_dim(self) -> int:
+        return self.given_head_dim or self.hidden_size // self.heads
+
+    @property
+    def rotary_dim(self) -> int:
+        """How many of a head's dimensions rope rotates."""
+        return int(self.head_dim * self.rope.partial_rotary_factor)
+
+    def window(self, layer: int, default: bool = True) -> int | None:
+        """The layer's sliding window. `layer_types` says which layers have one; without it, `default` does."""
+        slides = self.layer_types[layer] == "sliding_attention" if self.layer_types else default
+        return self.sliding_window if slides else None
+
+
+class DeepSeekMoEKeys(Keys):
+    """DeepSeek's mixture of experts, which other families have adopted."""
+
+    n_routed_experts: ExpertCount
+    n_shared_experts: PositiveInt
+    num_experts_per_tok: PositiveInt = 8
+    moe_intermediate_size: PositiveInt
+    first_k_dense_replace: NonNegativeInt
+    moe_layer_freq: Literal[1] = 1
+    topk_method: Literal["noaux_tc"] = "noaux_tc"
+
+    def mlp(self, layer: int) -> SwiGLUSpec | MoESpec:
+        if layer < self.first_k_dense_replace:
+            return SwiGLUSpec(self.intermediate_size)
+        expert = SwiGLUSpec(self.moe_intermediate_size)
+        shared = SwiGLUSpec(self.moe_intermediate_size * self.n_shared_experts)
+        return MoESpec(self.n_routed_experts, self.num_experts_per_tok, expert, shared, router_bias=True)
