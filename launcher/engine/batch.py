@@ -1,15 +1,14 @@
-"""What the engine asks of a model: one pass over the new tokens of several sequences, with no padding."""
+"""What the engine asks of a model: one forward pass over the new tokens of several sequences, with no padding."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 
-@dataclass(frozen=True, slots=True)
-class Span:
-    """Consecutive tokens of one sequence. The keys and values of those before them are in the cache."""
+class Span(NamedTuple):
+    """Consecutive tokens of one sequence. The keys and values of the tokens before them are in the KV cache."""
 
     tokens: Sequence[int]
     start: int
@@ -21,28 +20,44 @@ class Span:
 
 
 class Batch:
-    """Spans laid end to end, a row for each token."""
+    """Spans laid end to end, with a row for each token."""
 
     def __init__(self, spans: Sequence[Span]) -> None:
         self.spans = spans
         tokens: list[int] = []
         positions: list[int] = []
-        wanted: list[int] = []
+        logit_rows: list[int] = []
         for span in spans:
             tokens += span.tokens
             positions += range(span.start, span.start + len(span.tokens))
-            wanted += range(len(tokens) - span.logit_rows, len(tokens))
+            logit_rows += range(len(tokens) - span.logit_rows, len(tokens))
         self.tokens = np.array(tokens, np.int64)
         self.positions = np.array(positions, np.int64)
-        self.logit_rows = np.array(wanted, np.int64)
+        self.logit_rows = np.array(logit_rows, np.int64)
+
+
+@dataclass(frozen=True)
+class TopLogits:
+    """The largest logits of each row, for a device from which whole rows are costly to copy."""
+
+    ids: np.ndarray
+    """[rows, candidates]"""
+    logits: np.ndarray
+    """[rows, candidates], largest first."""
+    log_normalizers: np.ndarray
+    """[rows]: the log of the sum of the exponentials of each whole row."""
+    fetch: Callable[[list[int]], np.ndarray]
+    """Copies these rows whole, as a writable float32 array."""
+    gather: Callable[[list[int], list[int]], np.ndarray]
+    """Given rows and an id for each, copies those single logits."""
 
 
 class Model(Protocol):
     free_rows: int
     """How many rows of arithmetic take as long as reading the weights once."""
 
-    def forward(self, batch: Batch) -> np.ndarray:
-        """Cache every row's keys and values, and return the wanted rows' logits, which the next call may overwrite.
+    def forward(self, batch: Batch) -> np.ndarray | TopLogits:
+        """Cache every row's keys and values, and return the logits of `batch.logit_rows`, valid until the next call.
 
         Each layer caches all rows before any row attends, so a span may read blocks that another span is filling.
         """

@@ -1,16 +1,17 @@
-"""Who holds which block of the KV cache, and which blocks already hold a known prefix."""
+"""The blocks of the KV cache: their reference counts, and the prefix cache."""
 
 from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 from hashlib import blake2b
+from typing import Any
 
 BLOCK_SIZE = 32
-"""Tokens in a block."""
+"""Tokens in a block, on a CPU."""
 
 
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_SIZE)
+def blocks_for(tokens: int, block_size: int = BLOCK_SIZE) -> int:
+    return -(-tokens // block_size)
 
 
 def prefix_key(earlier: bytes, tokens: Sequence[int]) -> bytes:
@@ -19,50 +20,57 @@ def prefix_key(earlier: bytes, tokens: Sequence[int]) -> bytes:
 
 
 class BlockPool:
-    """Hands out block numbers. The memory itself belongs to the model, and is touched only once a block is used."""
+    """Hands out block numbers. The memory itself belongs to the model."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, is_preallocated: bool = False) -> None:
         self.size = size
-        self._holders: dict[int, int] = {}
+        # Where memory is taken as it is used, old prefixes get an eighth of it, so that a long job's memory stays flat.
+        self._max_evictable = size if is_preallocated else size // 8
+        self._references: dict[int, int] = {}
         self._untouched = iter(range(size))
-        self._blank: list[int] = []
-        self._idle: OrderedDict[int, None] = OrderedDict()  # held by no one but worth keeping, oldest first
+        self._empty: list[int] = []
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # cached prefixes that are not in use, oldest first
         self._by_key: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
+        self.scores: dict[bytes, Any] = {}
+        """The log-probabilities of cached prefixes that have been scored, by key. They are evicted with the block."""
 
     @property
     def free(self) -> int:
-        return self.size - len(self._holders)
+        return self.size - len(self._references)
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._by_key
 
     def allocate(self) -> int:
-        block = self._blank.pop() if self._blank else None
-        # Old prefixes may grow the cache by an eighth of its budget, so that a long job's memory stays flat.
-        if block is None and len(self._idle) <= self.size // 8:
+        block = self._empty.pop() if self._empty else None
+        if block is None and len(self._evictable) <= self._max_evictable:
             block = next(self._untouched, None)
         if block is None:
-            block, _ = self._idle.popitem(last=False)
-            del self._by_key[self._keys.pop(block)]
-        self._holders[block] = 1
+            block, _ = self._evictable.popitem(last=False)
+            key = self._keys.pop(block)
+            del self._by_key[key]
+            self.scores.pop(key, None)
+        self._references[block] = 1
         return block
 
     def release(self, blocks: Sequence[int]) -> None:
         for block in reversed(blocks):  # a prefix's tail is evicted before its head
-            self._holders[block] -= 1
-            if not self._holders[block]:
-                del self._holders[block]
+            self._references[block] -= 1
+            if not self._references[block]:
+                del self._references[block]
                 if block in self._keys:
-                    self._idle[block] = None
+                    self._evictable[block] = None
                 else:
-                    self._blank.append(block)
+                    self._empty.append(block)
 
     def publish(self, block: int, key: bytes) -> None:
         if self._by_key.setdefault(key, block) == block:
             self._keys[block] = key
 
-    def share(self, key: bytes) -> int | None:
-        """Hold the block that was published under this key, if it is still there."""
-        block = self._by_key.get(key)
-        if block is not None:
-            self._idle.pop(block, None)
-            self._holders[block] = self._holders.get(block, 0) + 1
+    def share(self, key: bytes) -> int:
+        """Take a reference to the block that was published under this key."""
+        block = self._by_key[key]
+        self._evictable.pop(block, None)
+        self._references[block] = self._references.get(block, 0) + 1
         return block

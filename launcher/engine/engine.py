@@ -1,97 +1,122 @@
-"""The backend that runs a model in this process. A step is schedule, run, sample."""
+"""The backend that runs a model with a paged KV cache. A step is schedule, forward, sample."""
 
 from collections import abc
+from collections.abc import Callable
+from functools import cache, partial
 
 import numpy as np
 
-from launcher.engine.batch import Batch, Model, Span
+from launcher.engine.batch import Batch, Model, Span, TopLogits
 from launcher.engine.blocks import blocks_for
-from launcher.engine.sampler import NOT_FINITE, Sampler, log_normalizers
+from launcher.engine.decoding import Candidates, DecodingState, Row
 from launcher.engine.scheduler import Limits, Scheduler, Sequence
-from launcher.engine.speculation import Guesser, HitRates
-from launcher.engine.types import Event, FinishReason, Request
-from launcher.errors import JobError
-
-SCORE_CHUNK = 192
-"""Scoring needs every row's logits, at up to 600 kB a row."""
+from launcher.engine.speculation import AcceptanceRates, NgramProposer
+from launcher.engine.types import Event, Request, Sampling
 
 
 class Engine:
-    def __init__(self, model: Model, limits: Limits, vocab_limit: int | None = None) -> None:
-        self.context_length = limits.context_length
-        self._model, self._limits, self._vocab_limit = model, limits, vocab_limit
-        self._scheduler = Scheduler(limits, model.free_rows)
+    def __init__(
+        self, model: Model, limits: Limits, vocab_limit: int | None = None, on_close: Callable[[], None] = lambda: None
+    ) -> None:
+        """Ids from `vocab_limit` on have no text, and are never chosen."""
+        self.context_length, self.max_num_seqs = limits.context_length, limits.max_num_seqs
+        self.model, self.limits, self.close = model, limits, on_close
+        self.scheduler = Scheduler(limits, model.free_rows)
+        self._vocab_limit = vocab_limit
         self._sequences: dict[Request, Sequence] = {}
-        self._hit_rates = HitRates()
-
-    def has_room(self) -> bool:
-        return len(self._sequences) < self._limits.max_num_seqs
+        self._acceptance_rates = AcceptanceRates()
 
     def submit(self, request: Request) -> None:
-        end = min(len(request.prompt) + request.sampling.max_new_tokens, self.context_length)
-        guesser = Guesser(request.prompt, self._hit_rates) if self._limits.speculation else None
-        self._sequences[request] = sequence = Sequence(request, list(request.prompt), end, Sampler(request), guesser)
-        self._scheduler.waiting.append(sequence)
+        speculates = self.limits.speculation and request.sampling.max_new_tokens > 1
+        proposer = NgramProposer(request.prompt, self._acceptance_rates) if speculates else None
+        sequence = Sequence(DecodingState(request, self.context_length, self._vocab_limit), proposer)
+        self._sequences[request] = sequence
+        self.scheduler.waiting.append(sequence)
 
     def cancel(self, request: Request) -> None:
         if sequence := self._sequences.pop(request, None):
-            self._scheduler.remove(sequence)
+            self.scheduler.remove(sequence)
 
     def step(self) -> list[Event]:
         try:
-            spans = self._scheduler.schedule()
-            if not spans:
+            if not (spans := self.scheduler.schedule()):
                 return []
-            rows = iter(self._model.forward(Batch(list(spans.values()))))
-            return [
-                self._sample(sequence, span, [next(rows) for _ in range(span.logit_rows)])
-                for sequence, span in spans.items()
-                if span.logit_rows
-            ]
-        except BaseException:  # Ctrl-C in a chat, after which the engine goes on
-            self._scheduler.forget_cache()
+            logits = self.model.forward(Batch(list(spans.values())))
+            rows = _rows(logits, spans) if isinstance(logits, TopLogits) else list(logits)
+            events, end = [], 0
+            for sequence, span in spans.items():
+                start, end = end, end + span.logit_rows
+                if start < end and (event := self._decode(sequence, span, rows[start:end])):
+                    events.append(event)
+            return events
+        except BaseException:
+            self.scheduler.forget_cache()
             raise
 
+    def _decode(self, sequence: Sequence, span: Span, rows: abc.Sequence[Row]) -> Event | None:
+        state = sequence.state
+        first_row, was_scoring = state.next_row, state.is_scoring
+        event = state.step(rows, draft=span.tokens[len(state.tokens) - span.start :])
+        if was_scoring:
+            self.scheduler.publish_scores(sequence, first_row)
+        if event and len(event.token_ids) > 1:
+            self.scheduler.advance(sequence, len(event.token_ids) - 1)  # the draft tokens that were accepted
+        if event and sequence.proposer:
+            for token in event.token_ids:
+                sequence.proposer.extend(token)
+        if state.finish_reason:
+            self.cancel(state.request)
+        return event
+
+    # TODO(lead): the three methods below go once their callers have moved.
+    def has_room(self) -> bool:
+        return len(self._sequences) < self.max_num_seqs
+
     def score(self, sequences: abc.Sequence[abc.Sequence[int]]) -> list[list[float]]:
-        return [self._score(tokens) for tokens in sequences]
+        from launcher.errors import JobError
+
+        requests = [Request(tokens, Sampling(max_new_tokens=0), score_from=1) for tokens in sequences]
+        for request in requests:
+            self.submit(request)
+        events: dict[Request, Event] = {}
+        while len(events) < len(requests):
+            events |= {event.request: event for event in self.step()}
+        if errors := [event.error for event in events.values() if event.error]:
+            raise JobError(errors[0])
+        return [[logprob for logprob, _ in events[request].prompt_logprobs] for request in requests]
 
     def logits(self, tokens: abc.Sequence[int]) -> abc.Iterator[np.ndarray]:
-        """The logits after each token, some rows at a time."""
-        self._scheduler.preempt_all()
-        pool, chunk = self._scheduler.pool, min(SCORE_CHUNK, self._limits.max_num_batched_tokens)
+        pool, chunk = self.scheduler.pool, min(192, self.limits.max_num_batched_tokens)
         blocks = [pool.allocate() for _ in range(blocks_for(len(tokens)))]
         try:
             for start in range(0, len(tokens), chunk):
                 part = tokens[start : start + chunk]
-                yield self._model.forward(Batch([Span(part, start, blocks, logit_rows=len(part))]))
+                yield np.asarray(self.model.forward(Batch([Span(part, start, blocks, len(part))])))
         finally:
             pool.release(blocks)
 
-    def _score(self, tokens: abc.Sequence[int]) -> list[float]:
-        rows = (row for chunk in self.logits(tokens[:-1]) for row in chunk)
-        scores = [float(row[token] - log_normalizers(row)) for row, token in zip(rows, tokens[1:], strict=True)]
-        if np.isnan(scores).any():
-            raise JobError(NOT_FINITE)
-        return scores
 
-    def _sample(self, sequence: Sequence, span: Span, rows: list[np.ndarray]) -> Event:
-        """Choose a token from the first row, and from each further row whose guess turns out to be that token."""
-        settings, before = sequence.request.sampling, len(sequence.tokens)
-        guesses = span.tokens[len(span.tokens) - len(rows) + 1 :]
-        logprobs: list[float] = []
-        finish_reason: FinishReason | None = None
-        for row, guess in zip(rows, [*guesses, None], strict=True):
-            allowed = row[: self._vocab_limit]
-            token = sequence.sampler.choose(allowed.copy() if settings.logprobs else allowed)
-            sequence.tokens.append(token)
-            if settings.logprobs:
-                logprobs.append(float(row[token] - log_normalizers(row)))
-            if sequence.guesser:
-                sequence.guesser.extend(token)
-            if token in settings.stop_ids or len(sequence.tokens) >= sequence.end:
-                finish_reason = "stop" if token in settings.stop_ids else "length"
-                self.cancel(sequence.request)
-            if finish_reason or token != guess:
-                break
-            self._scheduler.advance(sequence, 1)
-        return Event(sequence.request, sequence.tokens[before:], logprobs, finish_reason)
+def _rows(top: TopLogits, spans: dict[Sequence, Span]) -> abc.Sequence[Row]:
+    """Each row's candidates. Whatever else is sure to be needed is copied from the device in one go."""
+    fetch = cache(lambda number: top.fetch([number])[0])
+    candidates = zip(top.ids.tolist(), top.logits.tolist(), top.log_normalizers.tolist(), strict=True)
+    rows: list[Row] = [Candidates(*row, partial(fetch, number)) for number, row in enumerate(candidates)]
+    whole: list[int] = []
+    scored: dict[int, int] = {}
+    end = 0
+    for sequence, span in spans.items():
+        state, start, end = sequence.state, end, end + span.logit_rows
+        if state.is_scoring and not state.request.sampling.top_logprobs:
+            targets = state.request.prompt[state.next_row + 1 : state.next_row + 1 + span.logit_rows]
+            scored.update(enumerate(targets, start))
+            start += len(targets)
+        if not state.can_use_candidates:
+            whole += range(start, end)
+    if whole:
+        for number, row in zip(whole, top.fetch(whole), strict=True):
+            rows[number] = row
+    if scored:
+        logits = top.gather(list(scored), list(scored.values())).tolist()
+        for (number, token), logit in zip(scored.items(), logits, strict=True):
+            rows[number] = Candidates([token], [logit], float(top.log_normalizers[number]), partial(fetch, number))
+    return rows

@@ -1,6 +1,10 @@
-"""Choosing one request's tokens, in transformers' order: penalties, temperature, top_k, top_p, min_p."""
+"""Choosing one request's tokens, in transformers' order: bias, penalties, temperature, top_k, top_p, min_p."""
 
 import math
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from functools import cached_property
+from itertools import accumulate
 from random import Random
 
 import numpy as np
@@ -9,52 +13,136 @@ from launcher.engine.types import Request
 from launcher.errors import JobError
 
 STRIPES = 1024
-FIRST_LOOK = 128
+LIKELY_NUCLEUS = 128
+"""top_p is tried on this many tokens first, and usually needs no more."""
+SMALL_TOP_K = 128
+"""Up to here, lists are quicker than arrays."""
 NOT_FINITE = "the model's logits are not finite numbers: its weights or its adapter are damaged"
 
 
 class Sampler:
-    """Draws one random number for each token, so the answer does not depend on how its passes were grouped."""
+    """Draws one random number for each token, so an answer does not depend on how its passes were batched."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, vocab_limit: int | None = None) -> None:
         self._settings = settings = request.sampling
+        self._vocab_limit = vocab_limit
         self._random = Random(request.seed) if settings.temperature else None
+        self._temperature = max(settings.temperature, 1e-30)
+        self._top_k = settings.top_k if self._random else 1
         self._seen = set(request.prompt) if settings.repetition_penalty != 1 else set()
-        self._said: set[int] = set()
+        self._counts: Counter[int] = Counter()
+        self._length = 0
+        biases = np.fromiter(settings.logit_bias.values(), np.float32)
+        self._bias = np.fromiter(settings.logit_bias, np.int64), biases
+        penalties = [settings.repetition_penalty - 1, settings.presence_penalty, settings.frequency_penalty]
+        self._adjusts = bool(any(penalties) or settings.logit_bias or settings.min_new_tokens)
+        self.can_use_candidates = 0 < self._top_k <= SMALL_TOP_K and min(penalties) >= 0 and not (biases > 0).any()
+        """Whether only the best few tokens matter, and no setting can lift another among them."""
 
-    def choose(self, logits: np.ndarray) -> int:
+    def choose(self, logits: np.ndarray, forbidden: np.ndarray | None = None) -> int:
         """The next token. `logits` is overwritten."""
-        self._penalize(logits)
+        logits = logits[: self._vocab_limit]
+        if self._adjusts:
+            self._adjust(logits)
+        if forbidden is None:
+            return self._choose(logits)
+        if np.count_nonzero(forbidden) < len(logits) // 2:
+            np.copyto(logits, -np.inf, where=forbidden)
+            return self._choose(logits)
+        allowed = np.flatnonzero(~forbidden)
+        return int(allowed[self._choose(logits[allowed])])
+
+    def choose_among(self, ids: list[int], logits: list[float], forbidden: np.ndarray | None = None) -> int | None:
+        """What `choose` would give, from a row's largest logits alone. None if a token outside them could matter."""
+        if not self.can_use_candidates:
+            return None
+        outside = logits[-1]
+        if self._adjusts or forbidden is not None or max(ids) >= (self._vocab_limit or math.inf):
+            if self._vocab_limit is None:
+                return None
+            ids, logits = self._adjust_candidates(np.array(ids), np.array(logits, np.float32), forbidden)
+        count = self._top_k
+        if count > len(ids) or logits[count - 1] <= outside:
+            return None
+        while count < len(ids) and logits[count] == logits[count - 1]:
+            count += 1
+        best = sorted(zip(ids[:count], logits, strict=False))
+        return self._draw_few(best, self._random.random()) if self._random else best[0][0]
+
+    def record(self, token: int) -> None:
+        """Count a token of the answer, whether it was chosen here or forced."""
+        if self._adjusts:
+            self._seen.add(token)
+            self._counts[token] += 1
+            self._length += 1
+
+    def _choose(self, logits: np.ndarray) -> int:
         token = int(logits.argmax())
         if not math.isfinite(logits[token]):
             raise JobError(NOT_FINITE)
-        if self._random:
-            token = self._draw(logits, logits[token], self._random.random())
-        self._seen.add(token)
-        self._said.add(token)
-        return token
+        if not self._random:
+            return token
+        if not self._top_k:
+            return self._draw(logits, logits[token], self._random.random())
+        ids = largest(logits, min(self._top_k, len(logits)))
+        if self._top_k > SMALL_TOP_K:
+            return int(ids[self._draw(logits[ids], logits[token], self._random.random())])
+        return self._draw_few(list(zip(ids.tolist(), logits[ids].tolist(), strict=True)), self._random.random())
 
-    def _penalize(self, logits: np.ndarray) -> None:
-        if (penalty := self._settings.repetition_penalty) != 1:
+    def _adjust(self, logits: np.ndarray) -> None:
+        settings = self._settings
+        if settings.logit_bias:
+            logits[self._bias[0]] += self._bias[1]
+        if (penalty := settings.repetition_penalty) != 1:
             seen = np.fromiter(self._seen, np.int64)
             seen = seen[seen < len(logits)]
             logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
-        if penalty := self._settings.presence_penalty:
-            logits[np.fromiter(self._said, np.int64)] -= penalty
+        if settings.presence_penalty or settings.frequency_penalty:
+            counts = np.fromiter(self._counts.values(), np.float32)
+            penalties = settings.presence_penalty + settings.frequency_penalty * counts
+            logits[np.fromiter(self._counts, np.int64)] -= penalties
+        if self._length < settings.min_new_tokens:
+            logits[[token for token in settings.stop_ids if token < len(logits)]] = -np.inf
 
-    def _draw(self, logits: np.ndarray, best: float, chance: float) -> int:
+    def _adjust_candidates(
+        self, ids: np.ndarray, logits: np.ndarray, forbidden: np.ndarray | None
+    ) -> tuple[list[int], list[float]]:
+        row = self._scratch_row
+        has_text = ids < len(row)
+        ids = ids[has_text]
+        row[ids] = logits[has_text]
+        with np.errstate(over="ignore"):  # the rest of the row is stale, and is never read
+            self._adjust(row)
+        if forbidden is not None:
+            ids = ids[~forbidden[ids]]
+        ids = ids[np.argsort(-row[ids])]
+        return ids.tolist(), row[ids].tolist()
+
+    @cached_property
+    def _scratch_row(self) -> np.ndarray:
+        return np.zeros(self._vocab_limit or 0, np.float32)
+
+    def _draw(self, logits: np.ndarray, best: float, uniform: float) -> int:
+        """An index into `logits`."""
         settings = self._settings
-        tokens = None
-        if 0 < settings.top_k < len(logits):
-            tokens = largest(logits, settings.top_k)
-            logits = logits[tokens]
         with np.errstate(over="ignore"):
-            weights = np.exp((logits - best) / np.float32(max(settings.temperature, 1e-30)))
+            weights = np.exp((logits - best) / np.float32(self._temperature))
         kept = _nucleus(weights, settings.top_p) if settings.top_p < 1 else None
         if settings.min_p:
             weights[weights < settings.min_p] = 0  # the best token's weight is 1
-        index = _pick(weights, chance) if kept is None else kept[_pick(weights[kept], chance)]
-        return int(index if tokens is None else tokens[index])
+        return _pick(weights, uniform) if kept is None else int(kept[_pick(weights[kept], uniform)])
+
+    def _draw_few(self, tokens: list[tuple[int, float]], uniform: float) -> int:
+        """`_draw` for a short list of ids and their logits."""
+        settings, temperature, best = self._settings, self._temperature, max([logit for _, logit in tokens])
+        weights = [math.exp((logit - best) / temperature) for _, logit in tokens]
+        least = settings.min_p
+        if settings.top_p < 1:
+            ranked = sorted(weights, reverse=True)
+            totals = list(accumulate(ranked))
+            least = max(least, ranked[bisect_left(totals, settings.top_p * totals[-1])])
+        totals = list(accumulate([weight if weight >= least else 0 for weight in weights]))
+        return tokens[bisect_right(totals, uniform * totals[-1])][0]
 
 
 def log_normalizers(logits: np.ndarray) -> np.ndarray:
@@ -80,7 +168,7 @@ def _nth_largest(values: np.ndarray, count: int) -> float:
 def _nucleus(weights: np.ndarray, top_p: float) -> np.ndarray:
     """The indices of the fewest weights that hold `top_p` of the total."""
     total = float(weights.sum())
-    candidates = largest(weights, FIRST_LOOK) if len(weights) > FIRST_LOOK else np.arange(len(weights))
+    candidates = largest(weights, LIKELY_NUCLEUS) if len(weights) > LIKELY_NUCLEUS else np.arange(len(weights))
     if weights[candidates].sum() < top_p * total:
         # Weights under this floor cannot add up to what the nucleus leaves out.
         candidates = np.flatnonzero(weights >= (1 - top_p) * total / len(weights))
@@ -89,13 +177,16 @@ def _nucleus(weights: np.ndarray, top_p: float) -> np.ndarray:
     return candidates[weights[candidates] >= ranked[count]]
 
 
-def _pick(weights: np.ndarray, chance: float) -> int:
-    """The index at which the running total passes `chance` of the whole. Such totals are slow, so in two steps."""
+def _pick(weights: np.ndarray, uniform: float) -> int:
+    """The index at which the running total passes `uniform` of the whole.
+
+    A running total is slow, so a long array is first narrowed down to one stripe.
+    """
     if len(weights) <= STRIPES:
         totals = weights.cumsum(dtype=np.float64)
-        return int(totals.searchsorted(chance * totals[-1], side="right"))
+        return int(totals.searchsorted(uniform * totals[-1], side="right"))
     totals = np.append(0, np.add.reduceat(weights, range(0, len(weights), STRIPES)).cumsum(dtype=np.float64))
-    target = chance * totals[-1]
+    target = uniform * totals[-1]
     part = int(totals.searchsorted(target, side="right")) - 1
     within = (target - totals[part]) / (totals[part + 1] - totals[part])
     return part * STRIPES + _pick(weights[part * STRIPES : (part + 1) * STRIPES], min(within, 1 - 2**-53))

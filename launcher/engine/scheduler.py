@@ -1,13 +1,16 @@
-"""Which tokens go into the next pass: continuous batching, chunked prefill, prefix reuse and preemption."""
+"""Which tokens go into the next forward pass: continuous batching, chunked prefill, prefix caching and preemption."""
 
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import islice
 
 from launcher.engine.batch import Span
 from launcher.engine.blocks import BLOCK_SIZE, BlockPool, blocks_for, prefix_key
-from launcher.engine.sampler import Sampler
-from launcher.engine.speculation import Guesser
-from launcher.engine.types import Request
+from launcher.engine.decoding import DecodingState
+from launcher.engine.speculation import NgramProposer
+
+MAX_SCORED_ROWS = 256
+"""In one pass. Scoring needs the logits of every token, at up to 1 MB a row."""
 
 
 @dataclass(frozen=True)
@@ -18,21 +21,19 @@ class Limits:
     max_num_batched_tokens: int = 512
     prefix_caching: bool = True
     speculation: bool = True
+    block_size: int = BLOCK_SIZE
+    is_preallocated: bool = False
+    """Whether the whole KV cache takes memory from the start, so that cached prefixes may as well fill it."""
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """A request in progress."""
+    """A request in progress, and its place in the KV cache."""
 
-    request: Request
-    tokens: list[int]
-    """The prompt and the answer so far."""
-    end: int
-    """The length at which the answer is cut."""
-    sampler: Sampler
-    guesser: Guesser | None
+    state: DecodingState
+    proposer: NgramProposer | None
     cached: int = 0
-    """How many of the tokens have their keys and values in `blocks`."""
+    """How many of its tokens have their keys and values in `blocks`."""
     blocks: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)
     """The prefix keys of the blocks that have been shared or published."""
@@ -40,27 +41,36 @@ class Sequence:
     def forget_blocks(self) -> None:
         self.blocks, self.keys, self.cached = [], [], 0
 
-    def next_key(self) -> bytes:
-        start = len(self.keys) * BLOCK_SIZE
-        return prefix_key(self.keys[-1] if self.keys else b"", self.tokens[start : start + BLOCK_SIZE])
+    def next_key(self, block_size: int) -> bytes:
+        start = len(self.keys) * block_size
+        return prefix_key(self.keys[-1] if self.keys else b"", self.state.tokens[start : start + block_size])
+
+    def score_label(self, end: int) -> tuple[int, int]:
+        """What a block's scores depend on besides its key: the token that its last row scores, and top_logprobs."""
+        request = self.state.request
+        return request.prompt[end], request.sampling.top_logprobs
 
 
 class Scheduler:
-    """First come, first served. When blocks run out, the youngest sequence gives up its own and starts over later."""
+    """First come, first served. When blocks run out, the youngest sequence is preempted and recomputed later."""
 
     def __init__(self, limits: Limits, free_rows: int) -> None:
-        self._limits, self._free_rows = limits, free_rows
-        self.pool = BlockPool(limits.blocks)
+        self._limits, self._free_rows, self._block_size = limits, free_rows, limits.block_size
+        self.pool = BlockPool(limits.blocks, limits.is_preallocated)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
 
     def schedule(self) -> dict[Sequence, Span]:
         """Plan a pass, and count its tokens as cached."""
         spans: dict[Sequence, Span] = {}
-        budget = self._limits.max_num_batched_tokens
-        while budget and (len(spans) < len(self.running) or self._admit()):
+        budget, score_budget = self._limits.max_num_batched_tokens, MAX_SCORED_ROWS
+        while budget and score_budget and (len(spans) < len(self.running) or self._admit()):
             sequence = self.running[len(spans)]
-            count = min(len(sequence.tokens) - sequence.cached, budget)
+            state = sequence.state
+            count = min(len(state.tokens) - sequence.cached, budget)
+            if state.is_scoring:
+                count = min(count, state.next_row + score_budget - sequence.cached)
+                score_budget -= max(sequence.cached + count - state.next_row, 0)
             if not self._make_room(sequence, sequence.cached + count):
                 break
             spans[sequence] = span = self._span(sequence, count, budget - count - len(self.running) + len(spans) + 1)
@@ -71,62 +81,88 @@ class Scheduler:
     def advance(self, sequence: Sequence, count: int) -> None:
         """Count more tokens as cached, and offer the blocks that they complete to other sequences."""
         sequence.cached += count
-        while self._limits.prefix_caching and len(sequence.keys) < sequence.cached // BLOCK_SIZE:
-            key = sequence.next_key()
+        while len(sequence.keys) < sequence.cached // self._block_size and self._limits.prefix_caching:
+            key = sequence.next_key(self._block_size)
             self.pool.publish(sequence.blocks[len(sequence.keys)], key)
             sequence.keys.append(key)
+
+    def publish_scores(self, sequence: Sequence, start: int) -> None:
+        """Keep the scores of the blocks that have been completed since row `start`, for texts that begin alike."""
+        state = sequence.state
+        first_row = (state.request.score_from or 0) - 1
+        for block in range(max(start // self._block_size, blocks_for(first_row, self._block_size)), len(sequence.keys)):
+            offset = block * self._block_size - first_row
+            scores = state.prompt_logprobs[offset : offset + self._block_size]
+            if len(scores) == self._block_size and sequence.keys[block] in self.pool:
+                self.pool.scores[sequence.keys[block]] = sequence.score_label((block + 1) * self._block_size), scores
 
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
         self._release(sequence)
 
-    def preempt_all(self) -> None:
-        while self.running:
-            self._preempt()
-
     def forget_cache(self) -> None:
-        """For after a pass that broke off: the blocks that it should have filled cannot be trusted."""
+        """After a pass that raised, the blocks that it should have filled cannot be trusted."""
         self.waiting.extendleft(reversed(self.running))
         self.running.clear()
         for sequence in self.waiting:
             sequence.forget_blocks()
-        self.pool = BlockPool(self._limits.blocks)
+        self.pool = BlockPool(self._limits.blocks, self._limits.is_preallocated)
 
     def _admit(self) -> bool:
         if not self.waiting or len(self.running) >= self._limits.max_num_seqs:
             return False
         sequence = self.waiting[0]
-        # The last token always goes through the model, since its logits are not cached.
-        while self._limits.prefix_caching and sequence.cached + BLOCK_SIZE < len(sequence.tokens):
-            key = sequence.next_key()
-            if (block := self.pool.share(key)) is None:
-                break
-            sequence.blocks.append(block)
-            sequence.keys.append(key)
-            sequence.cached += BLOCK_SIZE
-        # A spare block for each running sequence keeps the newcomer from being preempted at once.
-        if blocks_for(len(sequence.tokens)) - len(sequence.blocks) + len(self.running) > self.pool.free:
+        is_ready = not self._limits.prefix_caching or self._reuse_prefix(sequence)
+        # A spare block for each running sequence keeps the new one from being preempted at once.
+        needed = blocks_for(len(sequence.state.tokens), self._block_size) - len(sequence.blocks) + len(self.running)
+        if not is_ready or needed > self.pool.free:
             self._release(sequence)
             return False
         self.running.append(self.waiting.popleft())
         return True
 
+    def _reuse_prefix(self, sequence: Sequence) -> bool:
+        """Take what the prefix cache has. False if waiting for this pass would let the sequence take more."""
+        state = sequence.state
+        # The last token always goes through the model, since its logits are not cached.
+        while (end := sequence.cached + self._block_size) < len(state.tokens):
+            if (key := sequence.next_key(self._block_size)) not in self.pool:
+                break
+            if end > state.next_row:
+                label, scores = self.pool.scores.get(key, (None, ()))
+                if label != sequence.score_label(end):
+                    return bool(label) or not any(self._is_scoring(other, key) for other in self.running)
+                state.add_scores(scores[state.next_row - end :])
+            sequence.blocks.append(self.pool.share(key))
+            sequence.keys.append(key)
+            sequence.cached = end
+        return True
+
+    def _is_scoring(self, sequence: Sequence, key: bytes) -> bool:
+        """Whether the pass that is being planned will score this whole block."""
+        return (
+            sequence.state.is_scoring and key in sequence.keys[blocks_for(sequence.state.next_row, self._block_size) :]
+        )
+
     def _span(self, sequence: Sequence, count: int, spare: int) -> Span:
-        tokens = sequence.tokens[sequence.cached : sequence.cached + count]
-        if sequence.cached + count < len(sequence.tokens):
-            return Span(tokens, sequence.cached, sequence.blocks, logit_rows=0)
-        guesses = []
-        if sequence.guesser:
-            room = min(sequence.end - 1, (len(sequence.blocks) + self.pool.free) * BLOCK_SIZE) - len(sequence.tokens)
-            # A pass costs about free_rows + rows. One more row pays if its chance beats a row's share of that.
-            worthwhile = len(self.running) / (self._free_rows + len(self.running))
-            guesses = sequence.guesser.guess(min(room, spare), worthwhile)
-            self._make_room(sequence, len(sequence.tokens) + len(guesses))
-        return Span(tokens + guesses, sequence.cached, sequence.blocks, logit_rows=1 + len(guesses))
+        state, end = sequence.state, sequence.cached + count
+        tokens = state.tokens[sequence.cached : end]
+        if end == len(state.tokens) and (state.forced or sequence.proposer):
+            room = min(state.max_length - 1, (len(sequence.blocks) + self.pool.free) * self._block_size) - end
+            if draft := self._draft(sequence, max(min(room, spare), 0)):
+                tokens, end = tokens + draft, end + len(draft)
+                self._make_room(sequence, end)
+        return Span(tokens, sequence.cached, sequence.blocks, max(end - state.next_row, 0))
+
+    def _draft(self, sequence: Sequence, limit: int) -> list[int]:
+        if sequence.state.forced or not sequence.proposer:
+            return list(islice(sequence.state.forced, limit))
+        # A pass costs about free_rows + rows. A draft token pays if its chance beats its share of that cost.
+        return sequence.proposer.propose(limit, len(self.running) / (self._free_rows + len(self.running)))
 
     def _make_room(self, sequence: Sequence, tokens: int) -> bool:
-        """Give the sequence blocks for this many tokens. False if it was the youngest and had to give way itself."""
-        while len(sequence.blocks) < blocks_for(tokens):
+        """Give the sequence blocks for this many tokens. False if it was the youngest, and was preempted itself."""
+        while len(sequence.blocks) * self._block_size < tokens:
             if self.pool.free:
                 sequence.blocks.append(self.pool.allocate())
             elif self._preempt() is sequence:

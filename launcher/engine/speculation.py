@@ -1,17 +1,17 @@
-"""Guessing the next tokens from what followed the same tokens earlier in the text.
+"""Prompt lookup decoding: drafting the next tokens from what followed the same n-gram earlier in the text.
 
-A guess only lets one pass yield several tokens. Each is still chosen from its own logits, so no answer changes.
+A draft only lets one pass yield several tokens. Each is still chosen from its own logits, so no answer changes.
 """
 
 from collections.abc import Sequence
 
 LONGEST_MATCH = 8
-MOST_GUESSES = 23
-MEMORY = 64
-"""About how many of the latest outcomes a hit rate reflects."""
+MAX_DRAFT_TOKENS = 23
+RATE_WINDOW = 64
+"""About how many of the latest outcomes an acceptance rate reflects."""
 
 
-class HitRates:
+class AcceptanceRates:
     """How often the token after a match of each length has been the right one. All requests learn together."""
 
     def __init__(self) -> None:
@@ -21,13 +21,13 @@ class HitRates:
         return self._rates[min(length, LONGEST_MATCH)]
 
     def record(self, length: int, hit: bool) -> None:
-        self._rates[length] += (hit - self._rates[length]) / MEMORY
+        self._rates[length] += (hit - self._rates[length]) / RATE_WINDOW
 
 
-class Guesser:
-    """Follows one sequence. It learns from every token, also while its guesses are not worth checking."""
+class NgramProposer:
+    """Follows one sequence. It learns from every token, also while its drafts are not worth verifying."""
 
-    def __init__(self, tokens: Sequence[int], rates: HitRates) -> None:
+    def __init__(self, tokens: Sequence[int], rates: AcceptanceRates) -> None:
         self._text = "".join(map(chr, tokens))  # a character for each token, since str.rfind is a fast search
         self._rates = rates
         self._length = 0
@@ -44,16 +44,16 @@ class Guesser:
         else:
             self._search()
 
-    def guess(self, limit: int, worthwhile: float) -> list[int]:
-        """At most `limit` tokens, for as long as the chance that all are right stays above `worthwhile`."""
-        guesses: list[int] = []
+    def propose(self, limit: int, break_even: float) -> list[int]:
+        """At most `limit` tokens, for as long as the chance that all are right stays above `break_even`."""
+        draft: list[int] = []
         chance, period = 1.0, len(self._text) - self._source
-        while self._length and len(guesses) < min(limit, MOST_GUESSES):
-            chance *= self._rates[self._length + len(guesses)]
-            if chance <= worthwhile:
+        while self._length and len(draft) < min(limit, MAX_DRAFT_TOKENS):
+            chance *= self._rates[self._length + len(draft)]
+            if chance <= break_even:
                 break
-            guesses.append(ord(self._text[self._source + len(guesses) % period]))
-        return guesses
+            draft.append(ord(self._text[self._source + len(draft) % period]))
+        return draft
 
     def _search(self) -> None:
         self._length = 0

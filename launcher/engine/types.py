@@ -1,10 +1,14 @@
-"""Where text meets a device: requests of token ids go in, events of token ids come out."""
+"""The interface between text and a device: requests of token ids go in, and events of token ids come out."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
 
 FinishReason = Literal["stop", "length", "error"]
+TopLogprobs = list[tuple[int, float]]
+"""The likeliest tokens at one position with their log-probabilities, best first."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,6 +16,7 @@ class Sampling:
     """How one request chooses its tokens and when it ends. A temperature of 0 is greedy."""
 
     max_new_tokens: int = 512
+    min_new_tokens: int = 0
     stop_ids: frozenset[int] = frozenset()
     temperature: float = 0.0
     top_k: int = 0
@@ -19,38 +24,58 @@ class Sampling:
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: bool = False
+    top_logprobs: int = 0
+
+
+class Constraint(Protocol):
+    """Follows one answer, and limits its next token."""
+
+    def forced_tokens(self) -> list[int]:
+        """The tokens that must come next, if any."""
+
+    def forbidden_tokens(self) -> np.ndarray | None:
+        """True for each id that must not come next, or None if any may."""
+
+    def advance(self, token: int) -> None: ...
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Request:
-    """One answer to make. The prompt is not empty, is shorter than the context and holds only valid ids."""
+    """One sequence to continue, to score, or both. The prompt is not empty, fits the context and holds valid ids."""
 
     prompt: Sequence[int]
-    sampling: Sampling = Sampling()
+    sampling: Sampling = field(default_factory=Sampling)
     seed: int = 0
-    """The request's own random stream, as an unsigned 64-bit number."""
+    """Of the request's own random stream: an unsigned 64-bit number."""
+    score_from: int | None = None
+    """Score the prompt's tokens from this position on, which is at least 1. `max_new_tokens` may then be 0."""
+    constraint: Callable[[], Constraint] | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Event:
-    """A request's newest tokens. The last event has a finish reason, and includes a closing stop token."""
+class Event(NamedTuple):
+    """A request's newest tokens. Its last event has a finish reason, and includes any closing stop token."""
 
     request: Request
     token_ids: Sequence[int]
     logprobs: Sequence[float] = ()
     """With `Sampling.logprobs`, the model's log-probability of each token, before penalties and temperature."""
     finish_reason: FinishReason | None = None
+    top_logprobs: Sequence[TopLogprobs] = ()
+    prompt_logprobs: Sequence[tuple[float, TopLogprobs]] = ()
+    """In the first event, one for each scored token of the prompt."""
+    error: str | None = None
 
 
 class Backend(Protocol):
-    """A loaded model on a device."""
+    """A model loaded on a device. One thread makes all the calls."""
 
     context_length: int
     """The most tokens, prompt and answer together, that one request can hold."""
-
-    def has_room(self) -> bool:
-        """Whether more requests would be put to use. Callers with a long queue submit only while there is room."""
+    max_num_seqs: int
+    """How many requests it can work on at once. It queues any others."""
 
     def submit(self, request: Request) -> None:
         """Queue a request, or raise InputError if this device cannot honour it."""
@@ -59,7 +84,7 @@ class Backend(Protocol):
         """Drop a request. One that has already finished is left alone."""
 
     def step(self) -> list[Event]:
-        """Advance the queued requests. While prompts are being read there may be no events."""
+        """Advance the queued requests. During prefill there may be no events."""
 
-    def score(self, sequences: Sequence[Sequence[int]]) -> list[list[float]]:
-        """For each sequence, the log-probability of every token after the first."""
+    def close(self) -> None:
+        """Release the device. No other call follows."""

@@ -87,7 +87,7 @@ def test_text_that_repeats_takes_few_passes():
     assert len(model.passes) < 25
 
 
-def test_guessing_backs_off_when_it_does_not_pay():
+def test_drafting_backs_off_when_it_does_not_pay():
     model = ToyModel(lambda text: random.Random(str(text)).randrange(VOCABULARY))
     run(Engine(model, Limits(512, 256)), [ask([seed], 200) for seed in range(16)])
     assert model.rows < 16 * 200 * 1.05
@@ -97,7 +97,7 @@ def test_a_cancelled_request_frees_its_place():
     engine, dropped, kept = Engine(ToyModel(), Limits(64, 2, max_num_seqs=1)), ask(noise(40), 20), ask(noise(41, 1), 5)
     engine.submit(dropped)
     engine.step()
-    assert not engine.has_room()
+    assert engine.scheduler.pool.free == 0
     engine.cancel(dropped)
     assert run(engine, [kept]) == [expected(kept)]
 
@@ -131,5 +131,5 @@ def test_old_prefixes_take_an_eighth_of_the_cache():
         pool.publish(block, str(number).encode())
         pool.release([block])
     assert len(used) == 101
-    assert pool.share(b"4999") is not None
-    assert pool.share(b"0") is None
+    assert b"4999" in pool
+    assert b"0" not in pool

@@ -17,6 +17,14 @@ def draw(logits, seed=0, prompt=(0,), **settings):
     return Sampler(Request(prompt, Sampling(**settings), seed)).choose(np.array(logits, np.float32))
 
 
+def answer(logits, length, **settings):
+    sampler, tokens = Sampler(Request([0], Sampling(**settings))), []
+    for _ in range(length):
+        tokens.append(sampler.choose(np.array(logits, np.float32)))
+        sampler.record(tokens[-1])
+    return tokens
+
+
 @pytest.mark.parametrize(("settings", "reference"), list(zip(SETTINGS, json.loads(FILE.read_text()), strict=True)))
 def test_tokens_follow_the_distribution_of_transformers(settings, reference):
     chances = np.zeros(len(LOGITS))
@@ -32,8 +40,19 @@ def test_plain_temperature_reaches_the_whole_vocabulary():
 
 
 def test_presence_penalty_counts_the_answer_and_not_the_prompt():
-    sampler = Sampler(Request([0], Sampling(presence_penalty=2.0)))
-    assert [sampler.choose(np.array([3, 2.5, 2, 0], np.float32)) for _ in range(4)] == [0, 1, 2, 0]
+    assert answer([3, 2.5, 2, 0], 4, presence_penalty=2.0) == [0, 1, 2, 0]
+
+
+def test_frequency_penalty_grows_with_each_use():
+    assert answer([3, 0.5, 0], 6, frequency_penalty=1.0) == [0, 0, 0, 1, 0, 2]
+
+
+def test_logit_bias_is_added():
+    assert answer([3, 2.5, 2], 1, logit_bias={0: -1, 2: 0.6}) == [2]
+
+
+def test_stop_tokens_wait_for_min_new_tokens():
+    assert answer([3, 2], 3, stop_ids=frozenset({0}), min_new_tokens=2) == [1, 1, 0]
 
 
 def test_a_tiny_temperature_is_greedy():

@@ -3,20 +3,22 @@
 import numpy as np
 
 from launcher.engine.blocks import BLOCK_SIZE
+from launcher.engine.types import Request, Sampling
 
 VOCABULARY = 16
 
 
 def repeat_or_scramble(text):
-    """Mostly copies what came five tokens ago, so that guesses are often right and sometimes wrong."""
+    """Mostly copies what came five tokens ago, so that drafts are often right and sometimes wrong."""
     return text[-5] if len(text) >= 5 and len(text) % 11 else sum(text) % VOCABULARY
 
 
 class ToyModel:
     free_rows = 24
 
-    def __init__(self, rule=repeat_or_scramble):
-        self.rule = rule
+    def __init__(self, rule=repeat_or_scramble, table=None):
+        """`rule` picks a row of `table` as the logits. By default that row favours the token of its own number."""
+        self.rule, self.table = rule, np.eye(VOCABULARY, dtype=np.float32) if table is None else table
         self.cache = {}
         self.passes = []
 
@@ -36,18 +38,40 @@ class ToyModel:
                 self.cache[span.block_table[position // BLOCK_SIZE], position % BLOCK_SIZE] for position in range(end)
             ]
             choices += [self.rule(text[: length + 1]) for length in range(end - span.logit_rows, end)]
-        return np.eye(VOCABULARY, dtype=np.float32)[choices]
+        return self.table[choices]
 
 
-def run(engine, requests):
-    """Each request's tokens, log-probabilities and finish reason."""
-    tokens, logprobs, reasons = {request: [] for request in requests}, {request: [] for request in requests}, {}
+def events(backend, requests):
+    """Each request's events, from any backend."""
+    found = {request: [] for request in requests}
     for request in requests:
-        engine.submit(request)
-    while len(reasons) < len(requests):
-        for event in engine.step():
-            tokens[event.request] += event.token_ids
-            logprobs[event.request] += event.logprobs
-            if event.finish_reason:
-                reasons[event.request] = event.finish_reason
-    return [(tokens[request], logprobs[request], reasons[request]) for request in requests]
+        backend.submit(request)
+    while not all(own and own[-1].finish_reason for own in found.values()):
+        for event in backend.step():
+            found[event.request].append(event)
+    return list(found.values())
+
+
+def run(backend, requests):
+    """Each request's tokens, log-probabilities and finish reason."""
+    return [
+        (
+            [t for event in own for t in event.token_ids],
+            [p for event in own for p in event.logprobs],
+            own[-1].finish_reason,
+        )
+        for own in events(backend, requests)
+    ]
+
+
+def score(backend, texts):
+    """For each list of ids, the log-probability of every token after the first; or the error of its request."""
+    requests = [Request(ids, Sampling(max_new_tokens=0), score_from=1) for ids in texts]
+    return [event.error or [logprob for logprob, _ in event.prompt_logprobs] for (event,) in events(backend, requests)]
+
+
+def all_logprobs(backend, ids, vocabulary):
+    """[len(ids), vocabulary]: the log-probability of every token after each of `ids`."""
+    request = Request([*ids, 0], Sampling(max_new_tokens=0, top_logprobs=vocabulary), score_from=1)
+    [[event]] = events(backend, [request])
+    return np.array([[logprob for _, logprob in sorted(top)] for _, top in event.prompt_logprobs], np.float32)
