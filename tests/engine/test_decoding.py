@@ -44,7 +44,7 @@ def test_any_schedule_gives_the_plain_scores(cases, limits):
         Request(noise(shared) + own, Sampling(new, top_logprobs=top), score_from=min(start, shared + len(own) - 1))
         for shared, own, start, new, top in cases
     ]
-    engine = Engine(ToyModel(table=TABLE), limits, VOCABULARY)
+    engine = Engine(ToyModel(table=TABLE, block_size=limits.block_size), limits, VOCABULARY)
     for request, (first, *rest) in zip(requests, events(engine, requests), strict=True):
         text, places = request.prompt, range(request.score_from, len(request.prompt))
         rows = log_softmax(TABLE[[repeat_or_scramble(text[:place]) for place in places]], axis=1)
@@ -150,7 +150,7 @@ class Pattern:
 @given(LIMITS)
 def test_a_constraint_holds_and_gives_one_answer_under_any_schedule(limits):
     requests = [Request(noise(40, seed), Sampling(60, temperature=1), seed, constraint=Pattern) for seed in range(3)]
-    answers = run(Engine(ToyModel(), limits), requests)
+    answers = run(Engine(ToyModel(block_size=limits.block_size), limits), requests)
     assert answers == [run(Engine(ToyModel(), Limits(512, 64)), [request])[0] for request in requests]
     for tokens, _, _ in answers:
         assert all(token % 2 for token in tokens[::4]) and tokens[1::4] + tokens[3::4] == [4] * 15 + [8] * 15

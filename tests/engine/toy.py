@@ -16,10 +16,10 @@ def repeat_or_scramble(text):
 class ToyModel:
     free_rows = 24
 
-    def __init__(self, rule=repeat_or_scramble, table=None):
+    def __init__(self, rule=repeat_or_scramble, table=None, block_size=BLOCK_SIZE):
         """`rule` picks a row of `table` as the logits. By default that row favours the token of its own number."""
         self.rule, self.table = rule, np.eye(VOCABULARY, dtype=np.float32) if table is None else table
-        self.cache = {}
+        self.cache, self.block_size = {}, block_size
         self.passes = []
 
     @property
@@ -30,12 +30,13 @@ class ToyModel:
         self.passes.append(batch)
         for span in batch.spans:
             for position, token in enumerate(span.tokens, span.start):
-                self.cache[span.block_table[position // BLOCK_SIZE], position % BLOCK_SIZE] = token
+                self.cache[span.block_table[position // self.block_size], position % self.block_size] = token
         choices = []
         for span in batch.spans:
             end = span.start + len(span.tokens)
             text = [
-                self.cache[span.block_table[position // BLOCK_SIZE], position % BLOCK_SIZE] for position in range(end)
+                self.cache[span.block_table[position // self.block_size], position % self.block_size]
+                for position in range(end)
             ]
             choices += [self.rule(text[: length + 1]) for length in range(end - span.logit_rows, end)]
         return self.table[choices]
