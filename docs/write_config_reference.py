@@ -28,7 +28,7 @@ own keys. `make reference` writes this page from the sections in launcher/config
 
 def reference() -> str:
     pages = [INTRODUCTION]
-    for section in dict.fromkeys(section for _, section in sections()):
+    for section in dict.fromkeys(section for _, section in sections(Config)):
         rows = {name: _row(name, info) for name, info in fields(section).items()}
         if section is Config:
             rows = {"base_config": f"| `base_config` | text, list of text | | {BASE_CONFIG} |"} | rows
@@ -39,9 +39,9 @@ def reference() -> str:
 
 def _title(section: type[Section]) -> str:
     """A section's key. Where a key takes one of several sections, their `type` tells them apart."""
-    key = next(key for key, other in sections() if other is section)
+    key = next(key for key, other in sections(Config) if other is section)
     title = dotted(key).replace(".0", ".N") or "Top level"
-    if len(set(filter(is_section, types_at(key)))) == 1:
+    if len(set(filter(is_section, types_at(Config, key)))) == 1:
         return title
     return f"{title}: {next(iter(get_args(fields(section)['type'].annotation)), 'your own')}"
 
@@ -96,13 +96,13 @@ def json_schema() -> str:
             written = entry.pop("anyOf", None) or [dict(entry)]
             entry.clear()
             entry |= notes | {"anyOf": [*written, {"$ref": "#/$defs/Reference"}]}
-    for key, section in sections():
+    for key, section in sections(Config):
         for name in sorted(mindformers.KEYS.get(dotted(key), ())):
             models[section.__name__]["properties"].setdefault(name, {})
     others = {
         "Config": [*mindformers.RENAMED],
         "ModelSettings": [*mindformers.GENERATION_IN_MODEL],
-        "GenerationConfig": [*mindformers.UNSUPPORTED_GENERATION],
+        "GenerationConfig": [*mindformers.UNSUPPORTED_DECODING],
     }
     for model_name, names in others.items():
         models[model_name]["properties"] |= {name: {} for name in names}

@@ -7,11 +7,12 @@ from typing import Any
 from launcher.config import mindformers
 from launcher.config.keys import PROMPT_KEYS, TOKEN_KEYS, types_at
 from launcher.config.scalars import Unquoted
+from launcher.config.schema import Config
 from launcher.config.yaml_text import read_value
 from launcher.errors import InputError, raise_together
 
-BRACKETED_TOKEN = re.compile(r"""\[(?!\]$)[^,'"]*""")
-"""Such as [/INST], which YAML would read as a list and rob of its brackets."""
+BRACKETED_TOKEN = re.compile(r"""\[(?!\]$)[^,，'"]*""")
+"""A token such as [/INST], which YAML would read as a list."""
 
 
 def read_overrides(options: Iterable[tuple[str, list[str]]]) -> dict[str, Any]:
@@ -29,7 +30,7 @@ def read_overrides(options: Iterable[tuple[str, list[str]]]) -> dict[str, Any]:
 
 def _value(name: str, words: list[str]) -> Any:
     key = mindformers.full_key(name)
-    kinds, item_kinds = types_at(key), types_at((*key, 0))
+    kinds, item_kinds = types_at(Config, key), types_at(Config, (*key, 0))
     if not words:
         if bool in kinds:
             return True
@@ -45,6 +46,8 @@ def _value(name: str, words: list[str]) -> Any:
         return Unquoted(text)
     if text.startswith(("[", "{")) and (text[0] == "[" or str not in item_kinds):
         return read_value(text, f"--{name}")
+    if key[-1] == "choices" and re.search("[,，、]", text):
+        return read_value(f"[{text}]", f"--{name}")
     if "," in text and "${" not in text and ({int, float} & set(item_kinds) or not (kinds or " " in text)):
         return read_value(f"[{text.removeprefix('(').removesuffix(')')}]", f"--{name}")
     return Unquoted(text)

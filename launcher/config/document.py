@@ -1,14 +1,17 @@
-"""A config as it was written: its values, the place of each, and which are copies made by an alias."""
+"""A config as it was written, with the file and line of each key. OmegaConf merges and overrides it."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
-from launcher.errors import InputError
+from omegaconf import DictConfig, OmegaConf
 
 Key = tuple[str | int, ...]
 ABSENT: Any = object()
+REPLACED_WHOLE = {("generation_config", "json_schema")}
+"""Mappings that never merge: parts of two schemas would make a third that nobody wrote."""
 
 
 def dotted(key: Key) -> str:
@@ -30,11 +33,20 @@ def lookup(tree: Any, key: Key) -> Any:
 
 
 def walk(tree: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
-    """Every value under its key, each container before what it holds."""
+    """Every value with its key, each container before its items."""
     yield key, tree
     if isinstance(tree, dict | list):
         for part, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
             yield from walk(child, (*key, part))
+
+
+def map_values(function: Callable[[Any], Any], tree: Any) -> Any:
+    """A copy of the tree, with the function applied to each value that is not a container."""
+    if isinstance(tree, dict):
+        return {name: map_values(function, child) for name, child in tree.items()}
+    if isinstance(tree, list):
+        return [map_values(function, child) for child in tree]
+    return function(tree)
 
 
 @dataclass
@@ -42,14 +54,8 @@ class Document:
     tree: dict[str, Any] = field(default_factory=dict)
     places: dict[Key, str] = field(default_factory=dict)
     """The file and line of each key. An override has none."""
-    aliases: dict[Key, list[Key]] = field(default_factory=dict)
-    """For the key of each anchor, the keys of its aliases."""
-    anchor_of: dict[Key, Key] = field(default_factory=dict)
-    """The aliases that still follow their anchor: those that have not been set since."""
-
-    def link(self, alias: Key, anchor: Key) -> None:
-        self.aliases.setdefault(anchor, []).append(alias)
-        self.anchor_of[alias] = anchor
+    anchors: dict[Key, Key] = field(default_factory=dict)
+    """For the key of each YAML alias that has not been set since, the key of its anchor."""
 
     def where(self, key: Key) -> str:
         """The place and name of a key, for a message. A key that was left out is placed at its section."""
@@ -60,54 +66,48 @@ class Document:
 
     def merge(self, upper: "Document") -> None:
         """Lay another file over this one. Mappings merge, and anything else replaces."""
-        for name, value in upper.tree.items():
-            self.assign((name,), value, upper.places)
-        for alias, anchor in upper.anchor_of.items():
-            self.link(alias, anchor)
+        before = self.tree
+        merged = OmegaConf.unsafe_merge(self._ready_for((), upper.tree), _protected(upper.tree))
+        self._keep(merged, (), upper.tree, upper.places)
+        self.update_aliases(before)
+        self.anchors |= upper.anchors
 
-    def override(self, name: str, value: Any) -> None:
-        """Set a dotted key. A number is an index into a list, and one past its end appends."""
-        key: Key = ()
-        for part in name.split("."):
-            parent = lookup(self.tree, key)
-            if isinstance(parent, list):
-                if part not in map(str, range(len(parent) + 1)):
-                    fix = f"give an index from 0 to {len(parent)}; {len(parent)} adds an item"
-                    raise InputError(f"{dotted(key)} is a list with no item {part}", name, fix)
-                key += (int(part),)
-                continue
-            if parent is ABSENT or parent is None:
-                self._put(key, [] if part == "0" else {}, {})
-            elif not isinstance(parent, dict):
-                raise InputError(f"{dotted(key)} is a single value, with no keys under it", name)
-            key += (0 if lookup(self.tree, key) == [] else part,)
-        self.assign(key, value, {})
+    def override(self, key: Key, value: Any) -> None:
+        """Set a key that exists. A mapping merges, and anything else replaces."""
+        settings = self._ready_for(key, value)
+        path = ".".join(re.sub(r"[][=]", r"\\\g<0>", str(part)) for part in key)
+        OmegaConf.update(settings, path, _protected(value))
+        self._keep(settings, key, value, {})
 
-    def assign(self, key: Key, value: Any, places: Mapping[Key, str]) -> None:
-        if isinstance(value, dict) and isinstance(lookup(self.tree, key), dict):
-            for name, child in value.items():
-                self.assign((*key, name), child, places)
-        else:
-            for inner, _ in walk(value, key):
-                self.anchor_of.pop(inner, None)
-            self._put(key, value, places)
+    def update_aliases(self, before: dict[str, Any]) -> None:
+        """Copy each anchor that has changed since `before` to the aliases that still hold its old value."""
+        for alias, anchor in self.anchors.items():
+            old, new = lookup(before, anchor), lookup(self.tree, anchor)
+            if old is not ABSENT and new is not ABSENT and lookup(self.tree, alias) == old != new:
+                lookup(self.tree, alias[:-1])[alias[-1]] = deepcopy(new)
+                self.places[alias] = self.places.get(anchor, "")
 
-    def _put(self, key: Key, value: Any, places: Mapping[Key, str]) -> None:
-        """Replace a value, and those of its aliased copies that nothing has changed since."""
-        old = lookup(self.tree, key)
-        if old == value and type(old) is type(value):
-            return
-        parent: Any = lookup(self.tree, key[:-1])
-        if isinstance(parent, list) and key[-1] == len(parent):
-            parent.append(deepcopy(value))
-        elif isinstance(parent, dict) or old is not ABSENT:
-            parent[key[-1]] = deepcopy(value)
-        else:
-            return  # a copy whose surroundings have been replaced
+    def _ready_for(self, key: Key, value: Any) -> DictConfig:
+        """The tree without what `value` replaces, since OmegaConf refuses to put a list in a mapping's place."""
+        tree = _protected(self.tree)
+        for inner, new in walk(value, key):
+            merges = isinstance(new, dict) and inner not in REPLACED_WHOLE
+            if isinstance(lookup(tree, inner), list if merges else dict | list):
+                lookup(tree, inner[:-1])[inner[-1]] = None
+        return OmegaConf.create(tree)
+
+    def _keep(self, settings: Any, key: Key, value: Any, places: Mapping[Key, str]) -> None:
+        """Take OmegaConf's result, and note where the new keys were written. They no longer follow an anchor."""
+        self.tree = _restored(OmegaConf.to_container(settings))
         for inner, _ in walk(value, key):
             self.places[inner] = places.get(inner, "")
-        for length in range(1, len(key) + 1):
-            for alias in self.aliases.get(key[:length], ()):
-                copy = alias + key[length:]
-                if self.anchor_of.get(alias) == key[:length] and lookup(self.tree, copy) == old:
-                    self._put(copy, value, {})
+            self.anchors.pop(inner, None)
+
+
+def _protected(tree: Any) -> Any:
+    """Text as bytes, which OmegaConf merges as they are. In a string it would act on `${` and `???`."""
+    return map_values(lambda value: value.encode(errors="surrogatepass") if isinstance(value, str) else value, tree)
+
+
+def _restored(tree: Any) -> Any:
+    return map_values(lambda value: value.decode(errors="surrogatepass") if isinstance(value, bytes) else value, tree)

@@ -1,19 +1,17 @@
-"""Laying base files, the config and its overrides on top of each other."""
+"""Loading a config: its base files, the file itself, then the overrides."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from copy import deepcopy
 from os import PathLike
 from os.path import lexists
 from pathlib import Path
 from typing import Any
 
 from launcher.config import mindformers
-from launcher.config.document import Document, walk
+from launcher.config.document import Document
 from launcher.config.keys import typed
 from launcher.config.schema import Config
-from launcher.config.validation import build_config
 from launcher.config.yaml_text import read_document
-from launcher.errors import InputError, raise_together, suggest
+from launcher.errors import InputError, suggest
 from launcher.files import user_path
 
 MAX_FILES = 32
@@ -32,24 +30,7 @@ def load_config(path: File | Sequence[File] | None = None, overrides: Mapping[st
             if count == MAX_FILES:
                 raise InputError(f"base_config brings in more than {MAX_FILES} files", file)
             document.merge(layer)
-    return with_overrides(document, overrides or {})
-
-
-def with_overrides(document: Document, overrides: Mapping[str, Any]) -> Config:
-    document = deepcopy(document)
-    problems = []
-    for name, value in overrides.items():
-        key = mindformers.full_key(name)
-        try:
-            document.override(".".join(key), typed(value, key))
-        except InputError as problem:
-            problems.append(problem)
-    raise_together(problems)
-    if "trust_remote_code" in overrides and not build_config(document).trust_remote_code:
-        for _, section in walk(document.tree):
-            if isinstance(section, dict) and "trust_remote_code" in section:
-                section["trust_remote_code"] = False
-    return build_config(document)
+    return Config.from_document(document, overrides or {})
 
 
 def _layers(path: Path, named_at: str | None, above: tuple[Path, ...]) -> Iterator[Document]:
@@ -69,7 +50,7 @@ def _layers(path: Path, named_at: str | None, above: tuple[Path, ...]) -> Iterat
         if base not in BLANK:
             yield from _layers(path.parent / user_path(base), where, (*above, path.resolve()))
     _use_our_names(document)
-    document.tree = typed(document.tree)
+    document.tree = typed(Config, (), document.tree)
     yield document
 
 

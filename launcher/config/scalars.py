@@ -1,12 +1,16 @@
 """What an unquoted word means. That depends on its key: `007` is a number as a seed and text as a folder."""
 
 import re
+import unicodedata
 from typing import Any
 
-WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 NULLS = {"", "~", "null", "none"}
 INTEGER = re.compile(r"[-+]?[0-9](_?[0-9]){0,30}")
 FLOAT = re.compile(r"[-+]?([0-9]{1,30}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,3})?")
+STRAY_PUNCTUATION = re.compile(r"(?<=true)\s?[,，;；。、]$|(?<=false)\s?[,，;；。、]$|(?<=[0-9])，$")
+"""Left after a value out of habit. As text, `False，` would count as true."""
+FULL_WIDTH = "，、；：。“”‘’【】［］｛｝"
 
 
 class Unquoted(str):
@@ -15,9 +19,15 @@ class Unquoted(str):
 
 def guess(text: str) -> Any:
     """The value of unquoted text under a key of no known type. Unlike in YAML 1.1, 1e-5 is a number and 1:30 is not."""
-    word = text.lower()
+    word = STRAY_PUNCTUATION.sub("", text.lower())
     if word in NULLS:
         return None
-    if INTEGER.fullmatch(text):
-        return int(text)
-    return float(text) if FLOAT.fullmatch(text) else WORDS.get(word, str(text))
+    if INTEGER.fullmatch(word):
+        return int(word)
+    return float(word) if FLOAT.fullmatch(word) else BOOLEANS.get(word, str(text))
+
+
+def full_width_fix(text: str) -> str | None:
+    """A fix that names the first Chinese punctuation mark in the text. They look much like YAML's own."""
+    mark = next((character for character in text if character in FULL_WIDTH), None)
+    return mark and f"replace `{mark}` (U+{ord(mark):04X} {unicodedata.name(mark).lower()}) with its ASCII form"

@@ -1,5 +1,6 @@
 """The keys of a job's YAML file."""
 
+import json
 from collections.abc import Mapping
 from copy import deepcopy
 from datetime import datetime
@@ -9,8 +10,11 @@ from pydantic import Field, NonNegativeInt, PositiveInt, PrivateAttr, field_vali
 
 from launcher.config import mindformers
 from launcher.config.document import ABSENT, Document, lookup, split
+from launcher.config.interpolation import interpolate
+from launcher.config.overrides import distrust_remote_code, with_overrides
 from launcher.config.run_modes import RUN_MODES, RunMode
-from launcher.config.sections.base import Encoding, OneOrMore, PathText, Section, Text
+from launcher.config.secrets import without_secrets
+from launcher.config.sections.base import Encoding, OneOrMore, PathText, Section, TemplateVariables, Text
 from launcher.config.sections.cluster import Cluster
 from launcher.config.sections.cpu import CpuConfig
 from launcher.config.sections.data import Preprocess, TrainDataset
@@ -18,6 +22,7 @@ from launcher.config.sections.generation import GenerationConfig
 from launcher.config.sections.handlers import MAX_LENGTH
 from launcher.config.sections.serve import ServeConfig
 from launcher.config.sections.training import Finetune, Lora, LrSchedule, Optimizer, RunnerConfig, RunnerWrapper
+from launcher.config.validation import validate_job
 from launcher.config.yaml_text import write_tree
 
 
@@ -31,12 +36,16 @@ class ContextConfig(Section):
 
 
 class ModelSettings(Section):
-    """On CPU, any key here that describes the model, such as num_layers, must agree with its config.json."""
+    """On a CPU, any key here that describes the model, such as num_layers, must agree with its config.json."""
 
     compute_dtype: Literal["bfloat16", "float16", "float32"] | None = None
-    """Left out, the checkpoint's."""
+    """The type that the model computes in. Default: the checkpoint's."""
     seq_length: int | None = Field(None, gt=0, le=MAX_LENGTH)
-    """The most tokens in a prompt and its answer, and the length of training rows whose handler gives none."""
+    """The maximum number of tokens in a prompt and its answer. Also the default length of a training row."""
+    vocab_size: PositiveInt | None = None
+    """The number of rows in the embedding. Default: the model's config.json."""
+    input_sliced_sig: bool | None = None
+    """For a legacy model: True means that the training rows have their labels shifted already."""
 
 
 class ModelConfig(Section):
@@ -51,21 +60,21 @@ class Config(Section):
     run_mode: Literal["predict", "chat", "serve", "eval", "preprocess", "finetune", "train"] = "predict"
     """What `mindlaunch run` does."""
     use_legacy: bool = False
-    """Use MindFormers' own tokenizer, row layout and model. Left out, True only for a config with a legacy section."""
+    """Use MindFormers' own tokenizer, row layout and model. Default: True only for a config with a legacy section."""
     pretrained_model_dir: PathText = ""
     """A Hugging Face model folder or a hub id."""
     revision: Text | None = None
-    """The branch, tag or commit of a hub model. Left out, main."""
+    """The branch, tag or commit of a hub model. Default: main."""
     load_checkpoint: PathText = ""
-    """The weights, when they are elsewhere. A whole model folder here also stands in for a hub id above."""
+    """Weights to load in place of those in pretrained_model_dir. A complete model folder also replaces a hub id."""
     trust_remote_code: bool = False
     """Let a tokenizer run Python from the model's folder. False on the command line wins everywhere."""
     padding_side: Literal["left", "right"] = "left"
-    """The tokenizer's side for inference. Training rows are padded on the right."""
+    """The side on which the tokenizer pads for inference. Training rows are always padded on the right."""
     use_fast: bool = True
     """False asks for the model's pure Python tokenizer."""
     seed: int = Field(0, ge=0, lt=2**63)
-    """Of sampling, shuffling and new adapters."""
+    """The random seed for sampling, shuffling and initializing adapters."""
     output_dir: PathText = Field("./output", min_length=1)
     """Where a job keeps its results and its resolved config."""
     overwrite: bool = False
@@ -79,7 +88,7 @@ class Config(Section):
     predict_data: str | tuple[Any, ...] | None = None
     """A prompt, a list of prompts, or a file of them."""
     encoding: Encoding | None = None
-    """The encoding of a text file of prompts, such as gbk. Left out, UTF-8."""
+    """The encoding of a text file of prompts, such as gbk. Default: UTF-8."""
     prompt_template: Text | None = None
     """A Jinja template that builds each prompt from the columns of its row: `Classify: {{ subject }}`."""
     limit: PositiveInt | None = None
@@ -90,21 +99,23 @@ class Config(Section):
     save_token_ids: bool = False
     """Save each answer's token ids too."""
     apply_chat_template: Literal["auto"] | bool = "auto"
-    """Whether a text prompt becomes a user's turn. auto: whenever the model has a template."""
+    """Whether to wrap a text prompt in the chat template, as a user message. auto does if the model has one."""
     chat_template: PathText | None = None
     """A Jinja file to use in place of the model's chat template."""
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: TemplateVariables = {}
     """Variables for the chat template, such as Qwen3's enable_thinking."""
     chat_template_date: str | None = None
-    """The date, as YYYY-MM-DD, for templates that print one. Left out, the day on which the job first ran."""
+    """The date, as YYYY-MM-DD, for templates that print one. Default: the day on which the job first ran."""
     allowed_special_tokens: OneOrMore[Text] = ()
-    """Special tokens that are read as tokens in user, system and tool text, where all others stay text."""
+    """Special tokens that user, system and tool messages may contain. Any other is encoded as ordinary text."""
     system_prompt: str | None = None
-    """For conversations that have no system message of their own."""
+    """The system message for conversations that have none of their own."""
     generation_config: GenerationConfig = Field(default_factory=GenerationConfig)
     serve: ServeConfig = Field(default_factory=ServeConfig)
 
     train_dataset: TrainDataset | None = None
+    eval_dataset: TrainDataset | None = None
+    """Held-out data, with the keys of `train_dataset`. With no handler, it uses those of `train_dataset`."""
     preprocess: Preprocess = Field(default_factory=Preprocess)
     lora: Lora | None = None
     runner_config: RunnerConfig = Field(default_factory=RunnerConfig)
@@ -132,15 +143,19 @@ class Config(Section):
         """Configs with the same settings are equal, wherever they were written."""
         return isinstance(other, Config) and (vars(self), self.to_dict()) == (vars(other), other.to_dict())
 
-    def loaded_from(self, document: Document, given: dict[str, Any], mindformers_keys: list[str]) -> Self:
-        self._document, self._given, self._unused = document, given, tuple(mindformers_keys)
-        return self
+    @classmethod
+    def from_document(cls, document: Document, overrides: Mapping[str, Any]) -> Self:
+        document = with_overrides(cls, document, overrides)
+        config, given, unused = validate_job(cls, document)
+        if "trust_remote_code" in overrides and not config.trust_remote_code:
+            distrust_remote_code(document)
+            config, given, unused = validate_job(cls, document)
+        config._document, config._given, config._unused = document, given, tuple(unused)
+        return config
 
-    def override(self, overrides: Mapping[str, Any]) -> "Config":
+    def override(self, overrides: Mapping[str, Any]) -> Self:
         """A new config with these dotted keys set."""
-        from launcher.config.load import with_overrides
-
-        return with_overrides(self._document or Document(self.to_dict()), overrides)
+        return self.from_document(self._document or Document(self.to_dict()), overrides)
 
     def to_dict(self) -> dict[str, Any]:
         """The keys that were given, MindFormers' among them, with references resolved."""
@@ -148,11 +163,13 @@ class Config(Section):
             return self.model_dump(mode="json", by_alias=True, exclude_unset=True)
         return deepcopy(self._given)
 
-    def to_yaml(self) -> str:
-        """One file that loads as an equal config. What comes from the environment stays `${oc.env:...}`."""
-        from launcher.config.interpolation import interpolate
-
-        return write_tree(interpolate(self._document, to_save=True)[0] if self._document else self.to_dict())
+    def to_yaml(self, *, secrets: bool = False) -> str:
+        """One file that loads as an equal config, but for its secrets. `${oc.env:...}` stays as it was written."""
+        tree = interpolate(type(self), self._document, to_save=True)[0] if self._document else self.to_dict()
+        public, removed = without_secrets(tree)
+        if secrets or not removed:
+            return write_tree(tree)
+        return f"# Left out, since they may be secret: {json.dumps(removed)}\n{write_tree(public)}"
 
     def where(self, key: str) -> str:
         """A dotted key with the file and line that set it, as the place of an InputError."""
@@ -162,7 +179,7 @@ class Config(Section):
         """The given sections and keys that a CPU run does not use."""
         names = [*self._unused, *(f"runner_wrapper.{name}" for name in self.runner_wrapper.model_extra or ())]
         names += [name for name in mindformers.TYPED_KEYS if lookup(self._given, split(name)) not in (ABSENT, None)]
-        if self.mode.generates:  # which use none of train_dataset, on any device
+        if self.mode.generates:  # these modes ignore train_dataset on every device
             names = [name for name in names if not name.startswith("train_dataset.")]
         return [name for name in names if not (name == "processor" and self.use_legacy)]
 

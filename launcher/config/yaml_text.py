@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from launcher.config.document import Document, Key, dotted
-from launcher.config.scalars import Unquoted, guess
+from launcher.config.scalars import Unquoted, full_width_fix, guess
 from launcher.errors import InputError, raise_together
 from launcher.files import read_text
 
@@ -35,7 +35,8 @@ def read_document(path: Path) -> Document:
     if not tree:
         raise InputError("the config is empty", path, "start from one that `mindlaunch init` lists")
     if not isinstance(tree, dict):
-        raise InputError("expected lines of `key: value`", path, "start from a config that `mindlaunch init` lists")
+        fix = full_width_fix("：") if "：" in tree else "start from a config that `mindlaunch init` lists"
+        raise InputError("expected lines of `key: value`", path, fix)
     document.tree = tree
     return document
 
@@ -92,12 +93,22 @@ class _Reader:
             fix = "remove it, or put quotes around text that starts with !"
             raise InputError(f"the tag {node.tag.replace(STANDARD, '!!')} is not supported", self._place(node), fix)
         if (anchor := self.anchors.setdefault(node, key)) != key:
-            self.document.link(key, anchor)
+            self.document.anchors[key] = anchor
         if isinstance(node, yaml.ScalarNode):
             return Unquoted(node.value) if node.tag in TYPED_TAGS else node.value
         if isinstance(node, yaml.SequenceNode):
+            self._check_separators(node, key)
             return [self._child(item, item, (*key, index)) for index, item in enumerate(node.value)]
         return {name: self._child(*pair, (*key, name)) for name, pair in self._pairs(node, key, len(key)).items()}
+
+    def _check_separators(self, node: yaml.SequenceNode, key: Key) -> None:
+        """YAML reads `[甲，乙]` as one item. That may be meant, as in a sentence, so the writer has to say."""
+        separator = ".，." if len(node.value) > 1 else ".[，、；]."
+        for item in node.value if node.flow_style else ():
+            if item.tag == UNQUOTED and (match := re.search(separator, item.value)):
+                where = ": ".join(filter(None, [self._place(item), dotted(key)]))
+                fix = f"{full_width_fix(match[0][1])}, a comma, or put quotes around an item that contains it"
+                self.problems.setdefault(where, InputError(f"`{match[0][1]}` does not separate items", where, fix))
 
     def _child(self, label: yaml.Node, node: yaml.Node, key: Key) -> Any:
         self.document.places[key] = self._place(label)
@@ -113,6 +124,8 @@ class _Reader:
             if not isinstance(label, yaml.ScalarNode):
                 raise InputError("a key must be a name", place, "put quotes around text that starts with { or [")
             self.characters += len(label.value)
+            if label.tag == UNQUOTED and "：" in label.value and not value.value:  # `{a：b}` is a key with no value
+                self.problems.setdefault(place, InputError("a key has no value", place, full_width_fix("：")))
             if label.value in own:
                 cause = (
                     f"{dotted((*key, label.value))} is already set on line {own[label.value][0].start_mark.line + 1}"
@@ -128,7 +141,7 @@ class _Reader:
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, source: str, text: str) -> InputError:
-    """Name the line to mend, which for an unclosed quote or bracket is where it opens."""
+    """Name the line to fix, which for an unclosed quote or bracket is where it opens."""
     problem, context = error.problem or "", error.context or ""
     if "nesting" in problem:  # newer libyaml stops before we do
         return InputError(TOO_DEEP, source, "check the brackets and the indentation")
@@ -148,7 +161,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, source: str, text: str) -> InputE
             "remove the ``` lines of Markdown": line.startswith("```"),
             "replace the no-break or full-width spaces with ordinary ones": re.search("[\xa0\u3000]", above + line),
             "indent with spaces, not tabs": line[indent : indent + 1] == "\t",
-            "write an ASCII colon and a space after the key": re.match(r" *[\w.]+(：|:\S| *=)", line),
+            "write an ASCII colon, not `：` or `=`, and a space after the key": re.match(r" *[\w.]+(：|:\S| *=)", line),
+            f"close the bracket, or {full_width_fix(line)}": "flow" in context and full_width_fix(line),
             "put text with backslashes in single quotes": "escape" in problem or "hexdecimal" in problem,
             "close the quote that opens on this line": "quoted" in context,
             "close the bracket, or put quotes around text that starts with one": "flow" in context,

@@ -18,9 +18,8 @@ OVERSIZED = {
     "long aliases": (f"system_prompt: &a {'x' * 100_000}\npredict_data: [{'*a,' * 9_000}]", "counting each alias"),
     "own alias": ("metric: &a {b: *a}", "alias of its own anchor"),
     "own merge": ("metric: &a {<<: *a}", "alias of its own anchor"),
-    "many references": ("output_dir: " + "${seed}" * 501, "more than 500"),
-    "long references": ("output_dir: ${oc.env:A," + "a b" * 100_000 + "}", "more than 50,000 characters"),
-    "growing references": (doubling("'${{metric.k{0}}}${{metric.k{0}}}'"), "more than 20,000 characters"),
+    "long references": ("output_dir: ${oc.env:A," + "a b" * 100_000 + "}", "more than 100,000 characters"),
+    "growing references": (doubling("'${{metric.k{0}}}${{metric.k{0}}}'"), "more than 100,000 characters"),
     "long chain": (
         "metric:\n" + "".join(f"  k{n}: ${{.k{n + 1}}}\n" for n in range(9)) + "  k9: 1",
         "more than 8 keys",

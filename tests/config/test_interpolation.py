@@ -71,6 +71,6 @@ def test_failed_references_are_reported_with_the_other_problems(refusal):
     """)
     assert message.startswith("6 problems")
     assert "job.yaml:1: seed: the environment variable SURELY_UNSET is not set" in message
-    assert "job.yaml:2: output_dir: its references go round in a circle" in message
+    assert "job.yaml:2: output_dir: its references form a cycle" in message
     assert "job.yaml:4: adapter_dir: cannot be resolved" in message
     assert "job.yaml:5: load_checkpoint: cannot be resolved" in message

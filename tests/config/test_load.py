@@ -1,12 +1,15 @@
+import json
 from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from launcher import Config, InputError, load_config
+from tests.models import ROOT
 
 DOCUMENTED = """
     use_legacy: False
@@ -151,3 +154,47 @@ def test_a_saved_config_loads_back_equal(write, prompts, variables):
     assert config.to_dict()["predict_data"] == prompts
     assert load_config(write(config.to_yaml().encode())) == config
     assert config.override({"trainer.type": "other"}) != config
+
+
+def test_a_list_and_a_mapping_replace_each_other(write, load):
+    write("metric: {a: [1], b: {c: 1}, d: text, e: '${metric.b}'}", "base.yaml")
+    config = load("base_config: base.yaml\nmetric: {a: {c: 2}, b: [2], d: '???', e: {f: 1}}", {"metric.a": [3]})
+    assert config.to_dict()["metric"] == {"a": [3], "b": [2], "d": "???", "e": {"f": 1}}
+
+
+SCHEMA = {
+    "$defs": {"a.b": {"const": "false", "pattern": r"^\${[0-9]}\\${", "default": None}},
+    "properties": {"x[0]": {"$ref": "#/$defs/a.b"}, "1": {"enum": ["???", "1e5", 2]}, "trust_remote_code": True},
+    "default": None,
+}
+
+
+def test_a_schema_survives_merging_overriding_and_saving_and_replaces_an_earlier_one(write, load):
+    write("generation_config: {top_k: 1, json_schema: {required: [old], properties: {old: {}}}}", "base.yaml")
+    from_file = load(json.dumps({"base_config": "base.yaml", "generation_config": {"json_schema": SCHEMA}}))
+    overridden = load_config("base.yaml", {"generation_config.json_schema": SCHEMA})
+    for config in (from_file, overridden):
+        config = load(config.override({"output_dir": "a${seed}", "seed": 1, "trust_remote_code": False}).to_yaml())
+        assert (config.generation_config.json_schema, config.generation_config.top_k) == (SCHEMA, 1)
+
+
+def test_unquoted_words_in_a_schema_mean_what_they_do_in_json(load):
+    config = load("generation_config:\n  json_schema: {type: [string, null], enum: [yes, none, 007, 1.5, null, true]}")
+    schema = {"type": ["string", "null"], "enum": ["yes", "none", "007", 1.5, None, True]}
+    assert config.generation_config.json_schema == schema
+
+
+def test_choices_a_regex_and_token_ids_keep_their_meaning(load):
+    words = load("generation_config: {choices: [yes, 1.0, null, '${a}'], logit_bias: {7: -100}}")
+    words = load(words.override({"generation_config.logit_bias.0": 5}).to_yaml()).generation_config
+    assert (words.choices, words.logit_bias) == (("yes", "1.0", "null", "${a}"), {7: -100, 0: 5})
+    assert load_config(None, {"generation_config.logit_bias.0": 5}).generation_config.logit_bias == {0: 5}
+    pattern = load(r"generation_config: {regex: '\${2}[0-9]'}")
+    assert load(pattern.to_yaml()).generation_config.regex == r"\${2}[0-9]"
+
+
+def test_saved_configs_of_the_first_release_open():
+    paths = list((ROOT / "tests/references/stored-0.1.0").rglob("*.resolved.yaml"))
+    assert paths
+    for path in paths:
+        assert load_config(path).to_dict() == yaml.safe_load(path.read_text(encoding="utf-8"))

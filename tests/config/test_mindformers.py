@@ -4,7 +4,7 @@ from importlib.util import find_spec
 import pytest
 import yaml
 
-from launcher import load_config
+from launcher import InputError, load_config
 from launcher.checkpoint.job_model import read_spec
 
 
@@ -87,9 +87,32 @@ def test_decoding_settings_are_honoured_wherever_mindformers_keeps_them(load):
         ("generation: {num_beams: 4}", "job.yaml:1: generation_config.num_beams: only 1 is supported"),
         ("generation: {top_k: 1}\ngeneration_config: {top_p: 1}", "another name for generation_config"),
         ("model: {model_config: {top_p: 2}}", "job.yaml:1: model.model_config.top_p: must be less"),
-        ("run_mode: eval", "expected one of predict, chat, preprocess, finetune, train"),
         ("adapter_id: a", "adapter_id: not supported\n  fix: name one adapter's folder in adapter_dir"),
     ],
 )
 def test_what_we_do_not_do_is_refused_by_name(refusal, text, expected):
     assert expected in refusal(text)
+
+
+def test_its_research_configs_load_with_every_key(fixtures):
+    paths = [*fixtures.glob("mindformers/research/*.yaml"), fixtures / "mindformers/pretrain_telechat3_36b.yaml"]
+    for path in paths:
+        written = yaml.safe_load(path.read_text(encoding="utf-8"))["model"]["model_config"]
+        assert load_config(path).to_dict()["model"]["model_config"].keys() == written.keys()
+
+
+@pytest.mark.parametrize(
+    ("section", "names_a_class"),
+    [
+        ("model.model_config", {"type": "MyConfig"}),
+        ("model.model_config", {"auto_register": "mine.MyConfig"}),
+        ("train_dataset.data_loader", {"type": "MyLoader"}),
+        ("eval_dataset.data_loader", {"type": "MyLoader"}),
+        ("processor", {"auto_register": "mine.MyProcessor"}),
+    ],
+)
+def test_a_class_that_the_user_names_owns_its_keys(section, names_a_class):
+    config = load_config(None, {section: names_a_class | {"own_key": 1}})
+    assert "own_key: 1" in config.to_yaml()
+    with pytest.raises(InputError, match="own_key: unknown key"):
+        load_config(None, {section: {"own_key": 1}})

@@ -23,7 +23,7 @@ def test_target_modules_may_be_written_as_in_peft():
         ({"runner_wrapper.max_grad_nrom": 2}, "clipping is set by"),
         ({"lora.target_modules": ["q_prj"]}, "did you mean q_proj?"),
         ({"lora.r": 4}, "lora.rank"),
-        ({"lora.lora_alpha": 4}, "here it is lora.alpha"),
+        ({"lora.lora_alpha": 4}, "here it is called lora.alpha"),
         ({"finetune.eval_steps": 5}, "no samples are held out"),
         ({"finetune.eval_split": 2.5}, "a share below 1, or a whole number"),
     ],

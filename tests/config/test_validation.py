@@ -35,8 +35,8 @@ def test_all_problems_come_together_each_with_its_place_and_fix(write, refusal):
     [
         ("max_new_tokens: 5", "it belongs at generation_config.max_new_tokens"),
         ("max_new_token: 5", "did you mean generation_config.max_new_tokens?"),
-        ("cpu.threads: 5", "it belongs at cpu.threads, each dot a level"),
-        ("cpu: {seed: 5}", "it belongs at seed"),
+        ("cpu.threads: 5", "it belongs at cpu.threads, where each dot is a level"),
+        ("cpu: {seed: 5}", "it belongs at the top level, as seed"),
         ("Seed: 5", "did you mean seed?"),
         ("base_confg: a.yaml", "did you mean base_config?"),
         ("context: {max_device_memroy: 1GB}", "did you mean max_device_memory?"),
@@ -55,7 +55,10 @@ def test_all_problems_come_together_each_with_its_place_and_fix(write, refusal):
         ("output_dir: ''", "output_dir: must not be empty"),
         ("cpu: {kernels: mindspore, quantization: int8}", "int8 needs kernels: numba"),
         ("train_dataset: {data_loader: {handler: [{type: take}]}}", "handler.0.n: this key is required"),
-        ("train_dataset: {data_loader: {handler: [{type: shuffle, n: 1}]}}", "unknown key for an item of this type"),
+        (
+            "train_dataset: {data_loader: {handler: [{type: shuffle, n: 1}]}}",
+            "move it to an item of the type that takes it",
+        ),
         ("train_dataset: {data_loader: {handler: [{type: ChatDataHandler, seq_len: 9}]}}", "did you mean seq_length?"),
     ],
 )

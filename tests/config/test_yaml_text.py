@@ -88,3 +88,46 @@ def test_a_broken_file_gets_its_line_and_a_fix(refusal, text, start, advice):
 def test_what_is_not_a_file_is_refused(path):
     with pytest.raises(InputError, match="not a file"):
         load_config(path)
+
+
+@pytest.mark.parametrize("written", ['"False"', "'false'", "False，", "False,", "“False”", '"no"', '"0"', "false。"])
+def test_thinking_is_off_however_false_is_typed(load, written):
+    config = load(f"chat_template_kwargs:\n  enable_thinking: {written}\n  style: 'no'")
+    assert config.chat_template_kwargs["enable_thinking"] is False
+    assert config.chat_template_kwargs["style"] == "no"
+
+
+def test_a_stray_comma_does_not_make_text_of_a_value(load):
+    config = load("seed: 3，\nrecompute_config:\n  recompute: False，\nsystem_prompt: False，")
+    assert config.to_dict() == {"seed": 3, "recompute_config": {"recompute": False}, "system_prompt": "False，"}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("predict_data: [问题一，问题二]", "U+FF0C"),
+        ("predict_data: [问题一，问题二, 问题三]", "U+FF0C"),
+        ("predict_data: ['问题一'，'问题二']", "U+FF0C"),
+        ("generation_config: {choices: [账单、物流]}", "U+3001"),
+        ("generation_config:\n  choices: 【账单, 物流】", "U+3010"),
+        ("generation_config:\n  eos_token_id: 1，2", "U+FF0C"),
+        ("chat_template_kwargs: {enable_thinking：False}", "U+FF1A"),
+        ("chat_template_kwargs:\n  enable_thinking：False", "U+FF1A"),
+        ("seed：1", "U+FF1A"),
+        ("padding_side: “left”", "U+201C"),
+        ("chat_template_kwargs: {enable_thinking: Flase}", "enable_thinking must be True or False"),
+    ],
+)
+def test_chinese_punctuation_in_the_place_of_yamls_is_named(refusal, text, expected):
+    assert expected in refusal(text)
+
+
+def test_chinese_punctuation_in_a_sentence_is_text(load):
+    config = load("""
+        predict_data:
+          - 你好，世界
+          - [{role: user, content: 你好，世界：一、二}]
+        generation_config: {stop_strings: ["甲，乙", ，]}
+    """)
+    assert config.predict_data == ("你好，世界", [{"role": "user", "content": "你好，世界：一、二"}])
+    assert config.generation_config.stop_strings == ("甲，乙", "，")

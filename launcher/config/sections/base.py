@@ -5,6 +5,8 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from launcher.config.scalars import guess
+
 T = TypeVar("T")
 
 
@@ -37,6 +39,22 @@ def text_encoding(name: str) -> str:
     return name
 
 
+def with_booleans(variables: dict[str, Any]) -> dict[str, Any]:
+    """A template takes any text for true, so `enable_thinking: "False"` must become a boolean."""
+    result = dict(variables)
+    for name, text in variables.items():
+        if not isinstance(text, str):
+            continue
+        word = text.strip(" \"'“”‘’")
+        is_switch, value = name.startswith("enable_") or name == "thinking", guess(word)
+        if is_switch and value not in (True, False):
+            raise ValueError(f"{name} must be True or False, not {text[:40]!r}")
+        if is_switch or (isinstance(value, bool) and word.lower().startswith(("true", "false"))):
+            result[name] = bool(value)
+    return result
+
+
+TemplateVariables = Annotated[dict[str, Any], AfterValidator(with_booleans)]
 Encoding = Annotated[str, AfterValidator(text_encoding)]
 Text = Annotated[str, Field(min_length=1)]
 PathText = Annotated[str, AfterValidator(with_home)]

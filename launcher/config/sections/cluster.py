@@ -30,7 +30,7 @@ class Local(Section):
     master_addr: Line | None = None
     """The address of node 0. Needed for more than one node."""
     master_port: int | None = Field(None, ge=1024, le=65535)
-    """Left out, a free port for one node and 8118 for several."""
+    """The port of node 0. Default: a free port for one node and 8118 for several."""
     node_rank: NonNegativeInt = 0
     """Which of the nodes this machine is."""
 
@@ -39,7 +39,7 @@ class Slurm(Section):
     """sbatch."""
 
     partition: Line | None = None
-    """Left out, the site's default."""
+    """The partition. Default: the site's."""
     account: Line | None = None
     """The account to charge."""
     gres: Line | None = None
@@ -73,11 +73,11 @@ class Kubernetes(Section):
     image: Line | None = None
     """A container image in which mindlaunch is installed."""
     context: Line | None = None
-    """Left out, kubectl's current context."""
+    """The kubectl context. Default: the current one."""
     namespace: Line | None = None
-    """Left out, the namespace of the context."""
+    """The namespace. Default: that of the context."""
     volumes: OneOrMore[Volume] = ()
-    """They must hold the model, the data and the output."""
+    """The volumes that each pod mounts. They must hold the model, the data and the output."""
     secrets: OneOrMore[Line] = ()
     """Secrets whose keys become environment variables."""
     image_pull_secrets: OneOrMore[Line] = ()
@@ -100,21 +100,21 @@ class Cluster(Section):
     nodes: int = Field(1, ge=1, le=4096)
     """How many machines."""
     workers_per_node: int = Field(1, ge=1, le=512)
-    """On Ascend, one for each card."""
+    """How many workers each node runs. On Ascend, one for each card."""
     name: Name | None = None
-    """The job's name in the queue. Left out, `mindlaunch-` and the run mode."""
+    """The job's name in the queue. Default: `mindlaunch-` and the run mode."""
     cpus_per_worker: PositiveInt | None = None
-    """What to ask of Slurm or Kubernetes."""
+    """The CPUs to request from Slurm or Kubernetes for each worker."""
     memory_gb_per_worker: float | None = Field(None, gt=0)
-    """What to ask of Slurm or Kubernetes."""
+    """The memory to request from Slurm or Kubernetes for each worker."""
     time_limit_minutes: PositiveInt | None = None
     """Slurm requeues the job at this limit, and it resumes. Kubernetes ends it."""
     python: Line | None = None
-    """The workers' interpreter. Left out, the one that submits, or `python` in a container."""
-    setup: OneOrMore[str] = ()
+    """The workers' interpreter. Default: the one that submits, or `python` in a container."""
+    setup: OneOrMore[str] = Field((), repr=False)
     """Shell commands that run before the workers, such as `module load cann`."""
-    env: dict[Variable, str | int | float] = Field(default_factory=dict)
-    """Environment variables of the workers."""
+    env: dict[Variable, str | int | float] = Field(default_factory=dict, repr=False)
+    """Environment variables of the workers. They are treated as secrets."""
     local: Local = Field(default_factory=Local)
     """For `scheduler: local`."""
     slurm: Slurm = Field(default_factory=Slurm)
