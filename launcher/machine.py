@@ -13,6 +13,9 @@ import psutil
 CGROUP = Path("/sys/fs/cgroup")
 OWN_GROUPS = Path("/proc/self/cgroup")
 
+_memory_ceiling: int | None = None
+"""How far this process may grow, if other workers share its machine."""
+
 
 def usable_cores() -> int:
     """Physical cores within the affinity mask and the CPU quota. A core's second thread adds nothing to vector code."""
@@ -37,14 +40,38 @@ def cpus_by_core() -> list[list[int]]:
 
 
 def available_memory() -> int:
-    """Bytes that can be allocated without swapping or passing a memory limit."""
-    used = psutil.Process().memory_info().rss
-    limits = [
-        int(words[0]) - used
-        for group in _groups("memory")
-        if (words := _words(group / "memory.max", group / "memory.limit_in_bytes")) and words[0].isdigit()
-    ]
-    return min([psutil.virtual_memory().available, *limits])
+    """Bytes that can be allocated without swapping, passing a memory limit or taking another worker's share."""
+    amounts = [psutil.virtual_memory().available]
+    for group in _groups("memory"):
+        if (limit := _words(group / "memory.max", group / "memory.limit_in_bytes")) and limit[0].isdigit():
+            amounts.append(int(limit[0]) - _memory_in_use(group))
+    if _memory_ceiling is not None:
+        amounts.append(_memory_ceiling - _own_memory())
+    return max(min(amounts), 0)
+
+
+def share_memory(workers: int) -> None:
+    """Keep to one part of what is free now. Workers start together, and each would otherwise count on all of it."""
+    global _memory_ceiling
+    _memory_ceiling = None
+    if workers > 1:
+        _memory_ceiling = _own_memory() + available_memory() // workers
+
+
+def _memory_in_use(group: Path) -> int:
+    """What all of a control group's processes hold, less the file cache, which the kernel frees on demand."""
+    if not (usage := _words(group / "memory.current", group / "memory.usage_in_bytes")):
+        return _own_memory()
+    words = _words(group / "memory.stat")
+    counts = dict(zip(words[::2], words[1::2], strict=False))
+    # In version 1, only the total_ counts include the groups below this one.
+    cache = sum(int(counts.get(f"total_{name}", counts.get(name, 0))) for name in ("active_file", "inactive_file"))
+    return int(usage[0]) - cache
+
+
+def _own_memory() -> int:
+    memory = psutil.Process().memory_info()
+    return int(memory.rss - getattr(memory, "shared", 0))
 
 
 def _groups(controller: str) -> list[Path]:

@@ -10,7 +10,7 @@ import psutil
 
 from launcher.config import Config
 from launcher.errors import InputError
-from launcher.machine import cpus_by_core, usable_cores
+from launcher.machine import cpus_by_core, share_memory, usable_cores
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,8 @@ class Worker:
         return worker
 
     def take_resources(self, config: Config) -> Config:
-        """Keep to this worker's own cores and card. Call it before any thread starts, and use the config it returns."""
+        """Take this worker's cores, memory and card. Call it before any thread starts, and use the returned config."""
+        share_memory(self.local_count)
         if self.local_count > 1:
             # Where Slurm shows each task only its own card, that card is number 0.
             visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "")

@@ -2,7 +2,8 @@ import os
 
 import pytest
 
-from launcher import machine
+from launcher import load_config, machine
+from launcher.workers import Worker
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="limits are read on Linux only")
 
@@ -40,3 +41,29 @@ def test_a_limit_on_a_group_above_counts_whatever_the_groups_are_called(tmp_path
     (tmp_path / "my jobs").mkdir()
     (tmp_path / "my jobs/memory.max").write_text("1000")
     assert machine.available_memory() < 1000
+
+
+MB = 1 << 20
+
+
+@pytest.mark.parametrize(
+    ("limit", "usage", "prefix"),
+    [("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")],
+)
+def test_what_other_processes_hold_is_not_free_but_the_file_cache_is(group, limit, usage, prefix):
+    (group / limit).write_text(str(80 * MB))
+    (group / usage).write_text(str(79 * MB))
+    (group / "memory.stat").write_text(f"{prefix}active_file {4 * MB}\n{prefix}inactive_file {5 * MB}\nshmem {MB}\n")
+    assert machine.available_memory() == 10 * MB
+
+
+def test_workers_on_one_machine_share_what_is_free(group, monkeypatch):
+    monkeypatch.setattr(machine, "_memory_ceiling", None)
+    monkeypatch.setattr(os, "sched_setaffinity", lambda *_: None)
+    monkeypatch.setenv("DEVICE_ID", "0")
+    (group / "memory.max").write_text(str(500 * MB))
+    (group / "memory.current").write_text(str(100 * MB))
+    Worker(count=4, local_count=4).take_resources(load_config())
+    assert machine.available_memory() == pytest.approx(100 * MB, abs=10 * MB)
+    (group / "memory.current").write_text(str(300 * MB))  # the others have taken some of theirs
+    assert machine.available_memory() == pytest.approx(100 * MB, abs=10 * MB)

@@ -59,11 +59,16 @@ def status(job: Submission) -> Status:
         raise
     if reported and (reported.is_active or reported.state == "cancelled"):
         return reported
-    return job.outcome() or reported or Status("failed", "it was stopped from outside, or its workers never started")
+    if outcome := job.outcome():
+        return outcome
+    if reported and reported.state == "succeeded":  # the Ascend operator says so once one pod has, and none is running
+        done = f"{job.workers_done()} of {job.workers} workers are done"
+        return Status("failed", f"{job.scheduler} ended the job, but only {done}. Submit it again to resume")
+    return reported or Status("failed", "it was stopped from outside, or its workers never started")
 
 
 def watch(job: Submission) -> Iterator[Status]:
-    """The job's status at every tick, down to its last. The scheduler, which others share, is asked ever less often."""
+    """The job's status at every tick, down to its last. The scheduler is shared, so it is polled less over time."""
     current = status(job)
     began = asked = answered = time.monotonic()
     while current.is_active:
@@ -88,5 +93,6 @@ def cancel(job: Submission) -> Status:
     # The file comes first, so that no worker takes its signal for a failure.
     job.cancel_file.touch()
     SCHEDULERS[job.scheduler].cancel(job)
+    job.secret_file.unlink(missing_ok=True)
     deadline = time.monotonic() + CANCEL_SECONDS
     return next(current for current in watch(job) if not current.is_active or time.monotonic() > deadline)

@@ -13,7 +13,7 @@ import yaml
 
 from launcher.cluster.manifest import JOB_LABEL, build_manifest
 from launcher.cluster.shell import call
-from launcher.cluster.submission import Status, Submission
+from launcher.cluster.submission import Status, Submission, write_private
 from launcher.config import Config
 from launcher.config.sections.cluster import Cluster
 from launcher.errors import InputError, JobError
@@ -30,7 +30,7 @@ def problems(job: Submission, config: Config) -> Iterator[InputError]:
     if not any(job.output_dir.is_relative_to(volume.path) for volume in settings.volumes):
         fix = f"put it on storage that this machine and the pods share, and list that under {VOLUMES}"
         yield InputError(f"the pods would not see {job.output_dir}", "output_dir", fix)
-    variables = {name for name in re.findall(r"\$\{oc\.env:\s*(\w+)", config.to_yaml()) if name in os.environ}
+    variables = os.environ.keys() & re.findall(r"\$\{oc\.env:\s*(\w+)", config.to_yaml(secrets=True))
     if variables and not settings.secrets:
         names = ", ".join(sorted(variables))
         log.warning("pods do not inherit %s from this shell: name a Secret under cluster.kubernetes.secrets", names)
@@ -52,7 +52,7 @@ def render(job: Submission, cluster: Cluster) -> str:
 
 def start(job: Submission, cluster: Cluster) -> None:
     path = job.folder / "manifest.yaml"
-    path.write_text(render(job, cluster), encoding="utf-8")
+    write_private(path, render(job, cluster))
     context = cluster.kubernetes.context
     with suppress(JobError):  # inside a pod, kubectl has no context
         context = context or call("kubectl", "config", "current-context").strip()

@@ -1,4 +1,4 @@
-"""msrun on this machine, in the background. A node holds a lock for as long as it lives, which a pid cannot show."""
+"""msrun on this machine, in the background. A node holds a lock while it lives, since a pid can be reused."""
 
 import fcntl
 import os
@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from launcher.cluster.shell import node_command, preamble
-from launcher.cluster.submission import Status, Submission, is_locked
+from launcher.cluster.submission import Status, Submission, is_locked, write_private
 from launcher.config import Config
 from launcher.config.sections.cluster import Cluster
 from launcher.errors import InputError
@@ -38,7 +38,7 @@ def render(job: Submission, cluster: Cluster) -> str:
 
 def start(job: Submission, cluster: Cluster) -> None:
     script = job.folder / f"node-{cluster.local.node_rank}.sh"
-    script.write_text(render(job, cluster), encoding="utf-8")
+    write_private(script, render(job, cluster))
     with _lock_file(job, cluster.local.node_rank).open("x") as lock, job.log("launch").open("a") as log:
         fcntl.flock(lock, fcntl.LOCK_EX)
         node = subprocess.Popen(

@@ -43,6 +43,9 @@ def _ascend_job(job: Submission, cluster: Cluster) -> Manifest:
     pod = _pod(job, cluster, "ascend", command, job.workers_per_node)
     container = pod["containers"][0]
     container["ports"] = [{"name": "ascendjob-port", "containerPort": 2222}]
+    # Volcano names the pod's cards in this annotation. The operator passes it on only if nothing else is requested.
+    cards = {"fieldRef": {"fieldPath": f"metadata.annotations['{settings.card_resource}']"}}
+    container["env"] = [{"name": "ASCEND_VISIBLE_DEVICES", "valueFrom": cards}]
     for amounts in container["resources"].values():
         amounts[settings.card_resource] = job.workers_per_node
     container["volumeMounts"].append({"name": "driver", "mountPath": DRIVER, "readOnly": True})

@@ -10,10 +10,10 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from launcher.backends.ascend import host
+from launcher.backends import why_no_ascend
 from launcher.cluster import local
 from launcher.cluster.control import SCHEDULERS, status
-from launcher.cluster.submission import SUBMISSIONS, Submission, next_folder
+from launcher.cluster.submission import SUBMISSIONS, Submission, next_folder, write_private
 from launcher.config import Config, load_config
 from launcher.config.sections.cluster import Cluster
 from launcher.errors import InputError, JobError
@@ -61,7 +61,8 @@ def cluster_problems(job: Submission, config: Config) -> list[InputError]:
     if job.directory != job.directory.encode(errors="replace").decode():
         problems.append(InputError("this directory's name is not UTF-8", ascii(job.directory), "submit from another"))
     if config.mode.is_interactive:
-        problems.append(InputError("chat needs a terminal, so it cannot be queued", "run_mode", "use `mindlaunch run`"))
+        cause = f"{config.run_mode} runs until you stop it, so it cannot be queued"
+        problems.append(InputError(cause, "run_mode", "use `mindlaunch run`"))
     if config.mode.trains and job.workers > 1 and not job.on_ascend:
         cause = f"training on a CPU takes one worker, not {job.workers}"
         problems.append(InputError(cause, "cluster", "set nodes and workers_per_node to 1, or train on Ascend"))
@@ -75,11 +76,17 @@ def submit(job: Submission, config: Config) -> Submission:
         fcntl.lockf(lock, fcntl.LOCK_EX)
         if earlier := _still_active(job.output_dir):
             return _join(earlier, config)
-        job = replace(job, folder=next_folder(job.output_dir))
+        for stale in job.folder.parent.glob(f"*/{job.secret_file.name}"):
+            stale.unlink()
+        for_workers = _for_workers(config)
+        with_secrets = for_workers.to_yaml(secrets=True)
+        job = replace(job, folder=next_folder(job.output_dir), has_secrets=with_secrets != for_workers.to_yaml())
         try:
             for name in ("logs", "done"):
                 (job.folder / name).mkdir(parents=True)
             job.config_file.write_text(config.to_yaml(), encoding="utf-8")
+            if job.has_secrets:
+                write_private(job.secret_file, with_secrets)
             with job.handover_lock.open("a") as handing_over:
                 fcntl.flock(handing_over, fcntl.LOCK_EX)
                 job.save()  # the workers may start before the scheduler answers
@@ -92,6 +99,11 @@ def submit(job: Submission, config: Config) -> Submission:
                 raise InputError(f"the job was not queued. {error}", fix="check the cluster section") from None
             raise
     return job
+
+
+def _for_workers(config: Config) -> Config:
+    """Without `cluster.setup`, which is in the script and has run before a worker starts."""
+    return config.override({"cluster.setup": None})
 
 
 def _still_active(output_dir: Path) -> Submission | None:
@@ -109,7 +121,7 @@ def _join(earlier: Submission, config: Config) -> Submission:
     if earlier.scheduler != "local" or config.cluster.local.node_rank not in local.missing_nodes(earlier):
         raise InputError(f"{earlier.scheduler} job {earlier.id} is still active here", "output_dir", fix)
     same_node = {"cluster.local.node_rank": 0}
-    if load_config(earlier.config_file, same_node).to_dict() != config.override(same_node).to_dict():
+    if _for_workers(load_config(earlier.worker_config, same_node)) != _for_workers(config.override(same_node)):
         raise InputError(f"differs from the config of the job's other nodes, {earlier.config_file}", "--config", fix)
     local.start(earlier, config.cluster)
     return earlier
@@ -126,9 +138,9 @@ def _unused_keys(job: Submission, cluster: Cluster) -> list[str]:
 
 
 def _why_no_cards(cluster: Cluster) -> str | None:
-    """What `auto` means where the job will run, about which this machine's own cards may say nothing."""
+    """Why `auto` means a CPU where the job will run. On a cluster, this machine's own cards do not count."""
     if cluster.scheduler == "local":
-        return obstacle.cause if (obstacle := host.obstacle()) else None
+        return obstacle.cause if (obstacle := why_no_ascend()) else None
     if cluster.scheduler == "slurm":
         return None if cluster.slurm.gres else "for cards, set cluster.slurm.gres or --device_target Ascend"
     return "for cards, set --device_target Ascend"

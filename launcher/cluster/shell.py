@@ -2,6 +2,7 @@
 
 import shlex
 import subprocess
+from collections.abc import Mapping
 from pathlib import Path
 
 from launcher.cluster.submission import Submission
@@ -13,7 +14,7 @@ PACKAGE_ROOT = Path(__file__).parents[2]
 
 
 def preamble(job: Submission, cluster: Cluster) -> list[str]:
-    """Lines of bash that prepare a node. `cluster.setup` is the only text of the user's that runs as code."""
+    """Lines of bash that prepare a node. The user's text is quoted, except for `cluster.setup`."""
     lines = [f"cd {shlex.quote(job.directory)} || exit"]
     if job.scheduler != "kubernetes" and (PACKAGE_ROOT / "pyproject.toml").exists():  # a checkout, maybe not installed
         lines.append(f'export PYTHONPATH={shlex.quote(str(PACKAGE_ROOT))}"${{PYTHONPATH:+:$PYTHONPATH}}"')
@@ -32,12 +33,13 @@ def node_command(job: Submission) -> str:
     return shlex.join([*job.module("launcher.cluster.node"), str(job.folder)])
 
 
-def call(*command: str, cwd: Path | None = None) -> str:
+def call(*command: str, cwd: Path | None = None, env: Mapping[str, str] | None = None) -> str:
     """What a scheduler's client prints. JobError if it fails."""
     try:
         result = subprocess.run(
             command,
             cwd=cwd,
+            env=env,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

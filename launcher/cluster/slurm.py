@@ -1,12 +1,14 @@
 """Slurm: a batch script that puts itself back in the queue when it runs out of time or is pre-empted."""
 
 import math
+import os
 import re
 import shlex
 from collections.abc import Iterator
+from pathlib import Path
 
 from launcher.cluster.shell import call, node_command, preamble, worker_command
-from launcher.cluster.submission import Status, Submission
+from launcher.cluster.submission import Status, Submission, write_private
 from launcher.config import Config
 from launcher.config.sections.cluster import Cluster
 from launcher.errors import InputError, JobError
@@ -23,12 +25,18 @@ OPTION_KEYS = {
 }
 RESERVED_OPTIONS = {"array", "chdir", "error", "output", "signal", "test-only", "wait", "wrap"}
 ENDED = {"BOOT_FAIL", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"}
+# Variables that Slurm's clients must not see: the user's filters, which would hide the job from us, and those of an
+# allocation in which `submit` runs, such as its CPU mask, which the new job's srun would take for options.
+HIDDEN_VARIABLES = re.compile(
+    r"SQUEUE_|SCANCEL_|SINFO_|SRUN_|SBATCH_(WAIT|ARRAY_INX)$|SLURM_(?!(CONF|CONF_SERVER|CLUSTERS|JWT|MPI_TYPE)$)"
+)
+UNSET = "unset ${!SLURM_CPU_BIND@} ${!SLURM_MEM_BIND@} ${!SQUEUE_@} ${!SINFO_@}  # inherited from the submitting shell"
 
 RUN = """\
 requeue() {{ [ "${{SLURM_RESTART_COUNT:-0}}" -lt {requeues} ] && scontrol requeue "$SLURM_JOB_ID"; }}
 trap requeue USR1  # the time limit is near
 
-srun --export=ALL --kill-on-bad-exit=1 {step} &
+{step} &
 step=$!
 while wait $step; status=$?; kill -0 $step 2>/dev/null; do :; done  # a signal cuts `wait` short
 
@@ -47,11 +55,13 @@ port=$((20000 + SLURM_JOB_ID % 10000))"""
 def problems(job: Submission, config: Config) -> Iterator[InputError]:
     cluster = config.cluster
     for option in cluster.slurm.options:
-        name = option[2:].partition("=")[0]
-        if name in OPTION_KEYS or name in RESERVED_OPTIONS:
+        written = option[2:].partition("=")[0]  # sbatch also takes the start of an option's name
+        if name := next((name for name in [*OPTION_KEYS, *sorted(RESERVED_OPTIONS)] if name.startswith(written)), None):
             fix = f"set cluster.{OPTION_KEYS[name]}" if name in OPTION_KEYS else "remove it"
             yield InputError(f"--{name} would undo what submit sets", config.where("cluster.slurm.options"), fix)
-    if (cluster.time_limit_minutes or SHORTEST_MINUTES) < SHORTEST_MINUTES:
+    if not _may_requeue(cluster) and cluster.slurm.max_requeues and "max_requeues" in cluster.slurm.model_fields_set:
+        yield InputError("contradicts --no-requeue", config.where("cluster.slurm.max_requeues"), "remove one of them")
+    if _may_requeue(cluster) and (cluster.time_limit_minutes or SHORTEST_MINUTES) < SHORTEST_MINUTES:
         cause = "the job would be requeued as soon as it starts"
         fix = f"allow at least {SHORTEST_MINUTES} minutes"
         yield InputError(cause, config.where("cluster.time_limit_minutes"), fix)
@@ -61,22 +71,24 @@ def render(job: Submission, cluster: Cluster) -> str:
     lines = ["#!/usr/bin/env bash", *(f"#SBATCH {_directive(option)}" for option in _options(job, cluster)), ""]
     lines += [f"exec >>{shlex.quote(str(job.log('launch')))} 2>&1 || exit"]
     lines += [f"rm -f {shlex.quote(str(job.failure_file))}  # a requeued job starts with a clean slate"]
-    lines += [*preamble(job, cluster), ""]
+    lines += [UNSET, *preamble(job, cluster), ""]
     # srun does not inherit --cpus-per-task in every release.
-    step = f"--cpus-per-task={cpus} " if (cpus := _cpus_per_task(job, cluster)) else ""
+    step = "srun --export=ALL --kill-on-bad-exit=1 "
+    step += f"--cpus-per-task={cpus} " if (cpus := _cpus_per_task(job, cluster)) else ""
     if job.on_ascend:
         lines += [FIND_MASTER, ""]
         on_each_node = """bash -c 'exec "${@:3}" "$SLURM_NODEID" "$1" "$2"' node "$master" "$port" """
         step += on_each_node + node_command(job)
     else:
         step += worker_command(job)
-    return "\n".join([*lines, RUN.format(requeues=cluster.slurm.max_requeues, step=step)])
+    run = RUN.format(requeues=cluster.slurm.max_requeues, step=step) if _may_requeue(cluster) else f"exec {step}\n"
+    return "\n".join([*lines, run])
 
 
 def start(job: Submission, cluster: Cluster) -> None:
-    (job.folder / "job.sbatch").write_text(render(job, cluster), encoding="utf-8")
+    write_private(job.folder / "job.sbatch", render(job, cluster))
     # The options go on the command line too, where SBATCH_* variables cannot override them.
-    answer = call("sbatch", "--parsable", *_options(job, cluster), "job.sbatch", cwd=job.folder)
+    answer = _call("sbatch", "--parsable", *_options(job, cluster), "job.sbatch", cwd=job.folder)
     if not (match := re.search(r"^(\d+)(?:;(\S+))?$", answer, re.MULTILINE)):
         raise JobError(f"sbatch printed no job id: {answer.strip()}")
     job.id, job.address = match[1], [f"--clusters={match[2]}"] if match[2] else []
@@ -84,7 +96,7 @@ def start(job: Submission, cluster: Cluster) -> None:
 
 def poll(job: Submission) -> Status | None:
     try:
-        answer = call("squeue", *_selection(job), f"--jobs={job.id}", "--states=all", "--noheader", "--format=%T|%r")
+        answer = _call("squeue", *_selection(job), f"--jobs={job.id}", "--states=all", "--noheader", "--format=%T|%r")
     except JobError as error:
         if "Invalid job id" in str(error):
             return None
@@ -97,14 +109,19 @@ def poll(job: Submission) -> Status | None:
         return Status("cancelled")
     if state in ENDED:
         hint = "" if job.log("launch").exists() else f", and left no log: do the nodes see {job.output_dir}?"
-        return Status("failed", detail + hint)  # unless the job's own files say better
+        return Status("failed", detail + hint)  # the job's own files override this, and tell success
     if state in ("RUNNING", "COMPLETING"):
         return Status("running")
     return Status("pending", detail)
 
 
 def cancel(job: Submission) -> None:
-    call("scancel", *_selection(job), job.id)
+    _call("scancel", *_selection(job), job.id)
+
+
+def _call(*command: str, cwd: Path | None = None) -> str:
+    variables = {name: value for name, value in os.environ.items() if not HIDDEN_VARIABLES.match(name)}
+    return call(*command, cwd=cwd, env=variables)
 
 
 def _selection(job: Submission) -> list[str]:
@@ -125,9 +142,13 @@ def _options(job: Submission, cluster: Cluster) -> list[str]:
         "account": cluster.slurm.account,
         "gres": cluster.slurm.gres,
         "output": "/dev/null",  # the script opens its own log, since Slurm reads % and \ in a path as patterns
-        "signal": f"B:USR1@{WARNING_SECONDS}",
     }
-    return [*(f"--{name}={value}" for name, value in values.items() if value), "--requeue", *cluster.slurm.options]
+    requeue = [f"--signal=B:USR1@{WARNING_SECONDS}", "--requeue"] if _may_requeue(cluster) else []
+    return [*(f"--{name}={value}" for name, value in values.items() if value), *requeue, *cluster.slurm.options]
+
+
+def _may_requeue(cluster: Cluster) -> bool:
+    return not any(option.startswith("--no-r") for option in cluster.slurm.options)  # --no-requeue, or its start
 
 
 def _cpus_per_task(job: Submission, cluster: Cluster) -> int | None:

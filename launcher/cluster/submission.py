@@ -1,6 +1,7 @@
 """One submission of a job, and its folder under output_dir, through which its processes talk to each other."""
 
 import fcntl
+import os
 import re
 import signal
 from collections.abc import Iterable
@@ -16,7 +17,7 @@ from launcher.files import read_json, write_json
 
 VERSION = 1
 SUBMISSIONS = "submissions"
-GRACE_SECONDS = 20  # for a worker to stop in: Slurm and Kubernetes follow SIGTERM with SIGKILL after 30
+GRACE_SECONDS = 20  # how long a worker has to stop. Slurm and Kubernetes follow SIGTERM with SIGKILL after 30
 TERMINATED = 128 + signal.SIGTERM
 LONGEST_FAILURE = 1000
 
@@ -55,6 +56,8 @@ class Submission:
     """The scheduler's name for the job, once it has taken it."""
     address: list[Argument] = field(default_factory=list)
     """The client options that reach the same cluster again."""
+    has_secrets: bool = False
+    """Whether the workers read `secret_file` in place of `config_file`."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -90,7 +93,17 @@ class Submission:
 
     @property
     def config_file(self) -> Path:
+        """The frozen config, without its secrets."""
         return self.folder / "config.yaml"
+
+    @property
+    def secret_file(self) -> Path:
+        """The frozen config with its secrets. Only its owner can read it, and it goes once no worker needs it."""
+        return self.folder / "secrets.yaml"
+
+    @property
+    def worker_config(self) -> Path:
+        return self.secret_file if self.has_secrets else self.config_file
 
     @property
     def failure_file(self) -> Path:
@@ -145,6 +158,12 @@ class Submission:
         return Status("cancelled") if self.cancel_file.exists() else None
 
 
+def write_private(path: Path, text: str) -> None:
+    """Write a file that only its owner can read, from the moment it exists."""
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="utf-8") as file:
+        file.write(text)
+
+
 def is_locked(path: Path) -> bool:
     try:
         with path.open() as file:
@@ -157,7 +176,7 @@ def is_locked(path: Path) -> bool:
 
 
 def next_folder(output_dir: Path) -> Path:
-    """Past those that have lost their record too, or the new job would inherit how an old one ended."""
+    """A new number. Folders that have lost their record count too, or the new job would inherit their outcome."""
     return output_dir / SUBMISSIONS / str(_highest(output_dir.glob(f"{SUBMISSIONS}/*")) + 1)
 
 

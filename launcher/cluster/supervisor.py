@@ -21,6 +21,7 @@ from launcher.workers import Worker
 
 POLL_SECONDS = 0.5
 PR_SET_PDEATHSIG = 1
+OTHER_USER = "run the workers as the user who submits, or write cluster.env and each secret as ${oc.env:NAME}"
 
 
 def supervise(job: Submission) -> int:
@@ -35,13 +36,17 @@ def supervise(job: Submission) -> int:
     with job.log(process).open("a", buffering=1, encoding="utf-8") as log:
         log.write(f"== {process} starts on {socket.gethostname()}, {time.strftime('%Y-%m-%d %H:%M:%S %Z')}\n")
         try:
-            variables = load_config(job.config_file).cluster.env
+            variables = load_config(job.worker_config).cluster.env
         except InputError as error:
+            if job.should_stop():  # `cancel` removes the secrets
+                return TERMINATED
             log.write(f"error: {error}\n")
+            if job.has_secrets and not os.access(job.secret_file, os.R_OK):
+                log.write(f"  or: {OTHER_USER}\n")
             job.mark_failed(Failure(process, "could not read its config"))
             return 2
         child = subprocess.Popen(
-            [*job.module("launcher"), "run", "--config", str(job.config_file)],
+            [*job.module("launcher"), "run", "--config", str(job.worker_config)],
             env=os.environ | {"PYTHONUNBUFFERED": "1"} | {name: str(value) for name, value in variables.items()},
             stdin=subprocess.DEVNULL,
             stdout=log,
@@ -55,6 +60,8 @@ def supervise(job: Submission) -> int:
             child.wait(POLL_SECONDS)
     if child.returncode == 0:
         job.mark_done(process)
+        if job.workers_done() == job.workers:
+            job.secret_file.unlink(missing_ok=True)
         return 0
     # An eviction or a requeue is no failure. Slurm signals both processes, and ours may come second.
     if child.returncode in (TERMINATED, -signal.SIGTERM):

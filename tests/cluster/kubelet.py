@@ -36,6 +36,8 @@ def operator_pods(ascend_job, scheduler_address):
         pod = specs[role]["template"]
         (container,) = pod["spec"]["containers"]
         cards = int(container["resources"]["requests"]["huawei.com/Ascend910"])
+        # Volcano adds this when it places the pod.
+        pod["metadata"]["annotations"] = {"huawei.com/Ascend910": ",".join(f"Ascend910-{n}" for n in range(cards))}
         (port,) = (each["containerPort"] for each in container["ports"] if each["name"] == "ascendjob-port")
         variables = {
             "MS_SCHED_HOST": scheduler_address,

@@ -70,3 +70,21 @@ def test_the_first_failure_is_the_cause_once_the_job_is_over(submission, answers
     submission.mark_failed(Failure("worker-0", "exited with status 2"))
     answers += [RUNNING, Status("failed", "Slurm says FAILED")]
     assert [str(control.status(submission)) for _ in range(2)] == ["running", "failed: worker-3 exited with status 1"]
+
+
+def test_a_job_has_not_succeeded_until_every_worker_is_done(submission, answers):
+    submission.workers_per_node = 2
+    submission.mark_done("worker-0")
+    answers += [Status("succeeded")] * 2
+    assert str(control.status(submission)).startswith("failed: slurm ended the job, but only 1 of 2 workers are done")
+    submission.mark_done("worker-1")
+    assert control.status(submission).state == "succeeded"
+
+
+def test_a_record_of_the_first_release_still_opens(tmp_path):
+    (tmp_path / "submission.json").write_text(
+        '{"version": 1, "scheduler": "slurm", "name": "answers", "nodes": 1, "workers_per_node": 2,'
+        ' "on_ascend": false, "python": "python", "directory": "/work", "id": "7", "address": []}'
+    )
+    job = Submission.read(tmp_path)
+    assert (job.id, job.workers, job.worker_config) == ("7", 2, tmp_path / "config.yaml")

@@ -146,6 +146,16 @@ def test_an_ascend_job_on_two_hosts_gives_the_results_of_one_process(job, ascend
     assert job.results() == job.unbroken_results()
 
 
+def test_an_ascend_job_that_succeeds_with_workers_missing_has_failed(job, ascend_jobs):
+    job.cluster(nodes=2, workers_per_node=8)
+    name = job.submit("--device_target", "Ascend").strip()
+    for rank in range(8):
+        (job.output / f"submissions/1/done/worker-{rank}").touch()
+    set_status(name, {"conditions": [{"type": "Succeeded", "status": "True"}], "replicaStatuses": {}})
+    assert job.status()["state"] == "failed"
+    assert "only 8 of 16 workers are done. Submit it again to resume" in job.status()["detail"]
+
+
 def test_workers_that_train_on_two_hosts_find_each_other(job, ascend_jobs, two_hosts):
     job.train_on_ascend()
     job.act("all_reduce")

@@ -62,6 +62,17 @@ def test_a_failing_worker_ends_the_job_and_its_log_is_shown(job):
     until(lambda: not job.processes())
 
 
+def test_workers_get_their_secrets_and_the_finished_job_keeps_none_in_the_open(job):
+    job.act("idle")  # it finds its part in cluster.env
+    (job.folder / "go").touch()
+    job.settings["cluster"]["env"]["HF_TOKEN"] = "hf_very_secret"
+    job.cluster(workers_per_node=1, setup=["export OTHER=also_secret"])
+    job.submit("--wait")
+    files = {path: path.read_text() for path in job.output.rglob("*") if path.is_file()}
+    assert not [path for path, text in files.items() if "very_secret" in text]
+    assert [path.stat().st_mode & 0o777 for path, text in files.items() if "also_secret" in text] == [0o600]
+
+
 def test_a_worker_killed_for_its_memory_is_named(job):
     job.act("run_out_of_memory")
     assert "killed by SIGKILL, which often means that memory ran out" in job.submit("--wait", expect=1)

@@ -70,6 +70,32 @@ def test_no_secret_is_written_or_printed(job, frozen, tiny_model, monkeypatch):
     assert "pods do not inherit MY_TOKEN" in job.command("submit", "--config", job.write(), "--dry-run")[2]
 
 
+def test_a_secret_written_in_the_config_is_readable_by_its_owner_alone(job, frozen):
+    job.cluster(env={"HF_TOKEN": "hf_very_secret"})
+    folder = frozen().parent
+    holders = [path for path in job.output.rglob("*") if path.is_file() and "very_secret" in path.read_text()]
+    assert [(path.name, path.stat().st_mode & 0o777) for path in holders] == [("secrets.yaml", 0o600)]
+    assert load_config(holders[0]).cluster.env == {"HF_TOKEN": "hf_very_secret"}
+    frozen()
+    assert not (folder / "secrets.yaml").exists()
+
+
+def test_a_job_that_may_not_be_requeued_never_tries(job):
+    job.cluster(scheduler="slurm", slurm={"options": ["--no-requeue"]})
+    script = job.submit("--dry-run")
+    assert "#SBATCH --no-requeue" in script
+    assert not [word for word in ("--requeue", "--signal", "scontrol requeue") if word in script]
+    assert "contradicts --no-requeue" in job.submit("--cluster.slurm.max_requeues", 3, expect=2)
+
+
+def test_a_pod_is_given_the_cards_that_volcano_chose(job, tiny_model):
+    on_kubernetes(job, tiny_model)
+    manifest = yaml.safe_load(job.submit("--dry-run", "--device_target", "Ascend", "--cluster.cpus_per_worker", 4))
+    (container,) = manifest["spec"]["replicaSpecs"]["Scheduler"]["template"]["spec"]["containers"]
+    source = {"fieldRef": {"fieldPath": "metadata.annotations['huawei.com/Ascend910']"}}
+    assert container["env"] == [{"name": "ASCEND_VISIBLE_DEVICES", "valueFrom": source}]
+
+
 def test_a_dry_run_writes_nothing_and_imports_no_framework(job):
     code = "import sys; from launcher.cli.main import main; print(main(sys.argv[1:]), 'mindspore' in sys.modules)"
     command = [sys.executable, "-c", code, "submit", "--config", job.write(), "--dry-run"]
@@ -114,7 +140,8 @@ def test_auto_means_cards_where_slurm_is_asked_for_them(job):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ("--run_mode chat", "chat needs a terminal"),
+        ("--run_mode chat", "chat runs until you stop it"),
+        ("--cluster.scheduler slurm --cluster.slurm.options=--out=x", "--output would undo"),
         ("--predict_data missing.jsonl", "missing.jsonl"),
         ("--pretrained_model_dir ./no/model", "there is no folder ./no/model"),
         ("--device_target Ascend", "no Ascend card"),

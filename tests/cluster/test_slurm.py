@@ -135,3 +135,29 @@ def test_the_outcome_outlasts_slurms_memory(job):
     record = job.output / "submissions/1/submission.json"
     record.write_text(record.read_text().replace(f'"{number}"', '"9999"'))
     assert job.status()["state"] == "succeeded"
+
+
+def test_the_users_filters_do_not_hide_a_job(job, monkeypatch):
+    job.cluster(slurm={"options": ["--hold"]})
+    job.submit()
+    with monkeypatch.context() as shell:
+        for name in ("SQUEUE_PARTITION", "SCANCEL_PARTITION"):
+            shell.setenv(name, "urgent")
+        shell.setenv("SQUEUE_USERS", "nobody")
+        assert job.status()["state"] == "pending"
+        assert job.command("cancel", job.output)[0] == 0
+    assert not run("squeue", "-h")
+
+
+def test_a_job_submitted_from_an_allocation_inherits_nothing_of_it(job, monkeypatch):
+    job.act("idle")
+    (job.folder / "go").touch()
+    job.cluster(workers_per_node=1, setup=["env > inherited"], slurm={"options": ["--no-requeue"]})
+    allocation = {"SLURM_CPU_BIND": "quiet,mask_cpu:0xF000", "SLURM_CPUS_PER_TASK": "64", "SRUN_CPUS_PER_TASK": "64"}
+    with monkeypatch.context() as shell:
+        for name, value in allocation.items():
+            shell.setenv(name, value)
+        number = job.submit("--wait").strip()
+    assert "I am 0 of 1" in job.logs()
+    assert not [name for name in allocation if f"{name}=" in (job.folder / "inherited").read_text()]
+    assert "Requeue=0" in described(number)
