@@ -18,8 +18,8 @@ from launcher.errors import InputError, suggest
 
 Target = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 TARGETS: tuple[Target, ...] = get_args(Target)
-Share = Annotated[float, Field(ge=0, le=1)]
-ShareBelowOne = Annotated[float, Field(ge=0, lt=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+FractionBelowOne = Annotated[float, Field(ge=0, lt=1)]
 MAX_RANK = 1024
 
 # The schedules that a CPU run follows, each with the keys that it reads beside those of warm-up.
@@ -33,16 +33,18 @@ SCHEDULE_ALIASES = dict(zip(("constant_with_warmup", "linear", "cosine", "polyno
 
 
 class Lora(Section):
-    """The adapter to train. Without this section every weight is trained, which takes Ascend."""
+    """The adapter to train. Without this section all weights are trained, which needs Ascend."""
 
     rank: int = Field(8, gt=0, le=MAX_RANK)
-    """The inner size of each pair of matrices."""
+    """The rank of the matrices A and B."""
     alpha: PositiveFloat = 16.0
-    """The pair's product is scaled by alpha / rank."""
-    dropout: ShareBelowOne = 0.0
-    """The share of the adapter's inputs that training sets to zero."""
+    """The product of B and A is scaled by alpha / rank."""
+    dropout: FractionBelowOne = 0.0
+    """Dropout probability for the adapter's inputs."""
     target_modules: OneOrMore[Target] = Field(TARGETS, min_length=1)
     """The projections to adapt, in every layer. `all-linear` means all seven."""
+    share_a: bool = False
+    """Use one A for q_proj, k_proj and v_proj, and one for gate_proj and up_proj, as Ascend always does."""
 
     @field_validator("target_modules", mode="before")
     @classmethod
@@ -56,13 +58,13 @@ class RunnerConfig(Section):
     """How much training there is, and how much data goes into a step."""
 
     epochs: PositiveInt = 1
-    """Passes over the data."""
+    """Number of passes over the data."""
     batch_size: PositiveInt = 1
-    """Rows at a time, on each worker."""
+    """Rows in a batch, on each worker."""
     gradient_accumulation_steps: PositiveInt = 1
-    """A step of the optimizer learns from this many batches."""
+    """Batches in each optimizer step."""
     stop_step: NonNegativeInt = 0
-    """End after this step, with the schedule of the whole run. 0 goes on to the end."""
+    """Stop after this step, keeping the learning rates of the full run. 0 means no early stop."""
 
 
 class TypedSection(Section):
@@ -81,16 +83,16 @@ class TypedSection(Section):
 
 
 class Optimizer(TypedSection):
-    """How gradients change the weights."""
+    """The optimizer."""
 
     known_types = ("AdamW",)
 
     type: str = "AdamW"
     """On CPU, AdamW. On Ascend, any of MindFormers' optimizers, with its keys."""
-    betas: tuple[ShareBelowOne, ShareBelowOne] = (0.9, 0.999)
-    """The decay of the running means of the gradient and of its square."""
+    betas: tuple[FractionBelowOne, FractionBelowOne] = (0.9, 0.999)
+    """Decay rates of Adam's first and second moments."""
     eps: PositiveFloat = 1e-8
-    """Added to the divisor of each update."""
+    """Added to the denominator of each update."""
     weight_decay: NonNegativeFloat = 0.0
     """Each step shrinks the weights by this times the learning rate."""
     learning_rate: PositiveFloat | None = None
@@ -105,27 +107,27 @@ class LrSchedule(TypedSection):
     type: str = "CosineWithWarmUpLR"
     """Or ConstantWarmUpLR, LinearWithWarmUpLR or PolynomialWithWarmUpLR. On Ascend, any of MindFormers' schedules."""
     learning_rate: PositiveFloat = 5e-5
-    """The rate at the end of the warm-up."""
+    """The peak learning rate, reached at the end of the warm-up."""
     total_steps: int = Field(-1, ge=-1)
-    """The length of the schedule. -1 is that of the run."""
+    """Length of the schedule in steps. -1 means the length of the run."""
     warmup_steps: NonNegativeInt = 0
-    """The length of the warm-up."""
-    warmup_ratio: Share | None = None
-    """The same as a share of `total_steps`."""
+    """Length of the warm-up in steps."""
+    warmup_ratio: Fraction | None = None
+    """Length of the warm-up as a fraction of `total_steps`."""
     warmup_epochs: NonNegativeInt | None = None
-    """The same in epochs."""
+    """Length of the warm-up in epochs."""
     warmup_lr_init: NonNegativeFloat = 0.0
     """The rate that the warm-up starts from."""
     lr_end: NonNegativeFloat | None = None
-    """The rate that the decay ends at. Left out, 0 for the cosine and 1e-7 for the polynomial."""
+    """The final learning rate. Default: 0 for cosine decay, 1e-7 for polynomial decay."""
     decay_steps: PositiveInt | None = None
-    """The step from which the cosine stays at `lr_end`, or the length of the polynomial's decay."""
-    decay_ratio: Share | None = None
-    """For the cosine, `decay_steps` as a share of `total_steps`."""
+    """Cosine decay: the step from which the rate stays at `lr_end`. Polynomial decay: its length in steps."""
+    decay_ratio: Fraction | None = None
+    """Cosine decay: `decay_steps` as a fraction of `total_steps`."""
     num_cycles: PositiveFloat | None = None
-    """The cosine's periods. Left out, 0.5."""
+    """Number of cosine periods. Default: 0.5."""
     power: PositiveFloat | None = None
-    """The polynomial's. Left out, 1."""
+    """Exponent of the polynomial decay. Default: 1."""
 
     @field_validator("type")
     @classmethod
@@ -150,7 +152,7 @@ class RunnerWrapper(Section):
     use_clip_grad: bool = True
     """Scale a step's gradient down when its norm is above `max_grad_norm`."""
     max_grad_norm: PositiveFloat = 1.0
-    """The largest norm that is left as it is."""
+    """The gradient norm above which clipping applies."""
 
     @model_validator(mode="after")
     def _refuse_misspelt_keys(self) -> Self:
@@ -161,19 +163,17 @@ class RunnerWrapper(Section):
 
 
 class Finetune(Section):
-    """Evaluation and checkpoints. On Ascend, MindFormers evaluates with its own `eval_dataset`."""
+    """Evaluation and checkpoints during training."""
 
     eval_split: NonNegativeFloat = 0
-    """Samples to hold out of training and measure the loss on: a share below 1, or a count."""
+    """Samples to hold out of training and measure the loss on: a fraction below 1, or a count."""
     eval_steps: PositiveInt | None = None
-    """Steps between evaluations. Left out, an epoch's. There is also one before the first step and after the last."""
+    """Steps between evaluations. Default: one epoch. Training also evaluates at its start and end."""
     save_steps: PositiveInt | None = None
-    """Steps between checkpoints. Left out, a CPU run saves every 30 seconds."""
+    """Steps between checkpoints. Default on a CPU: every 30 seconds."""
 
     @model_validator(mode="after")
-    def _can_evaluate(self) -> Self:
+    def _whole_count(self) -> Self:
         if self.eval_split > 1 and self.eval_split % 1:
-            raise InputError(f"eval_split is {self.eval_split}", fix="give a share below 1, or a whole number")
-        if self.eval_steps and not self.eval_split:
-            raise InputError("eval_steps is set, but no samples are held out", fix="add eval_split, such as 0.05")
+            raise InputError(f"eval_split is {self.eval_split}", fix="give a fraction below 1, or a whole number")
         return self

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Self
 
 from launcher.backends.cpu.plan import GB, WORKING_MEMORY
-from launcher.backends.cpu.training import schedule
 from launcher.checkpoint.adapter import Adapter
 from launcher.checkpoint.weights import Weights, dtype_named
 from launcher.config import Config
 from launcher.errors import InputError, raise_together
 from launcher.machine import available_memory, usable_cores
 from launcher.models.spec import EMBEDDING, OUTPUT, ModelSpec
+from launcher.training import lr_schedule
 
 LOSS_ROWS = 192
 """How many tokens have logits at one time."""
@@ -22,7 +22,7 @@ ADAPTER_COPIES = 16
 
 def find_problems(config: Config) -> list[InputError]:
     """What the config asks for that a CPU run does not do."""
-    problems = schedule.find_problems(config)
+    problems = lr_schedule.find_problems(config)
 
     def refuse(key: str, cause: str, fix: str) -> None:
         problems.append(InputError(cause, config.where(key), fix))

@@ -15,8 +15,6 @@ from launcher.backends.cpu.training.checkpoint import History, load_checkpoint, 
 from launcher.backends.cpu.training.course import Course
 from launcher.backends.cpu.training.optimizer import State, adamw, clip
 from launcher.backends.cpu.training.plan import TrainingPlan, starting_adapter
-from launcher.backends.cpu.training.plot import write_plot
-from launcher.backends.cpu.training.schedule import Schedule
 from launcher.checkpoint.adapter import Adapter
 from launcher.checkpoint.job_model import open_model
 from launcher.config import Config
@@ -24,6 +22,8 @@ from launcher.data.online import build_sample_rows
 from launcher.errors import JobError
 from launcher.machine import uninterrupted
 from launcher.progress import progress
+from launcher.training.lr_schedule import LRScheduler
+from launcher.training.plot import write_plot
 
 log = logging.getLogger(__name__)
 
@@ -33,13 +33,13 @@ SECONDS_BETWEEN_CHECKPOINTS = 30.0
 
 
 class Trainer:
-    def __init__(self, config: Config, work: Path) -> None:
+    def __init__(self, config: Config, work: Path, live: Path | None = None) -> None:
         """Checks the model and the data, loads them, and takes up the checkpoint in `work` if there is one."""
         spec, weights = open_model(config)
-        self._config, self._output_dir, self._checkpoint = config, Path(config.output_dir), work / CHECKPOINT
+        self._config, self._output_dir, self._checkpoint = config, live or Path(config.output_dir), work / CHECKPOINT
         self._start = starting_adapter(config, spec)
         self._course = course = Course(config, build_sample_rows(config), spec.vocab_size)
-        self._schedule = Schedule(config.lr_schedule, course.steps, course.steps_per_epoch)
+        self._schedule = LRScheduler(config.lr_schedule, course.steps, course.steps_per_epoch)
         self.steps = min(course.steps, config.runner_config.stop_step or course.steps)
         plan = TrainingPlan.make(config, spec, weights, self._start, course.longest)
 

@@ -5,20 +5,20 @@ from pathlib import Path
 
 import numpy as np
 
-from launcher.backends.cpu.training.checkpoint import History
 from launcher.files import atomic
+from launcher.training.metrics import History
 
 WIDTH, HEIGHT = 720, 400
 LEFT, RIGHT, TOP, BOTTOM = 60, WIDTH - 30, 40, HEIGHT - 50
 CURVES = {"loss": ("training", "#2a6fb0"), "eval_loss": ("held out", "#d1600f")}
-MOST_POINTS = 600
-MOST_MARKED = 50
+MAX_POINTS = 600
+MAX_MARKED = 50
 
 
 def write_plot(path: Path, history: History) -> None:
     curves = {key: points for key in CURVES if (points := [(row["step"], row[key]) for row in history if key in row])}
-    steps = _ticks(max(row["step"] for row in history), least_gap=1)
-    losses = _ticks(max(loss for points in curves.values() for _, loss in points), least_gap=1e-6)
+    steps = _ticks(max(row["step"] for row in history), min_gap=1)
+    losses = _ticks(max(loss for points in curves.values() for _, loss in points), min_gap=1e-6)
 
     def x(step: float) -> str:
         return f"{LEFT + (RIGHT - LEFT) * step / steps[-1]:.1f}"
@@ -34,11 +34,11 @@ def write_plot(path: Path, history: History) -> None:
     shapes.append(f'<text x="{(LEFT + RIGHT) // 2}" y="{BOTTOM + 40}" text-anchor="middle">step</text>')
     for number, (key, points) in enumerate(curves.items()):
         name, colour = CURVES[key]
-        groups: list[np.ndarray] = np.array_split(np.array(points), min(len(points), MOST_POINTS))
+        groups: list[np.ndarray] = np.array_split(np.array(points), min(len(points), MAX_POINTS))
         means = [group.mean(0) for group in groups]
         line = " ".join(f"{x(step)},{y(loss)}" for step, loss in means)
         shapes.append(f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="2"/>')
-        if len(points) <= MOST_MARKED:
+        if len(points) <= MAX_MARKED:
             shapes += [f'<circle cx="{x(step)}" cy="{y(loss)}" r="3" fill="{colour}"/>' for step, loss in points]
         shapes.append(f'<text x="{LEFT + 180 * number}" y="22" fill="{colour}">{name} loss: {points[-1][1]:.4g}</text>')
     frame = f'xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{HEIGHT}" font-family="sans-serif"'
@@ -46,9 +46,9 @@ def write_plot(path: Path, history: History) -> None:
         draft.write_text("\n".join([f'<svg {frame} font-size="13">', *shapes, "</svg>\n"]), encoding="utf-8")
 
 
-def _ticks(highest: float, least_gap: float) -> list[float]:
+def _ticks(highest: float, min_gap: float) -> list[float]:
     """Round numbers from 0 to `highest` or just past it."""
-    rough = max(highest / 8, least_gap)
+    rough = max(highest / 8, min_gap)
     power = 10 ** math.floor(math.log10(rough))
     gap = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough)
     return [number * gap for number in range(max(1, math.ceil(highest / gap)) + 1)]

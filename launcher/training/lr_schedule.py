@@ -25,7 +25,7 @@ def find_problems(config: Config) -> list[InputError]:
     return problems
 
 
-class Schedule:
+class LRScheduler:
     def __init__(self, settings: LrSchedule, steps: int, steps_per_epoch: int) -> None:
         self._settings = settings
         self._total = steps if settings.total_steps == -1 else settings.total_steps
@@ -36,7 +36,7 @@ class Schedule:
         )
 
     def rate(self, done: int) -> float:
-        """For the step that follows `done` others."""
+        """The learning rate after `done` steps."""
         settings, total, warmup = self._settings, self._total, self._warmup
         peak, end = settings.learning_rate, settings.lr_end or 0.0
         if settings.type == "CosineWithWarmUpLR":

@@ -3,14 +3,14 @@ import json
 import pytest
 
 from launcher import load_config
-from launcher.backends.cpu.training.schedule import Schedule, find_problems
+from launcher.training.lr_schedule import LRScheduler, find_problems
 from tests.references import record_schedules as reference
 
 
 def rates(settings, steps_per_epoch=5):
     config = load_config(None, {"lr_schedule": {"learning_rate": 1.0} | settings})
     assert not find_problems(config)
-    schedule = Schedule(config.lr_schedule, reference.STEPS, steps_per_epoch)
+    schedule = LRScheduler(config.lr_schedule, reference.STEPS, steps_per_epoch)
     return [schedule.rate(done) for done in range(reference.STEPS)]
 
 

@@ -1,0 +1,76 @@
+"""The CPU, as launcher.backends.interface describes a device."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+from launcher.backends.cpu.plan import Plan
+from launcher.backends.cpu.training.plan import TrainingPlan, find_problems, starting_adapter
+from launcher.backends.interface import ADAPTER, Finding, Trained, TrainingRun, finding
+from launcher.checkpoint.adapter import Adapter
+from launcher.checkpoint.job_model import open_model, read_spec
+from launcher.config import Config
+from launcher.engine.types import Backend
+from launcher.errors import InputError, raise_together
+from launcher.machine import uninterrupted
+from launcher.training.metrics import summarize
+from launcher.workers import Worker
+
+
+def check(config: Config, *, has_weights: bool) -> Iterator[Finding]:
+    yield finding("model", lambda: _check_model(config))
+    problems = find_problems(config) if config.mode.trains else []
+    yield from (Finding("model", problem) for problem in problems)
+    yield finding("weights", lambda: _check_weights(config, has_weights))
+    if has_weights and not problems:
+        yield finding("memory", lambda: _check_memory(config))
+
+
+def load(config: Config, vocab_limit: int) -> Backend:
+    with uninterrupted():
+        from launcher.backends.cpu import backend
+
+    return backend.load(config, vocab_limit)
+
+
+def train(config: Config, run: TrainingRun) -> Trained:
+    from launcher.backends.cpu.kernels.compiler import announcing_compilation
+    from launcher.backends.cpu.training.trainer import Trainer
+
+    if (workers := Worker.from_environment().count) > 1:
+        cause = f"training on a CPU takes one worker, and this is one of {workers}"
+        raise InputError(cause, fix="start one process, which uses every core, or train on Ascend")
+    raise_together(find_problems(config))
+    assert config.lora
+    with announcing_compilation():
+        trainer = Trainer(config, run.work, run.live)
+        adapter = trainer.train(run.report)
+    (folder := run.drafts / ADAPTER).mkdir(parents=True, exist_ok=True)
+    adapter.write(folder, config.pretrained_model_dir or config.load_checkpoint, config.lora.dropout)
+    return Trained(trainer.steps, summarize(trainer.history))
+
+
+def _check_model(config: Config) -> str:
+    spec = read_spec(config)
+    parameters = sum(map(math.prod, spec.tensor_shapes().values()))
+    return f"{spec.family}, {parameters / 1e6:,.1f} million parameters, a context of {spec.context_length:,}"
+
+
+def _check_weights(config: Config, has_weights: bool) -> str:
+    spec, weights = open_model(config) if has_weights else (read_spec(config), None)
+    if config.adapter_dir:
+        Adapter.read(Path(config.adapter_dir), spec)
+    if weights is None:
+        return "not checked: `run` or `submit` will download them"
+    return f"{len(weights)} tensors fit config.json"
+
+
+def _check_memory(config: Config) -> str:
+    spec, weights = open_model(config)
+    if config.cluster.scheduler != "local":
+        return "not checked: the job runs on other machines"
+    if config.mode.trains:
+        adapter = starting_adapter(config, spec)
+        return f"the weights fit in {TrainingPlan.make(config, spec, weights, adapter, longest=1).storage}"
+    plan = Plan.make(config, spec, weights)
+    return f"the weights fit in {plan.storage}, with room for a context of {plan.limits.context_length:,}"

@@ -1,0 +1,1 @@
+"""LoRA training in this process: the loop, its schedules, the loss, and the files that it writes."""
