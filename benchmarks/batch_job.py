@@ -25,8 +25,9 @@ from launcher.llm import Completion
 from launcher.modes import predict
 from launcher.modes.batch.inputs import Prompt
 from launcher.modes.batch.results import result_of
-from launcher.store.journal import Journal, Share
-from launcher.store.status import job_folder, read_status, results_file
+from launcher.store.journal import Journal, Shard
+from launcher.store.paths import JobPaths, results_file
+from launcher.store.status import read_status
 from tests.commands import COMMAND, environment
 from tests.models import SMOLLM2, write_model, write_tokenizer
 
@@ -52,7 +53,7 @@ def write_job(folder, model, prompts, **generation):
 def watch(job_file, seconds):
     """Run the command. Give its time, and samples of (time, rows done, memory) from its first result on."""
     config, samples, started = load_config(job_file), [], time.monotonic()
-    journal = job_folder(config) / "work/journal-0-of-1"
+    journal = JobPaths.of(config).folder / "work/journal-0-of-1"
     with psutil.Popen([*COMMAND, "run", "--config", job_file], env=environment(), stderr=subprocess.DEVNULL) as process:
         while process.poll() is None:
             elapsed = time.monotonic() - started
@@ -84,7 +85,7 @@ def at_scale(folder, model, rows, seconds):
     if read_status(config).finished:
         print(f"whole job: {elapsed:.0f} s, {rows / elapsed:,.0f} rows/s")
     else:
-        with closing(Journal(job_folder(config) / "work", Share(), rows)) as journal:
+        with closing(Journal(JobPaths.of(config).folder / "work", Shard(), rows)) as journal:
             print(f"stopped at {elapsed:.0f} s with {journal.done:,} rows; {rows - journal.done:,} are placeholders")
             for number in filter(journal.lacks, range(rows)):
                 row = Prompt(number, "", {"prompt": f"{number}?"}, f"row-{number}")

@@ -1,5 +1,6 @@
 """Reading small files with errors that name them, and writing files whole or not at all."""
 
+import glob
 import io
 import os
 import secrets
@@ -71,9 +72,7 @@ def read_json(path: Path) -> dict[str, Any]:
         cause, _, position = str(error).rpartition(" at line ")
         cause = cause.replace("recursion limit exceeded", "nested more than 200 levels deep")
         where = f"{path}:{position.split()[0]}"
-        raise InputError(
-            f"not valid JSON, or cut off: {cause}", where, f"mend that line, or {DOWNLOAD_AGAIN}"
-        ) from None
+        raise InputError(f"not valid JSON, or cut off: {cause}", where, f"fix that line, or {DOWNLOAD_AGAIN}") from None
     if not isinstance(value, dict):
         raise InputError("expected a JSON object", path, DOWNLOAD_AGAIN)
     return value
@@ -97,6 +96,13 @@ def write_json(path: Path, value: object) -> None:
         draft.write_bytes(to_json(value, indent=2) + b"\n")
 
 
+def write_private(path: Path, text: str) -> None:
+    """Write a file that only its owner can read, from its first byte on."""
+    with atomic(path) as draft:
+        draft.touch(0o600)
+        draft.write_text(text, encoding="utf-8")
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a name to write a file or a folder under. It becomes `path` only if the block ends well."""
@@ -105,9 +111,7 @@ def atomic(path: Path) -> Iterator[Path]:
     try:
         yield draft
         for written in (draft, *draft.rglob("*")):
-            descriptor = os.open(written, os.O_RDONLY)
-            os.fsync(descriptor)
-            os.close(descriptor)
+            sync(written)
         draft.replace(path)
     except OSError as error:
         if error.errno and (error.filename is None or draft.name in f"{error.filename} {error.filename2}"):
@@ -116,9 +120,30 @@ def atomic(path: Path) -> Iterator[Path]:
             del error.filename2
         raise
     finally:
-        if draft.is_dir():
-            shutil.rmtree(draft)
-        draft.unlink(missing_ok=True)
+        remove(draft)
+
+
+def remove_drafts(path: Path) -> None:
+    """Remove what `atomic(path)` left behind when it was killed."""
+    for draft in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.part"):
+        remove(draft)
+
+
+def remove(path: Path) -> None:
+    """Remove a file or a folder of our own, if it is there."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Make a file's contents survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from launcher.config import Config
 from launcher.engine.types import Backend
 from launcher.errors import InputError
 
-ADAPTER, METRICS, PLOT, CHECKPOINTS = "adapter", "metrics.jsonl", "loss.svg", "checkpoint"
+ADAPTER, MODEL, METRICS, PLOT, CHECKPOINTS = "adapter", "model", "metrics.jsonl", "loss.svg", "checkpoint"
 """The names of a training job's outputs."""
 
 
@@ -40,7 +40,7 @@ class TrainingRun:
     """For outputs that grow during training: METRICS, PLOT and CHECKPOINTS. It is `output_dir`, or `drafts`
     while an earlier job's result is still there."""
     drafts: Path
-    """For outputs that are written at the end: ADAPTER. They move to `output_dir` once every worker has finished."""
+    """For outputs that are written at the end: ADAPTER or MODEL. They move to `output_dir` once every worker has finished."""
     report: Callable[[int, int], object]
     """Takes the steps done and their total, for `mindlaunch status`."""
 
@@ -49,6 +49,9 @@ class Trained(NamedTuple):
     steps: int
     text: str = ""
     """A closing line, such as "in 20 steps the loss went from 4.9150 to 4.4450"."""
+    write_result: Callable[[], str] | None = None
+    """For a result that needs every worker's checkpoint. The last worker to finish calls it, to write the drafts and
+    give the closing line."""
 
 
 class Device(Protocol):

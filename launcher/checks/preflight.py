@@ -15,7 +15,7 @@ from launcher.data.plan import data_loader
 from launcher.data.source import local_files
 from launcher.errors import InputError, raise_together
 from launcher.store.output import check_claim
-from launcher.store.status import job_folder
+from launcher.store.paths import JobPaths
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def _check_files(config: Config, has_weights: bool) -> None:
         config = config.override({key: find_folder(getattr(config, key))})
     mode = config.mode.module
     work = import_module(f"launcher.modes.{mode}").describe(config)
-    if has_weights or not job_folder(config).exists():
+    if has_weights or not JobPaths.of(config).folder.exists():
         check_claim(config, work)
     else:
         log.info("not checked until the weights are fetched: whether the output belongs to another job")

@@ -39,8 +39,8 @@ class RunMode:
 
 _GENERATION = frozenset({"generation_config"})
 _PROMPTS = frozenset({"predict_data", "prompt_template", "encoding", "limit", "save_file", "save_token_ids"})
-_DATA = frozenset({"train_dataset", "preprocess"})
-_TRAINER = frozenset({"lora", "finetune", "runner_config", "runner_wrapper", "optimizer", "lr_schedule"})
+_DATA = frozenset({"train_dataset", "eval_dataset", "finetune"})
+_TRAINER = frozenset({"lora", "runner_config", "runner_wrapper", "optimizer", "lr_schedule"})
 
 _CHAT = RunMode(
     module="chat",
@@ -54,7 +54,7 @@ _CHAT = RunMode(
 )
 _PREPROCESS = RunMode(
     module="preprocess",
-    keys=_DATA,
+    keys=_DATA | {"preprocess"},
     runs_model=False,
     generates=False,
     trains=False,
@@ -64,7 +64,7 @@ _PREPROCESS = RunMode(
 )
 _FINETUNE = RunMode(
     module="finetune",
-    keys=_DATA | _TRAINER | {"eval_dataset"},
+    keys=_PREPROCESS.keys | _TRAINER,
     runs_model=True,
     generates=False,
     trains=True,
@@ -79,7 +79,7 @@ RUN_MODES = {
     ),
     "chat": _CHAT,
     "serve": replace(_CHAT, module="serve", keys=_GENERATION | {"serve"}),
-    "eval": replace(_PREPROCESS, module="eval", keys=frozenset({"train_dataset", "eval_dataset"}), runs_model=True),
+    "eval": replace(_PREPROCESS, module="eval", keys=_DATA, runs_model=True),
     "preprocess": _PREPROCESS,
     "finetune": _FINETUNE,
     "train": replace(_FINETUNE, allows_random_weights=True, mindformers_mode="train"),

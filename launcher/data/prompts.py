@@ -18,8 +18,8 @@ CHAT_COLUMNS = ("system", "system_prompt", "history", "tools", "functions")
 PROMPT_COLUMNS = frozenset({*TURN_COLUMNS, *TEXT_COLUMNS, *CHAT_COLUMNS, "text"})
 
 SETTINGS = frozenset(
-    {*GenerationConfig.model_fields, "seed", "tool_choice", "chat_template_kwargs", "continue_final_message"}
-    | {"json_schema", "regex", "choices", "top_logprobs", "logit_bias", "frequency_penalty", "min_new_tokens"}
+    {*GenerationConfig.model_fields, "seed", "tool_choice", "parallel_tool_calls"}
+    | {"chat_template_kwargs", "continue_final_message"}
 ) - set(CHAT_COLUMNS)
 ALIASES = {
     "max_tokens": "max_new_tokens",
@@ -57,7 +57,6 @@ UNSUPPORTED: dict[str, Any] = {
     "echo": False,
     "include_stop_str_in_output": False,
     "skip_special_tokens": True,
-    "parallel_tool_calls": True,
     "chat_template": None,
     "web_search_options": None,
     "modalities": ["text"],

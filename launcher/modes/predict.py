@@ -20,9 +20,10 @@ from launcher.modes.batch.inputs import Prompt, Prompts, prompt_file
 from launcher.modes.batch.results import result_of
 from launcher.progress import progress
 from launcher.store.identity import TOKENIZER_KEYS, Job, model_files, settings_of
-from launcher.store.journal import Journal, Result, Share, in_order, read_in_order
-from launcher.store.output import Output, Summary, claim
-from launcher.store.status import results_file
+from launcher.store.journal import Journal, Result, Shard, in_order, read_in_order
+from launcher.store.output import Output, claim
+from launcher.store.paths import results_file
+from launcher.store.record import Summary
 from launcher.workers import Worker
 
 if TYPE_CHECKING:
@@ -52,12 +53,12 @@ def run(config: Config) -> None:
     if worker.count % width:
         cause = f"{worker.count} workers cannot form replicas of {width}"
         raise InputError(cause, config.where("parallel_config.model_parallel"), f"start a multiple of {width} workers")
-    share, leads = Share(worker.rank // width, worker.count // width), worker.rank % width == 0
+    shard, leads = Shard(worker.rank // width, worker.count // width), worker.rank % width == 0
     prompts = Prompts(config)
     # The other workers of a tensor-parallel replica take the same steps as its first, and keep quiet.
     with nullcontext() if leads else redirect_stdout(io.StringIO()):
-        if prompts.file or config.save_file or share.parts > 1:
-            _answer_to_file(config, prompts, worker, share, leads)
+        if prompts.file or config.save_file or shard.total > 1:
+            _answer_to_file(config, prompts, worker, shard, leads)
         else:
             _answer_to_terminal(config, prompts)
 
@@ -99,14 +100,14 @@ def _answer_to_terminal(config: Config, prompts: Prompts) -> None:
         raise JobError(f"{failed} of {len(listed)} prompts failed")
 
 
-def _answer_to_file(config: Config, prompts: Prompts, worker: Worker, share: Share, leads: bool) -> None:
+def _answer_to_file(config: Config, prompts: Prompts, worker: Worker, shard: Shard, leads: bool) -> None:
     results, job, total = results_file(config), _job(config), prompts.count()
     with claim(config, job, worker) as output:
         summary, was_finished = output.summary, output.summary is not None
         if not was_finished:
-            with closing(Journal(output.work, share, total)) as journal:
+            with closing(Journal(output.work, shard, total)) as journal:
                 _fill(journal, output, prompts, total, leads)
-            summary = output.finish(lambda: _gather(output.work, results, total))
+            summary = output.finish(lambda: _gather(output.work, output.drafts / results.name, total))
     if summary is None or (was_finished and worker.rank > 0):
         return
     if not prompts.file:
@@ -129,7 +130,7 @@ def _fill(journal: Journal, output: Output, prompts: Prompts, total: int, leads:
     if leads:
         output.report(journal.done, total, journal.failed, now=True)
     # Tensor-parallel workers wait for all others as the model loads, those with nothing to do included.
-    if not left and journal.share.parts == output.worker.count:
+    if not left and journal.shard.total == output.worker.count:
         return
     results = _answer(_load(output.config), prompts.read(journal.lacks), output.config)
     if not leads:

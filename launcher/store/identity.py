@@ -38,6 +38,14 @@ class Job:
     """What it reads, by role. Only contents count, so a job survives a moved folder. See `model_files`."""
     summary_keys: tuple[str, ...] = ()
     """What it reads from the summary in its record, once it has finished."""
+    live: tuple[str, ...] = ()
+    """The names of the outputs that grow while the job runs."""
+    reports: tuple[str, ...] = ()
+    """The names of the outputs that only describe the result, such as a plot. Users may move or edit them."""
+    limit: int | None = None
+    """How many of the input's rows it takes, if not all. Its work is kept for a run that takes more."""
+    runs_user_code: bool = False
+    """Whether it may read files that we know nothing of, so that the same job can give another result."""
 
 
 def settings_of(config: Config, keys: Iterable[str]) -> dict[str, Any]:
@@ -56,6 +64,8 @@ def model_files(config: Config, *, weights: bool) -> dict[str, Path]:
         files |= tokenizer_files(model_folder(config))
     if config.use_legacy and (vocabulary := (config.tokenizer_settings or {}).get("vocab_file")):
         files["the legacy tokenizer's vocab_file"] = user_path(vocabulary)
+    if config.chat_template:
+        files["the chat_template file"] = user_path(config.chat_template)
     if weights:
         source = weights_path(config)
         found = [source] if source.is_file() else list(source.glob("*.safetensors"))
@@ -85,7 +95,7 @@ def fingerprint(job: Job, known: Mapping[str, str]) -> tuple[dict[str, str], dic
         try:
             status = path.stat()
             stamp = f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{role}"
-            parts[role] = digests[stamp] = known.get(stamp) or _digest(path)
+            parts[role] = digests[stamp] = known.get(stamp) or file_digest(path)
         except OSError as error:
             raise InputError(f"cannot be read: {error.strerror}", path, "check the path and its permissions") from None
     return parts, digests
@@ -95,7 +105,7 @@ def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]
     return sorted(name for name in {*ours, *theirs} if ours.get(name) != theirs.get(name))
 
 
-def _digest(path: Path) -> str:
+def file_digest(path: Path) -> str:
     digest = xxhash.xxh3_128()  # weights run to hundreds of gigabytes, and this hash keeps up with any disk
     with path.open("rb") as file:
         while block := file.read(1 << 22):

@@ -1,6 +1,6 @@
 """Results on disk from the moment they finish, and their way back into input order.
 
-Share `s` of `n` is the prompts whose number is `s` modulo `n`. It appends to `journal-s-of-n`, a line for each prompt:
+Shard `s` of `n` is the prompts whose number is `s` modulo `n`. It appends to `journal-s-of-n`, a line for each prompt:
 
     CRC-32 of the rest, in 8 hex digits, then number, failed, cut and tokens, with spaces; then a tab before each row
 
@@ -34,31 +34,33 @@ class Result(NamedTuple):
     """One line of JSON for each sample, with no newline after the last."""
 
 
-class Share(NamedTuple):
-    part: int = 0
-    parts: int = 1
+class Shard(NamedTuple):
+    """One of the equal parts into which data-parallel workers divide the rows."""
 
-    def overlaps(self, other: "Share") -> bool:
-        return (self.part - other.part) % math.gcd(self.parts, other.parts) == 0
+    number: int = 0
+    total: int = 1
+
+    def overlaps(self, other: "Shard") -> bool:
+        return (self.number - other.number) % math.gcd(self.total, other.total) == 0
 
 
 class Journal:
-    """One share of a job: what earlier runs have answered, with any number of workers, and a place for the rest."""
+    """One shard of a job: what earlier runs have answered, with any number of workers, and a place for the rest."""
 
-    def __init__(self, folder: Path, share: Share, total: int) -> None:
-        self.share, self.path = share, folder / f"journal-{share.part}-of-{share.parts}"
+    def __init__(self, folder: Path, shard: Shard, total: int) -> None:
+        self.shard, self.path = shard, folder / f"journal-{shard.number}-of-{shard.total}"
         self.done = self.failed = 0
-        self.numbers = range(share.part, total, share.parts)
+        self.numbers = range(shard.number, total, shard.total)
         self._answered = bytearray(len(self.numbers))
         self._descriptor: int | None = None
         for path, other in _journals(folder):
-            if share.overlaps(other):
+            if shard.overlaps(other):
                 for result in _read(path):
                     if self.lacks(result.number):
                         self._count(result)
 
     def lacks(self, number: int) -> bool:
-        return number in self.numbers and not self._answered[number // self.share.parts]
+        return number in self.numbers and not self._answered[number // self.shard.total]
 
     def append(self, result: Result) -> None:
         # JSON escapes tabs and newlines, so here they can only be ours.
@@ -85,7 +87,7 @@ class Journal:
                 os.close(self._descriptor)
 
     def _count(self, result: Result) -> None:
-        self._answered[result.number // self.share.parts] = 1
+        self._answered[result.number // self.shard.total] = 1
         self.done += 1
         self.failed += result.failed
 
@@ -112,10 +114,10 @@ def in_order(results: Iterable[Result]) -> Iterator[Result]:
             number += 1
 
 
-def _journals(folder: Path) -> Iterator[tuple[Path, Share]]:
+def _journals(folder: Path) -> Iterator[tuple[Path, Shard]]:
     for path in sorted(folder.glob("journal-*")):
         if name := NAME.fullmatch(path.name):  # and not, say, someone's backup of one
-            yield path, Share(int(name[1]), int(name[2]))
+            yield path, Shard(int(name[1]), int(name[2]))
 
 
 def _read(path: Path) -> Iterator[Result]:

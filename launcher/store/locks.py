@@ -13,7 +13,7 @@ SPAN = 1 << 30
 
 
 class Locks:
-    """Byte 0 is the turn to change the job's record. The workers of a run divide the next SPAN bytes."""
+    """Byte 0 guards the job's record. The workers of a run divide the next SPAN bytes."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.file = path, path.open("ab")
@@ -22,21 +22,21 @@ class Locks:
         self.file.close()
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def record(self) -> Iterator[None]:
         self._lock(fcntl.LOCK_EX, 0, 1)
         try:
             yield
         finally:
             self._lock(fcntl.LOCK_UN, 0, 1)
 
-    def take_share(self, worker: Worker) -> bool:
+    def take_part(self, worker: Worker) -> bool:
         """Any two runs collide, whatever their numbers of workers, since each covers the whole span."""
         start, end = (1 + SPAN * rank // worker.count for rank in (worker.rank, worker.rank + 1))
         return self._lock(fcntl.LOCK_EX | fcntl.LOCK_NB, start, end - start)
 
-    def nobody_works(self) -> bool:
-        """Ask before taking a share, which this would give up."""
-        return self.take_share(Worker()) and self._lock(fcntl.LOCK_UN, 1, SPAN)
+    def is_idle(self) -> bool:
+        """Whether no other worker is running. Call it before `take_part`, whose lock it would release."""
+        return self.take_part(Worker()) and self._lock(fcntl.LOCK_UN, 1, SPAN)
 
     def _lock(self, operation: int, start: int, length: int) -> bool:
         try:

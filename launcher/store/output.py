@@ -2,17 +2,17 @@
 
     with claim(config, job, worker) as output:
         if output.summary is None:
-            ...  # this worker's share, with `output.config`, kept in `output.work`
-            output.finish(gather)
+            ...  # this worker's part, with `output.config`, kept in `output.work`
+            output.finish(gather)  # which writes each output into `output.drafts`
 
-Workers meet only in the job's folder and never wait for each other's work: the last to finish gathers it.
+Workers meet only in the job's folder and never wait for each other's work: the last to finish gathers it. An earlier
+result stays as it is until then.
 """
 
 import errno
-import glob
 import logging
 import math
-import shutil
+import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -21,10 +21,15 @@ from pathlib import Path
 
 from launcher.config import Config
 from launcher.errors import InputError, JobError
-from launcher.files import atomic, exit_on_sigterm, real_output, write_json
-from launcher.store.identity import Job, differences, fingerprint
+from launcher.files import exit_on_sigterm, remove, remove_drafts, write_json, write_private
+from launcher.machine import uninterrupted
+from launcher.store.identity import Job, file_digest
 from launcher.store.locks import Locks
-from launcher.store.status import VERSION, Record, Report, Summary, job_folder, read_record
+from launcher.store.paths import JobPaths
+from launcher.store.publish import back_up, discard, finished_files, publish, written_files
+from launcher.store.record import RECORD, Record, Summary, read_record
+from launcher.store.rerun import Rerun
+from launcher.store.status import Report
 from launcher.workers import Worker
 
 log = logging.getLogger(__name__)
@@ -34,34 +39,31 @@ SECONDS_BETWEEN_REPORTS = 2.0
 
 def check_claim(config: Config, job: Job) -> None:
     """Refuse another job's output as `claim` would, but write nothing."""
-    earlier = read_record(job_folder(config))
-    parts = fingerprint(job, earlier.digests)[0] if earlier else {}
-    if obstacle := _obstacle(config, job, parts, earlier):
-        _in_the_way(config, job, earlier, obstacle)
+    Rerun(config, job, JobPaths.of(config)).check()
 
 
 @contextmanager
 def claim(config: Config, job: Job, worker: Worker | None = None) -> Iterator["Output"]:
-    """Hold this worker's share of the job's output while the block runs."""
-    folder = job_folder(config)
-    if not folder.exists():
-        check_claim(config, job)  # a refusal leaves no folder behind
+    """Hold this worker's part of the job's output while the block runs."""
+    paths = JobPaths.of(config)
+    if not paths.folder.exists():
+        Rerun(config, job, paths).check()  # a refusal leaves no folder behind
     with ExitStack() as stack:
         stack.enter_context(exit_on_sigterm())
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            locks = stack.enter_context(closing(Locks(folder / "lock")))
-            with locks.turn():
-                output = Output(config, job, worker or Worker(), locks)
+            paths.folder.mkdir(parents=True, exist_ok=True)
+            locks = stack.enter_context(closing(Locks(paths.folder / "lock")))
+            with locks.record():
+                output = Output(config, job, worker or Worker(), paths, locks)
         except OSError as error:
-            raise InputError(f"cannot be written: {error.strerror}", folder.parent, "choose another output") from None
+            raise InputError(f"cannot be written: {error.strerror}", paths.outputs, "choose another output") from None
         try:
             yield output
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise
             raise JobError(
-                f"{folder.parent}: {error.strerror}. Finished work is kept: make room, then run the same command again"
+                f"{paths.outputs}: {error.strerror}. Finished work is kept: make room, then run the same command again"
             ) from None
         except (KeyboardInterrupt, SystemExit):
             log.info("stopped: the same command resumes the job")
@@ -73,47 +75,41 @@ class Output:
     """The config to work with: it has the job's `chat_template_date`."""
     work: Path
     """The folder for unfinished work. It outlives a killed run, and goes when the job finishes."""
+    drafts: Path
+    """The folder in which to write the outputs, under their own names. `finish` moves them into place."""
+    live: Path
+    """The folder for the outputs in `job.live`: their own, or `drafts` while something else is in their place."""
     summary: Summary | None
     """What `gather` returned, once the job has finished."""
 
-    def __init__(self, config: Config, job: Job, worker: Worker, locks: Locks) -> None:
-        self.job, self.worker, self._locks = job, worker, locks
-        self._folder = job_folder(config)
-        self._reported = -math.inf
-        self.work = self._folder / "work"
+    def __init__(self, config: Config, job: Job, worker: Worker, paths: JobPaths, locks: Locks) -> None:
+        self.job, self.worker, self.work, self.drafts = job, worker, paths.work, paths.drafts
+        self._paths, self._locks, self._reported = paths, locks, -math.inf
 
-        earlier = read_record(self._folder)
-        parts, digests = fingerprint(job, earlier.digests if earlier else {})
-        obstacle = _obstacle(config, job, parts, earlier)
-        resumed = None if obstacle else earlier
-        may_have_company = resumed and resumed.workers == worker.count
-        if not ((may_have_company or locks.nobody_works()) and locks.take_share(worker)):
+        if (killed := read_record(paths.folder)) and killed.replacing is not None:
+            publish(killed, paths)
+        rerun = Rerun(config, job, paths, is_alone=worker.count == 1)
+        self._record = record = _next_record(rerun, worker)
+        joins = _is_one_run(record, rerun.current)
+        if not ((joins or locks.is_idle()) and locks.take_part(worker)):
             fix = "wait for that run, stop it, or choose another output"
             raise InputError("another run is writing this output", job.outputs[0], fix)
-        for path in _in_the_way(config, job, earlier, obstacle) if obstacle else []:
-            _remove(path)
+        rerun.check()
 
-        self.summary = resumed.summary if resumed and all(path.exists() for path in job.outputs) else None
-        day = resumed.date if resumed else config.chat_template_date or date.today().isoformat()
-        self.config = config.override({"chat_template_date": day})
-        self._record = Record(
-            version=VERSION,
-            parts=parts,
-            digests=digests,
-            date=day,
-            workers=worker.count,
-            outputs=[path.name for path in job.outputs],
-            sizes=_sizes(job) if self.summary is not None else None,
-            summary=self.summary,
-        )
-        self._save_config(replace=not resumed)
-        if self._record != earlier:
-            write_json(self._folder / "job.json", self._record.model_dump())
-        if self.summary is None:
-            self.work.mkdir(exist_ok=True)
-            self._marker(worker.rank).unlink(missing_ok=True)
+        self.summary, self.config = record.summary, config.override({"chat_template_date": record.date})
+        self.live = self.drafts if record.is_staged else paths.outputs
+        if not joins or rerun.set_aside:
+            self._take_over(rerun)
+        elif record != rerun.current:
+            record.write(paths.folder)
+        if record.is_finished:
+            self._clear_work()
         else:
-            _remove(self.work)
+            self.drafts.mkdir(parents=True, exist_ok=True)
+            self._marker(worker.rank).unlink(missing_ok=True)
+        if not self._config_file.exists():
+            write_private(self._config_file, self.config.to_yaml())
+        self._explain(rerun)
 
     def report(self, done: int, total: int | None, failed: int = 0, *, now: bool = False) -> bool:
         """Leave this worker's counts and the whole job's total for `status`, now and then. Says whether it did."""
@@ -125,94 +121,110 @@ class Output:
         return True
 
     def finish(self, gather: Callable[[], Summary]) -> Summary | None:
-        """End this worker's share. In the last worker, `gather` writes the outputs, and its summary is returned.
+        """End this worker's part. In the last worker, `gather` writes the drafts, and its summary is returned.
 
-        `gather` writes each output atomically, and may run again after a kill. `status` shows the summary's
-        `done` and `failed`.
+        `gather` may run again after a kill. `status` shows the summary's `done` and `failed`.
         """
-        with self._locks.turn():
+        with self._locks.record():
             self._marker(self.worker.rank).touch()
             # Listing the folder, unlike asking for a name, gets past an NFS client's cache.
-            markers = list(self.work.glob(self._marker("*").name))
-            if len(markers) < self.worker.count:
+            if len(list(self.work.glob(self._marker("*").name))) < self.worker.count:
                 who = f"worker {self.worker.rank} of {self.worker.count}"
-                log.info("%s has done its share; the last to finish writes the output", who)
+                log.info("%s has done its part; the last to finish writes the output", who)
                 return None
-            for path in (*self.job.outputs, self._folder / "job.json"):
-                _remove_drafts(path)
             try:
-                self.summary = gather()
+                summary = gather()
             except JobError:
-                for marker in markers:
-                    marker.unlink()  # some work is damaged, so in the next run every worker looks at its share
+                self._clear_markers()  # some work is damaged, so in the next run every worker looks at its part
                 raise
-            self._record.summary, self._record.sizes = self.summary, _sizes(self.job)
-            write_json(self._folder / "job.json", self._record.model_dump())
-            _remove(self.work)
-        return self.summary
+            self._commit(summary)
+        return summary
 
-    def _save_config(self, replace: bool) -> None:
-        output_dir = real_output(Path(self.config.output_dir))
-        is_used = self._folder.is_relative_to(output_dir) or "output_dir" in self.config.to_dict()
-        name = Path(self._folder.name[1:].removesuffix(".job")).stem
-        path = (output_dir if is_used else self._folder) / f"{name}.resolved.yaml"
-        if replace or not path.exists():
-            _remove_drafts(path)
-            with atomic(path) as draft:
-                draft.write_text(self.config.to_yaml(), encoding="utf-8")
+    def _commit(self, summary: Summary) -> None:
+        record, paths = self._record, self._paths
+        files = finished_files(self.job, paths)
+        record.replacing, record.files = record.files or {}, {name: file_digest(path) for name, path in files.items()}
+        record.sizes = {name: files[name].stat().st_size for name in record.outputs if name in files}
+        record.summary, record.previous = summary, None
+        with uninterrupted():
+            record.write(paths.folder)  # from here on the job is finished, and whoever comes next completes the move
+            publish(record, paths)
+        self.summary = summary
+        self._clear_work()
+
+    def _take_over(self, rerun: Rerun) -> None:
+        """Make the folder this job's. After a kill at any step, each job's work is still beside its own record."""
+        paths, current = self._paths, rerun.current
+        if not rerun.has_work:
+            discard(paths.work)
+        elif current and not rerun.is_same(current):
+            current.write(paths.work)
+            paths.work.rename(paths.folder / f"set-aside-{secrets.token_hex(4)}")
+        if not (rerun.resumed or self._record.is_finished or self._record.is_staged):
+            if current is None and paths.saved_config.exists():
+                back_up(paths.saved_config)
+            paths.saved_config.unlink(missing_ok=True)
+        self._clear_markers()
+        paths.draft_config.unlink(missing_ok=True)
+        self._record.write(paths.folder)
+        if rerun.set_aside:
+            discard(paths.work)
+            rerun.set_aside.rename(paths.work)
+            self._clear_markers()
+
+    def _clear_work(self) -> None:
+        """A job that took only the first rows keeps its work for the run that takes the rest."""
+        for path in (*self.job.outputs, self._paths.folder / RECORD, self._paths.saved_config):
+            remove_drafts(path)
+        if self.job.limit is None:
+            discard(self.work)
+        else:
+            self._clear_markers()
+            remove(self.drafts)
+
+    def _clear_markers(self) -> None:
+        for path in (*self.work.glob("done-*"), *self.work.glob("progress-*")):
+            path.unlink()
+
+    def _explain(self, rerun: Rerun) -> None:
+        if self.worker.rank:
+            return
+        if self.summary is not None or (self.job.runs_user_code and rerun.resumed and rerun.has_work):
+            log.info("this job has run before; for a fresh run, remove %s and add --overwrite True", self._paths.folder)
+        elif self._record.is_staged and self.job.live:
+            log.info("until this job finishes, see %s for its %s", self.drafts, " and ".join(self.job.live))
+
+    @property
+    def _config_file(self) -> Path:
+        is_draft = self._record.is_staged and not self._record.is_finished
+        return self._paths.draft_config if is_draft else self._paths.saved_config
 
     def _marker(self, rank: int | str) -> Path:
         return self.work / f"done-{rank}-of-{self.worker.count}"
 
 
-def _obstacle(config: Config, job: Job, parts: dict[str, str], earlier: Record | None) -> str | None:
-    """Why the job on record cannot be taken up as this one."""
-    if earlier is None:
-        return "already exists, and no job on record wrote it"
-    changed = differences(parts, earlier.parts)
-    if config.chat_template_date not in (None, earlier.date):
-        changed.append("chat_template_date")
-    if changed:
-        more = f" and {len(changed) - 5} more" if len(changed) > 5 else ""
-        return f"belongs to a different job, which differs in {', '.join(changed[:5])}{more}"
-    if earlier.sizes and any(size != earlier.sizes.get(name) for name, size in _sizes(job).items()):
-        return "has been changed since its job finished"
-    if earlier.summary is not None and any(key not in earlier.summary for key in job.summary_keys):
-        return f"has a record, {job_folder(config) / 'job.json'}, that is damaged at summary"
-    return None
+def _next_record(rerun: Rerun, worker: Worker) -> Record:
+    """The record as it will be once this run has claimed the output."""
+    job, current, resumed = rerun.job, rerun.current, rerun.resumed
+    files = written_files(current, rerun.paths.outputs) if current else {}
+    this_run = {"digests": rerun.digests, "workers": worker.count, "files": files}
+    if rerun.is_finished and rerun.result:
+        return rerun.result.model_copy(update=this_run)
+    is_staged = rerun.is_staged
+    return Record(
+        parts=rerun.parts,
+        digests=rerun.digests,
+        date=resumed.date if resumed else rerun.config.chat_template_date or date.today().isoformat(),
+        workers=worker.count,
+        outputs=[path.name for path in job.outputs],
+        limit=job.limit,
+        files=files if is_staged else files | dict.fromkeys(job.live, ""),
+        is_staged=is_staged,
+        previous=rerun.result,
+    )
 
 
-def _in_the_way(config: Config, job: Job, earlier: Record | None, obstacle: str) -> list[Path]:
-    """What a new job must remove, if it may. One that failed before it did any work is in nobody's way."""
-    folder = job_folder(config)
-    outputs = [*job.outputs, *(folder.with_name(name) for name in (earlier.outputs if earlier else []))]
-    work = [path for path in folder.glob("work/*") if not path.name.startswith(("progress-", "done-", "."))]
-    if not config.overwrite and (held := [path for path in (*outputs, *work) if _holds_something(path)]):
-        where = held[0] if held[0] in outputs else f"the unfinished {job.outputs[0]}"
-        raise InputError(obstacle, where, "choose another output, or replace this one with --overwrite True")
-    for path in job.files.values():
-        if any(path.resolve().is_relative_to(output.resolve()) for output in outputs):
-            raise InputError("the job reads this file, and its output would replace it", path, "choose another output")
-    # The record goes first: a kill must not leave it beside half of its work.
-    return [folder / "job.json", folder / "work", *outputs]
-
-
-def _sizes(job: Job) -> dict[str, int]:
-    return {path.name: path.stat().st_size for path in job.outputs if path.is_file()}
-
-
-def _holds_something(path: Path) -> bool:
-    return any(path.iterdir()) if path.is_dir() else path.exists() and path.stat().st_size > 0
-
-
-def _remove_drafts(path: Path) -> None:
-    """What `atomic` leaves when it is killed."""
-    for draft in path.parent.glob(f".{glob.escape(path.name)}.*.part"):
-        _remove(draft)
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+def _is_one_run(record: Record, current: Record | None) -> bool:
+    """Whether the workers that wrote `current` may be this worker's peers, and so may be running now."""
+    keys = ("parts", "date", "workers", "limit", "is_finished")
+    return current is not None and all(getattr(record, key) == getattr(current, key) for key in keys)

@@ -20,7 +20,7 @@ from launcher import load_config
 from launcher.cli.main import main
 from launcher.llm import Completion
 from launcher.modes import predict
-from launcher.store.status import job_folder, results_file
+from launcher.store.paths import JobPaths, results_file
 from tests.commands import COMMAND, environment
 from tests.models import ROOT
 
@@ -58,7 +58,7 @@ def config(job_file, tmp_path, monkeypatch):
 
 
 def journalled(config):
-    return b"".join(path.read_bytes() for path in job_folder(config).glob("work/journal-*")).count(b"}\n")
+    return b"".join(path.read_bytes() for path in JobPaths.of(config).folder.glob("work/journal-*")).count(b"}\n")
 
 
 def stop_midway(job_file, config, how, after, variables=({},)):
@@ -89,7 +89,7 @@ def test_a_job_stopped_again_and_again(job_file, config, unbroken):
 def test_a_job_begun_on_two_workers_and_finished_on_one(job_file, config, unbroken):
     two = [{"RANK_ID": rank, "RANK_SIZE": 2} for rank in (0, 1)]
     stop_midway(job_file, config, signal.SIGKILL, after=ROWS // 2 + 1, variables=two)
-    assert len(list(job_folder(config).glob("work/journal-*-of-2"))) == 2
+    assert len(list(JobPaths.of(config).folder.glob("work/journal-*-of-2"))) == 2
     predict.run(config)
     assert results_file(config).read_bytes() == unbroken
 

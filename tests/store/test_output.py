@@ -30,7 +30,7 @@ class Copying:
         return claim(*self.describe(**settings), worker)
 
     def gather(self):
-        self.target.write_text(self.source.read_text())
+        (self.target.parent / ".preprocess.job/work/drafts/copy.txt").write_text(self.source.read_text())
         return {"done": 1, "failed": 0}
 
     def run(self, worker=None, **settings):
@@ -85,7 +85,8 @@ def test_a_different_job_is_refused_and_told_what_differs(job, earlier):
     assert {path: path.read_bytes() for path in before} == before
 
     with job.claim(overwrite=True) as output:
-        assert (output.summary, list(output.work.iterdir()), job.target.exists()) == (None, [], False)
+        assert (output.summary, (output.work / "part").exists()) == (None, False)
+        assert job.target.exists() == (earlier == "run")
 
 
 def test_files_count_by_content_and_not_by_name(job):

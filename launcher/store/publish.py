@@ -1,0 +1,117 @@
+"""Moving a finished job's drafts into place. Only a file that we wrote, and that is unchanged, is ever deleted."""
+
+import errno
+import logging
+import os
+import shutil
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+from launcher.files import atomic, remove, sync
+from launcher.store.identity import Job, file_digest
+from launcher.store.paths import JobPaths
+from launcher.store.record import Manifest, Record
+
+log = logging.getLogger(__name__)
+
+FIRST_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+"""All that release 0.1.0 wrote into an adapter's folder."""
+
+
+def finished_files(job: Job, paths: JobPaths) -> dict[str, Path]:
+    """Where each file of the result is now. A folder that grew during the job is left out: others wrote into it."""
+    files = {output.name: output for output in job.outputs if output.is_file()}
+    folders = {output.name for output in job.outputs} - set(job.live)
+    for entry in paths.drafts.iterdir():
+        for path in entry.rglob("*") if entry.is_dir() and entry.name in folders else [entry]:
+            if path.is_file() and not path.name.startswith("."):
+                sync(path)
+                files[path.relative_to(paths.drafts).as_posix()] = path
+    return files
+
+
+def publish(record: Record, paths: JobPaths) -> None:
+    """Finish what `record.replacing` says has begun. After a kill, the next run calls this again."""
+    old, new = record.replacing or {}, record.files or {}
+    for name in new:
+        if (paths.drafts / name).exists():
+            _move(paths.drafts / name, paths.outputs, name, old)
+    for entry in paths.drafts.glob("[!.]*"):
+        if any(path.is_file() for path in entry.rglob("[!.]*")):
+            _move(entry, paths.outputs, entry.name, old)
+    for name in old.keys() - new.keys():
+        if _is_ours(paths.outputs, name, old):
+            (paths.outputs / name).unlink()
+            with suppress(OSError):
+                (paths.outputs / name).parent.rmdir()  # only if nothing else is in it
+    if paths.draft_config.exists():
+        _replace(paths.draft_config, paths.saved_config)
+    for folder in paths.set_aside():
+        discard(folder)
+    record.replacing = None
+    record.write(paths.folder)
+
+
+def written_files(record: Record, folder: Path) -> Manifest:
+    """The record's manifest or, for one of release 0.1.0, the files that its job must have written."""
+    if record.files is not None:
+        return record.files
+    names = [*record.outputs, *(f"{output}/{name}" for output in record.outputs for name in FIRST_ADAPTER_FILES)]
+    sizes = {name: (folder / name).stat().st_size for name in names if (folder / name).is_file()}
+    unchanged = [name for name, size in sizes.items() if (record.sizes or {}).get(name, size) == size]
+    return {name: file_digest(folder / name) if record.is_finished else "" for name in unchanged}
+
+
+def back_up(path: Path) -> None:
+    backups = (path.with_name(f"{path.stem}.backup-{number}{path.suffix}") for number in count(1))
+    backup = next(name for name in backups if not os.path.lexists(name))
+    path.rename(backup)
+    log.info("%s may hold changes of yours, so it is kept as %s", path, backup.name)
+
+
+def discard(folder: Path) -> None:
+    """Remove a folder of work so that a kill never leaves half of it under its name."""
+    trash = folder.with_name("trash")
+    remove(trash)
+    if folder.exists():
+        remove(folder.rename(trash))
+
+
+def holds_something(path: Path) -> bool:
+    return any(map(holds_something, path.iterdir())) if path.is_dir() else path.exists() and path.stat().st_size > 0
+
+
+def _move(draft: Path, folder: Path, name: str, old: Manifest) -> None:
+    target = folder / name
+    if os.path.lexists(target.parent) and not target.parent.is_dir():
+        back_up(target.parent)
+    if os.path.lexists(target):
+        if target.is_dir() and not target.is_symlink() and not any(target.iterdir()):
+            target.rmdir()
+        elif draft.is_dir() or not (_is_ours(folder, name, old) or _is_empty_file(target)):
+            back_up(target)
+    _replace(draft, target)
+
+
+def _replace(draft: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        draft.replace(target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        with atomic(target) as copy:  # the target's folder is on another file system
+            shutil.copy(draft, copy)
+        draft.unlink()
+
+
+def _is_ours(folder: Path, name: str, written: Manifest) -> bool:
+    path = folder / name
+    if name not in written or not path.is_file() or path.is_symlink():
+        return False
+    return not written[name] or written[name] == file_digest(path)
+
+
+def _is_empty_file(path: Path) -> bool:
+    return path.is_file() and not path.stat().st_size
