@@ -40,7 +40,7 @@ class TrainingRun:
     """For outputs that grow during training: METRICS, PLOT and CHECKPOINTS. It is `output_dir`, or `drafts`
     while an earlier job's result is still there."""
     drafts: Path
-    """For outputs that are written at the end: ADAPTER or MODEL. They move to `output_dir` once every worker has finished."""
+    """For outputs that are written at the end: ADAPTER or MODEL. They move to `output_dir` when the job finishes."""
     report: Callable[[int, int], object]
     """Takes the steps done and their total, for `mindlaunch status`."""
 

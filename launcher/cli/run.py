@@ -19,7 +19,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int | None:
-    config = config_from(args)
+    return run_job(config_from(args))
+
+
+def run_job(config: "Config") -> int | None:
     _name_unread_keys(config)
     return import_module(f"launcher.modes.{config.mode.module}").run(config)
 
