@@ -1,0 +1,159 @@
+"""A checkpoint of MindFormers' trainer as Hugging Face weights or as a PEFT adapter, with NumPy alone."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from launcher.checkpoint.adapter import Adapter, Pair
+from launcher.checkpoint.folder import model_folder, weights_path
+from launcher.checkpoint.mindformers_files import SavedTensors
+from launcher.checkpoint.mindformers_files import is_training_checkpoint as is_training_checkpoint
+from launcher.checkpoint.mindformers_layout import MTP, Fusion, Layout, mtp_copies, mtp_shapes
+from launcher.checkpoint.weights import Weights, dtype_named
+from launcher.config import Config
+from launcher.errors import InputError
+from launcher.files import read_json
+from launcher.models.spec import ModelSpec, read_settings
+
+NOTE = "mindlaunch.json"
+"""Beside each checkpoint of ours: the keys of `model.model_config` without which its tensors cannot be read."""
+NOTED_KEYS = (*Fusion._fields, "compute_dtype", "pet_config")
+_THEIR_EMBEDDING, _THEIR_OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
+_FLOAT32 = np.dtype(np.float32)
+# The keys of config.json that change what a model computes, and that an Ascend job may set in `model.model_config`.
+_OVERRIDABLE = """
+    vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim
+    rms_norm_eps tie_word_embeddings max_position_embeddings rope_theta rope_scaling rope_parameters
+    num_experts num_experts_per_tok moe_intermediate_size norm_topk_prob n_routed_experts n_shared_experts n_group
+    topk_group first_k_dense_replace routed_scaling_factor num_nextn_predict_layers
+    q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim
+"""
+
+
+def open_weights(config: Config) -> Weights:
+    """The job's weights under Hugging Face's names, whoever saved them."""
+    path = weights_path(config)
+    if not is_training_checkpoint(path) and _THEIR_EMBEDDING not in (weights := Weights(path)):
+        return weights
+    return TrainedWeights(path, config)
+
+
+class TrainedWeights(Weights):
+    """Each tensor is joined and converted as it is read. With LoRA, all are float32 and the adapter is merged in."""
+
+    def __init__(self, path: Path, config: Config) -> None:
+        self._saved = saved = SavedTensors(path)
+        self.path, self.files, self.renamed = saved.path, saved.files, True
+        self.settings = _model_settings(config, saved)
+        """The config.json of these weights."""
+        self._keys = _training_keys(saved.path, config)
+        spec = ModelSpec.parse(self.settings, model_folder(config) / "config.json", None)
+        if spec.family.startswith("glm"):
+            raise InputError(f"MindFormers does not train {spec.family}", path, "use the model that it was saved from")
+        has_mtp = any(name.startswith(MTP) for name in saved.shapes)
+        self.shapes = spec.tensor_shapes() | (mtp_shapes(spec) if has_mtp else {})
+        is_concatenated = any(".linear_kvb." in name for name in saved.shapes)
+        self._fusion = Fusion.of(self._keys)._replace(mla_qkv_concat=is_concatenated)
+        self._layout = Layout.of(spec, self.shapes, self._fusion)
+        self._check_saved()
+        self._adapter = self._read_adapter()
+        self._copies = {name: of for name, of in mtp_copies(spec).items() if has_mtp and of in self.shapes}
+        self.shapes |= {name: self.shapes[of] for name, of in self._copies.items()}
+        computed_in = self._keys.get("compute_dtype") or spec.dtype
+        is_narrow = computed_in in ("bfloat16", "float16") and not self._adapter
+        # Each training step rounded the matrices to this type, so they lose nothing by it.
+        self._dtype = dtype_named(computed_in) if is_narrow else _FLOAT32
+
+    def adapter(self) -> Adapter | None:
+        """The projections of a fused matrix each get its A, and their own rows of its B."""
+        return self._adapter
+
+    def loads_as_it_is(self, fusion: Fusion) -> bool:
+        """Whether MindFormers' trainer can start from these files, in a network that is fused in this way."""
+        return (self.path / "common.json").exists() and fusion == self._fusion and not self._adapter
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        name = self._copies.get(name, name)
+        tensor, rows, view = self._layout.places[name]
+        values = view(self._saved.read(tensor, rows)).reshape(self.shapes[name])
+        if self._adapter:
+            values = self._adapter.merge(name, values)
+        return np.ascontiguousarray(values, self.dtype(name))
+
+    def lookup(self, name: str) -> Any:
+        return self[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.shapes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.shapes)
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    def dtype(self, name: str) -> np.dtype:
+        return _FLOAT32 if name.endswith("e_score_correction_bias") else self._dtype
+
+    def _check_saved(self) -> None:
+        saved, expected = self._saved.shapes, self._layout.shapes
+        fix = "give the model that was trained in pretrained_model_dir"
+        if (self.path / "rank_1").exists():
+            fix += "; if its cards each hold a part, join them with mindspore.unified_safetensors first"
+        for name, shape in expected.items():
+            if saved.get(name) != shape:
+                found = (
+                    f"has shape {list(saved[name])}, and should have {list(shape)}" if name in saved else "is missing"
+                )
+                raise InputError(f"the checkpoint does not fit the model: {name} {found}", self.path, fix)
+        for name in saved:
+            if name.replace(".lora_A.", ".").replace(".lora_B.", ".") not in expected:
+                raise InputError(f"the model has no place for the checkpoint's {name}", self.path, fix)
+
+    def _read_adapter(self) -> Adapter | None:
+        saved, pairs = self._saved, {}
+        alpha = (self._keys.get("pet_config") or {}).get("lora_alpha")
+        for name, (tensor, rows, view) in self._layout.places.items():
+            names = [tensor.replace(".weight", f".lora_{half}.weight") for half in "AB"]
+            if not tensor.endswith(".weight") or saved.shapes.keys().isdisjoint(names):
+                continue
+            if missing := [name for name in names if name not in saved.shapes]:
+                raise InputError(f"{missing[0]} is missing", self.path, "use another checkpoint")
+            if alpha is None:
+                fix = "set lora.alpha to the value that it was trained with"
+                raise InputError("this checkpoint does not say how its LoRA matrices are scaled", self.path, fix)
+            a, b = (saved.read(half).astype(np.float32) for half in names)
+            pairs[name.removesuffix(".weight")] = Pair(a, view(b[rows]).reshape(-1, len(a)), float(alpha))
+        return Adapter(pairs) if pairs else None
+
+
+def _given(config: Config) -> dict[str, Any]:
+    keys = (config.to_dict().get("model") or {}).get("model_config") or {}
+    return {key: value for key, value in keys.items() if value is not None}
+
+
+def _model_settings(config: Config, saved: SavedTensors) -> dict[str, Any]:
+    given = _given(config)
+    settings = read_settings(model_folder(config)) | {key: given[key] for key in _OVERRIDABLE.split() if key in given}
+    if "rope_theta" in given and isinstance(settings.get("rope_parameters"), dict):
+        settings["rope_parameters"] = settings["rope_parameters"] | {"rope_theta": given["rope_theta"]}
+    if _THEIR_OUTPUT in saved.shapes and settings.get("tie_word_embeddings"):
+        settings["tie_word_embeddings"] = False
+    if any(name.startswith(MTP) for name in saved.shapes):
+        settings["num_nextn_predict_layers"] = 1
+    return settings
+
+
+def _training_keys(folder: Path, config: Config) -> dict[str, Any]:
+    """Our note or, for a checkpoint that has none, what MindFormers left in its output_dir and what the job says."""
+    if (folder / NOTE).is_file():
+        return read_json(folder / NOTE)
+    keys = _given(config)
+    alpha = config.lora.alpha if config.lora else (keys.get("pet_config") or {}).get("lora_alpha")
+    checkpoints = folder.parent if folder.name.startswith("iteration_") else folder
+    if (theirs := checkpoints.parent / "adapter_config.json").is_file():
+        truncated = read_json(theirs).get("lora_alpha")
+        alpha = alpha if alpha and int(alpha) == truncated else truncated
+    return keys | {"pet_config": {"lora_alpha": alpha}}
