@@ -26,7 +26,6 @@ _OTHER_NAMES = {
     "cpu.max_step_tokens": "max_num_batched_tokens",
     "cpu.prefix_caching": "enable_prefix_caching",
     "cpu.threads": "num_threads num_thread",
-    "cpu.draft": "assistant_model speculative_model draft_model",
     "generation_config": "sampling_params generation_kwargs",
     "generation_config.max_new_tokens": "max_tokens max_completion_tokens max_output_tokens num_predict",
     "generation_config.min_new_tokens": "min_tokens",
@@ -59,9 +58,9 @@ def fix_for_unknown(root: type[Section], key: Key) -> str:
     if name in ADVICE:
         return ADVICE[name]
     if issubclass(root, GenerationConfig):  # keyword arguments, which have no section above them
-        ours = OUR_NAME.get(name, "").removeprefix("generation_config.")
-        if ours in fields(root):
-            return f"here it is called {ours}"
+        keyword = OUR_NAME.get(name, "").removeprefix("generation_config.")
+        if keyword in fields(root):
+            return f"here it is called {keyword}"
     beside = {known for kind in filter(is_section, types_at(root, section)) for known in fields(kind)}
     if "context" in fields(root):  # a whole config
         beside |= mindformers.KEYS.get(dotted(section), set()) | ({"base_config"} if not section else set())

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from launcher.config import mindformers
 from launcher.config.document import Key, dotted
 from launcher.config.scalars import FLOAT, Unquoted, guess
 from launcher.config.sections.base import Section
@@ -100,7 +101,9 @@ def typed(root: type[Section], key: Key, value: Any) -> Any:
 def _typed_text(root: type[Section], key: Key, written: str) -> Any:
     kinds = types_at(root, key) + types_at(root, (*key, 0))  # a list may be written as its only item
     text, may_be_text = str(written), not kinds or str in kinds or Any in kinds
-    if may_be_text and not isinstance(written, Unquoted):
+    # MindFormers would take a quoted "False" for true.
+    is_switch = text.lower() in ("true", "false") and key[-1] in mindformers.KEYS.get(dotted(key[:-1]), ())
+    if may_be_text and not is_switch and not isinstance(written, Unquoted):
         return text
     if "choices" in key[:-1]:
         return text

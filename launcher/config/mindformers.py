@@ -69,21 +69,22 @@ _KEYS = {
     "model.model_config": """
         activation_func add_bias_linear add_mlp_fc1_bias_linear add_mlp_fc2_bias_linear add_qkv_bias
         apply_query_key_layer_scaling apply_residual_connection_post_layernorm apply_rope_fusion architectures
-        attention_bias attention_dropout attention_softmax_in_fp32 attn_allgather attn_allreduce attn_reduce_scatter
-        auto_map batch_size beta_fast beta_slow bias_dropout_fusion bias_swiglu_fusion block_size bos_token_id
-        calculate_per_token_loss callback_moe_droprate checkpoint_name_or_path coeff comp_comm_parallel
-        comp_comm_parallel_degree context_parallel_algo context_parallel_size cp_comm_type cpu_offloading
-        cpu_offloading_num_layers data_parallel_size decoder_sparse_step default_prefetch disable_lazy_inline
-        dispatch_global_max_bs dp dsa_indexer_head_dim dsa_indexer_loss_coeff dsa_indexer_n_heads dsa_indexer_topk
-        dsa_indexer_use_sparse_loss dtype embed_layernorm enable_expert_relocation ep_size
-        experimental_attention_variant expert_model_parallel_size expert_relocation_freq
+        attention_bias attention_dropout attention_softmax_in_fp32 attn_allgather attn_allreduce attn_proj_has_bias
+        attn_reduce_scatter auto_map batch_size beta_fast beta_slow bias_dropout_fusion bias_swiglu_fusion block_size
+        bos_token_id calculate_per_token_loss callback_moe_droprate checkpoint_name_or_path chunk_prefill coeff
+        comp_comm_parallel comp_comm_parallel_degree context_parallel_algo context_parallel_size cp_comm_type
+        cpu_offloading cpu_offloading_num_layers data_parallel_size decoder_sparse_step default_prefetch
+        disable_lazy_inline dispatch_global_max_bs dp dsa_indexer_head_dim dsa_indexer_loss_coeff dsa_indexer_n_heads
+        dsa_indexer_topk dsa_indexer_use_sparse_loss dtype embed_layernorm embedding_init_type enable_expert_relocation
+        enable_high_performance ep_size experimental_attention_variant expert_model_parallel_size expert_relocation_freq
         expert_relocation_initial_iteration expert_tensor_parallel_size extend_method ffn_allgather ffn_allreduce
-        ffn_dim_multiplier ffn_hidden_size ffn_reduce_scatter first_k_dense_replace fp16_lm_cross_entropy
-        fp32_residual_connection fused_norm gated_linear_unit globals gradient_aggregation_group group_wise_a2a head_dim
-        hidden_act hidden_dropout hidden_size hierarchical_context_parallel_sizes ignore_token_id init_method
-        init_method_std initializer_range input_layout intermediate_size is_dynamic kv_channels
-        kv_lora_rank layer_norm_epsilon layer_types layernorm_compute_dtype layernorm_compute_type layernorm_epsilon
-        logn mapping mask_func_type max_position_embeddings max_window_layers micro_batch_num mla_qkv_concat mlp_bias
+        ffn_dim_multiplier ffn_hidden_size ffn_reduce_scatter fine_grain_interleave first_k_dense_replace
+        fp16_lm_cross_entropy fp32_residual_connection fused_norm fused_rms_norm gated_linear_unit globals
+        gmask_token_id gradient_aggregation_group group_wise_a2a head_dim hidden_act hidden_dropout hidden_size
+        hierarchical_context_parallel_sizes ignore_token_id init_method init_method_std initializer_range input_layout
+        intermediate_size is_dynamic kv_channels kv_lora_rank layer_norm_epsilon layer_types layernorm_compute_dtype
+        layernorm_compute_type layernorm_epsilon llm_backend logn mapping mask_func_type mask_generate
+        max_position_embedding max_position_embeddings max_window_layers micro_batch_num mla_qkv_concat mlp_bias
         mlp_concat mlp_only_layers model_architecture model_type moe_apply_probs_on_input moe_aux_loss_coeff moe_config
         moe_ep moe_expert_capacity_factor moe_ffn_hidden_size moe_grouped_gemm moe_intermediate_size moe_layer_freq
         moe_permute_fusion moe_router_bias_update_rate moe_router_dtype moe_router_enable_expert_bias
@@ -96,22 +97,24 @@ _KEYS = {
         nope_layer_interval norm_topk_prob normalization npu_nums_per_device num_attention_heads num_blocks
         num_decoder_layers num_encoder_layers num_experts num_experts_per_tok num_heads num_hidden_layers
         num_key_value_heads num_layers num_moe_experts num_nextn_predict_layers num_query_groups offset op_swap
-        output_layer_init_method output_router_logits pad_token_id padded_vocab_size parallel_config
+        output_layer_init_method output_router_logits pad_token_id padded_vocab_size parallel_config parallel_optimizer
         parallel_optimizer_comm_recompute param_init_std_rules param_init_type params_dtype partial_rotary_factor
-        pet_config pipeline_model_parallel_size pipeline_stage position_embedding_type post_layer_norm post_process pp
-        pp_interleave_num pre_process pre_seq_len prefix_projection print_expert_load print_separate_loss q_lora_rank
-        qk_head_dim qk_layernorm qk_nope_head_dim qk_pos_emb_head_dim qk_rope_head_dim qkv_concat qkv_has_bias
-        quantization_bit quantization_config recompute recompute_slice_activation rms_norm_eps rmsnorm rope_parameters
-        rope_ratio rope_scaling rope_theta rope_type rotary_base rotary_cos_format rotary_dtype rotary_interleaved
-        rotary_percent rotary_scaling_factor rotary_seq_len_interpolation_factor routed_scaling_factor
-        router_aux_loss_coef router_dense_type sandwich_norm scaling_factor scoring_func select_comm_recompute
-        select_comm_recompute_exclude select_recompute select_recompute_exclude seq_split_num sequence_parallel
-        shared_expert_num sliding_window softmax_compute_dtype softmax_scale sparse_mode tensor_model_parallel_size
-        theta tie_word_embeddings topk_group topk_method torch_dtype tp tp_dp track_max_attention_logit training_seqlen
-        ulysses_degree_in_cp untie_embeddings_and_output_weights use_alibi_mask use_alltoall use_attention_mask
-        use_attn_mask_compression use_cache use_contiguous_weight_layout_attention use_eod_attn_mask_compression
-        use_eod_reset use_flash_attention use_fused_mla use_fused_ops_topkrouter use_interleaved_weight_layout_mlp
-        use_pad_tokens use_past use_qk_norm use_ring_attention use_rope_scaling use_shared_expert_gating
+        pet_config pipeline_model_parallel_size pipeline_stage position_embedding_type post_layer_norm
+        post_mlp_layernorm post_process post_self_attn_layernorm pp pp_interleave_num pre_process pre_seq_len
+        prefix_projection print_expert_load print_separate_loss q_lora_rank qk_head_dim qk_layernorm qk_nope_head_dim
+        qk_pos_emb_head_dim qk_rope_head_dim qkv_concat qkv_has_bias quant_config quantization_bit quantization_config
+        recompute recompute_slice_activation residual_dtype return_hidden_states rms_norm_eps rmsnorm rmsnorm_compute_2d
+        rope_parameters rope_ratio rope_scaling rope_theta rope_type rotary_base rotary_cos_format rotary_dtype
+        rotary_interleaved rotary_percent rotary_scaling_factor rotary_seq_len_interpolation_factor
+        routed_scaling_factor router_aux_loss_coef router_dense_type sandwich_norm scaling_factor scoring_func
+        select_comm_recompute select_comm_recompute_exclude select_recompute select_recompute_exclude seq_split_num
+        sequence_parallel shared_expert_num sliding_window softmax_compute_dtype softmax_compute_type softmax_scale
+        sparse_mode tensor_model_parallel_size theta tie_word_embeddings topk_group topk_method torch_dtype tp tp_dp
+        track_max_attention_logit training_seqlen type ulysses_degree_in_cp untie_embeddings_and_output_weights
+        use_alibi_mask use_alltoall use_attention_mask use_attn_mask_compression use_cache
+        use_contiguous_weight_layout_attention use_eod_attn_mask_compression use_eod_reset use_flash_attention
+        use_fused_mla use_fused_ops_topkrouter use_interleaved_weight_layout_mlp use_pad_tokens use_past use_qk_norm
+        use_rearrange_rope use_ring_attention use_rope_scaling use_rope_slice use_shared_expert_gating
         use_sliding_window v_head_dim virtual_pipeline_model_parallel_size vocab_emb_dp window_attn_skip_freq
         window_size
     """,

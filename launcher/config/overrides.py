@@ -43,7 +43,7 @@ def _create_parents(root: type[Section], tree: dict[str, Any], parts: tuple[str,
     for part in parts:
         parent = lookup(tree, key)
         if parent is None:
-            is_list = part == "0" and dict not in map(get_origin, types_at(root, key))
+            is_list = part == "0" and not any(get_origin(kind) is dict for kind in types_at(root, key))
             parent = lookup(tree, key[:-1])[key[-1]] = [] if is_list else {}
         if isinstance(parent, dict):
             parent.setdefault(part, None)

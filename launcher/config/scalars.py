@@ -10,7 +10,7 @@ INTEGER = re.compile(r"[-+]?[0-9](_?[0-9]){0,30}")
 FLOAT = re.compile(r"[-+]?([0-9]{1,30}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,3})?")
 STRAY_PUNCTUATION = re.compile(r"(?<=true)\s?[,，;；。、]$|(?<=false)\s?[,，;；。、]$|(?<=[0-9])，$")
 """Left after a value out of habit. As text, `False，` would count as true."""
-FULL_WIDTH = "，、；：。“”‘’【】［］｛｝"
+FULL_WIDTH = "，、；：。“”‘’【】［］｛｝\u3000\xa0"
 
 
 class Unquoted(str):
@@ -28,6 +28,6 @@ def guess(text: str) -> Any:
 
 
 def full_width_fix(text: str) -> str | None:
-    """A fix that names the first Chinese punctuation mark in the text. They look much like YAML's own."""
+    """A fix that names the first Chinese punctuation mark or odd space in the text. They look much like YAML's own."""
     mark = next((character for character in text if character in FULL_WIDTH), None)
     return mark and f"replace `{mark}` (U+{ord(mark):04X} {unicodedata.name(mark).lower()}) with its ASCII form"

@@ -1,6 +1,7 @@
 """The keys of a job's YAML file."""
 
 import json
+import re
 from collections.abc import Mapping
 from copy import deepcopy
 from datetime import datetime
@@ -24,6 +25,7 @@ from launcher.config.sections.serve import ServeConfig
 from launcher.config.sections.training import Finetune, Lora, LrSchedule, Optimizer, RunnerConfig, RunnerWrapper
 from launcher.config.validation import validate_job
 from launcher.config.yaml_text import write_tree
+from launcher.errors import InputError
 
 
 class ContextConfig(Section):
@@ -132,6 +134,8 @@ class Config(Section):
     @field_validator("chat_template_date")
     @classmethod
     def _is_a_date(cls, text: str | None) -> str | None:
+        if year_first := re.fullmatch(r"(\d{4})[-/.年](\d\d?)[-/.月](\d\d?)日?", text or ""):
+            text = "{}-{:0>2}-{:0>2}".format(*year_first.groups())
         try:
             if text is not None:
                 datetime.fromisoformat(text)
@@ -151,6 +155,9 @@ class Config(Section):
             distrust_remote_code(document)
             config, given, unused = validate_job(cls, document)
         config._document, config._given, config._unused = document, given, tuple(unused)
+        if config.finetune.eval_steps and not config.finetune.eval_split and config.eval_dataset is None:
+            fix = "add finetune.eval_split, such as 0.05, or an eval_dataset"
+            raise InputError("is set, but no samples are held out", config.where("finetune.eval_steps"), fix)
         return config
 
     def override(self, overrides: Mapping[str, Any]) -> Self:

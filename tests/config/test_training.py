@@ -25,7 +25,7 @@ def test_target_modules_may_be_written_as_in_peft():
         ({"lora.r": 4}, "lora.rank"),
         ({"lora.lora_alpha": 4}, "here it is called lora.alpha"),
         ({"finetune.eval_steps": 5}, "no samples are held out"),
-        ({"finetune.eval_split": 2.5}, "a share below 1, or a whole number"),
+        ({"finetune.eval_split": 2.5}, "a fraction below 1, or a whole number"),
     ],
 )
 def test_a_wrong_key_or_value_comes_with_its_fix(overrides, message):

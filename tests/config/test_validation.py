@@ -1,7 +1,10 @@
+from typing import get_args
+
 import pytest
 
 from launcher import InputError
-from launcher.config import GenerationConfig, parse_section
+from launcher.config import Config, GenerationConfig, parse_section
+from launcher.config.run_modes import RUN_MODES
 
 
 def test_all_problems_come_together_each_with_its_place_and_fix(write, refusal):
@@ -78,3 +81,7 @@ def test_keyword_settings_get_the_same_messages():
     assert parse_section(GenerationConfig, {"stop_strings": "end"}).stop_strings == ("end",)
     with pytest.raises(InputError, match="did you mean temperature"):
         parse_section(GenerationConfig, {"temprature": 1})
+
+
+def test_every_run_mode_is_in_the_table():
+    assert set(get_args(Config.model_fields["run_mode"].annotation)) == set(RUN_MODES)

@@ -29,6 +29,12 @@ def test_choices_take_any_letter_case(load):
 
 def test_quoted_numbers_and_booleans_are_handed_on_as_such(load):
     assert load("seed: '3'\nuse_fast: 'False'").to_dict() == {"seed": 3, "use_fast": False}
+    assert load("recompute_config: {recompute: 'False'}").to_dict()["recompute_config"]["recompute"] is False
+
+
+@pytest.mark.parametrize("date", ["2025-07-06", "2025/7/6", "2025年7月6日"])
+def test_a_date_may_be_written_in_any_way_that_starts_with_the_year(load, date):
+    assert load(f"chat_template_date: {date}").chat_template_date == "2025-07-06"
 
 
 def test_merge_keys_fill_in_what_a_mapping_leaves_out(load):
@@ -113,6 +119,7 @@ def test_a_stray_comma_does_not_make_text_of_a_value(load):
         ("generation_config:\n  eos_token_id: 1，2", "U+FF0C"),
         ("chat_template_kwargs: {enable_thinking：False}", "U+FF1A"),
         ("chat_template_kwargs:\n  enable_thinking：False", "U+FF1A"),
+        ("chat_template_kwargs:\n\u3000enable_thinking: False", "U+3000"),
         ("seed：1", "U+FF1A"),
         ("padding_side: “left”", "U+201C"),
         ("chat_template_kwargs: {enable_thinking: Flase}", "enable_thinking must be True or False"),
