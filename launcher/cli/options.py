@@ -1,7 +1,8 @@
-"""`--config` and the overrides, which are spelt as MindFormers' run_mindformer.py spells them."""
+"""The options that describe a job: MODEL, `--config`, the short flags, and overrides in run_mindformer.py's form."""
 
 import argparse
 import re
+import sys
 from collections import deque
 from collections.abc import Sequence
 from difflib import get_close_matches
@@ -12,9 +13,34 @@ from launcher.errors import InputError, suggest
 if TYPE_CHECKING:
     from launcher.config import Config
 
-OVERRIDES = """Any key of the config can be set here: --seed 1, --generation_config.top_k=20 or
---options a.b=c d=e. An item of a list takes its index: --train_dataset.data_loader.handler.0.seq_length 512.
---predict_data takes a prompt, several prompts or a file of them."""
+SHORT_FLAGS = {
+    "--model": ("pretrained_model_dir", "MODEL", "a model folder or a hub id"),
+    "--prompt": ("predict_data", "TEXT", "the prompt, always as text; - reads standard input"),
+    "--max-tokens": ("generation_config.max_new_tokens", "N", "the most tokens in an answer"),
+    "--temperature": ("generation_config.temperature", "T", "0 always takes the likeliest token"),
+    "--top-p": ("generation_config.top_p", "P", "sample from this much of the probability"),
+    "--dtype": ("model.model_config.compute_dtype", "TYPE", "auto, bfloat16, float16 or float32"),
+    "--quantization": ("cpu.quantization", "TYPE", "none, int8 or int4, on a CPU"),
+    "--host": ("serve.host", "HOST", "the server's address (default: 127.0.0.1)"),
+    "--port": ("serve.port", "PORT", "the server's port (default: 8000)"),
+    "--api-key": ("serve.api_key", "KEY", "the token that the server's clients must send"),
+}
+"""Each flag's config key, and its value's name and meaning for --help."""
+SERVER_FLAGS = {"--host", "--port", "--api-key"}
+DTYPE_NAMES = {"auto": "null", "bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
+MAX_PROMPT_BYTES = 10_000_000
+OVERRIDES = """Any key of the config can be set here. docs/config-reference.md lists them.
+  --seed 1
+  --generation_config.top_k=20
+  --options a.b=c d=e
+  --train_dataset.data_loader.handler.0.seq_length 512    (a list's item)"""
+COMMON_KEYS = {
+    "--predict_data FILE": "a file of prompts, or several prompts",
+    "--save_file FILE": "the answers, as .jsonl, .csv, .xlsx or .parquet",
+    "--system_prompt TEXT": "the system message",
+    "--adapter_dir DIR": "a LoRA adapter",
+    "--revision NAME": "a hub model's branch, tag or commit",
+}
 OPTION = re.compile(r"--[A-Za-z_][\w.-]*(=.*)?", re.DOTALL)
 
 
@@ -35,8 +61,12 @@ class Parser(argparse.ArgumentParser):
             return super().parse_known_args(args, namespace)
         own, overrides = self._split(args)
         namespace, unknown = super().parse_known_args(own, namespace)
-        if unknown and unknown[0].endswith((".yaml", ".yml")):
-            raise InputError("a config comes after --config", fix=f"write --config {unknown[0]}")
+        for word in [getattr(namespace, "model", None) or "", *unknown[:1]]:
+            if word.endswith((".yaml", ".yml")):
+                raise InputError("a config comes after --config", fix=f"write --config {word}")
+        if unknown and not unknown[0].startswith("-"):
+            fix = "put quotes around text that has spaces; a model comes after --model, and a prompt after --prompt"
+            raise InputError(f"unexpected argument {unknown[0]}", fix=fix)
         namespace.overrides = overrides
         return namespace, unknown
 
@@ -53,10 +83,17 @@ class Parser(argparse.ArgumentParser):
                 continue
             if nearest := get_close_matches(option, self._option_string_actions, n=1, cutoff=0.85):
                 raise InputError("unknown option", option, f"did you mean {nearest[0]}?")
-            values = [value] if equals else []
-            while words and not OPTION.fullmatch(words[0]):
+            values, is_short = [value] if equals else [], option.replace("_", "-") in SHORT_FLAGS
+            # A short flag takes one word, so that MODEL may follow it.
+            while words and not OPTION.fullmatch(words[0]) and not (is_short and values):
                 values.append(words.popleft())
-            if option != "--options":
+            if is_short and not values:
+                raise InputError(
+                    "has no value", option, f"write {option} VALUE, or {option}=VALUE if it starts with --"
+                )
+            if is_short:
+                overrides.append((option.replace("_", "-"), values))
+            elif option != "--options":
                 overrides.append((option[2:], values))
             elif values and all("=" in pair for pair in values):
                 overrides += [(name, [text]) for name, _, text in (pair.partition("=") for pair in values)]
@@ -68,14 +105,65 @@ class Parser(argparse.ArgumentParser):
 def add_config(parser: argparse.ArgumentParser) -> None:
     explanation = "the job's YAML file; give it again to lay another file over the first"
     parser.add_argument("--config", action="append", default=[], metavar="FILE", help=explanation)
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.add_argument_group("overrides", OVERRIDES)
     parser.set_defaults(overrides=[])
 
 
-def config_from(args: argparse.Namespace) -> "Config":
+def add_model(parser: argparse.ArgumentParser, *examples: str, prompts: bool = False, server: bool = False) -> None:
+    """`add_config` with a positional MODEL. Its help shows the examples, and the flags that suit the command."""
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="a model folder or a hub id")
+    flags = {f"{flag} {value}": meaning for flag, (_, value, meaning) in SHORT_FLAGS.items()} | COMMON_KEYS
+    hidden = {"--model", *(() if prompts else ("--prompt", "--predict_data", "--save_file"))}
+    hidden |= set() if server else SERVER_FLAGS
+    lines = [f"{flag:<21} {meaning}" for flag, meaning in flags.items() if flag.split()[0] not in hidden]
+    parser.add_argument_group("common settings", "\n".join(lines))
+    add_config(parser)
+    parser.epilog = "\n  ".join(["examples:", *examples])
+
+
+def config_from(args: argparse.Namespace, run_mode: str | None = None) -> "Config":
+    """The job that the arguments describe. A command that is named for a `run_mode` sets it over the file's."""
     from launcher.config import load_config
     from launcher.config.command_line import read_overrides
 
-    if not args.config and not args.overrides:
-        raise InputError("no config is given", fix="add --config FILE; `mindlaunch init` lists configs to start from")
-    return load_config(args.config, read_overrides(args.overrides))
+    options = list(args.overrides)
+    if (model := getattr(args, "model", None)) is not None:
+        if any(name in ("--model", "pretrained_model_dir") for name, _ in options):
+            fix = "give it once, and put quotes around text that has spaces"
+            raise InputError(f"the model is named twice, once as {model}", fix=fix)
+        options.append(("pretrained_model_dir", [model]))
+    if not args.config and not options:
+        fix = "add --config FILE; `mindlaunch init` lists configs to start from"
+        raise InputError("no config is given", fix=f"name a MODEL, or {fix}" if "model" in args else fix)
+    overrides = read_overrides(_full_name(name, words) for name, words in options if name != "--prompt")
+    if prompts := [words[0] for name, words in options if name == "--prompt"]:
+        if overrides.keys() & {"predict_data", "input_data"}:
+            raise InputError("cannot be combined with --predict_data", "--prompt", "keep one of the two")
+        # As rows, since predict_data would take a file's name for that file.
+        overrides["predict_data"] = [{"prompt": _standard_input() if text == "-" else text} for text in prompts]
+    if run_mode and overrides.setdefault("run_mode", run_mode).lower() != run_mode:
+        raise InputError(f"this command always runs {run_mode}", "--run_mode", "use `mindlaunch run`")
+    return load_config(args.config, overrides)
+
+
+def _full_name(name: str, words: list[str]) -> tuple[str, list[str]]:
+    if name == "--model" and words[0].startswith("{"):  # the `model` section, as a mapping
+        return "model", words
+    if name == "--dtype":
+        words = [DTYPE_NAMES.get(words[0].lower(), words[0])]
+    return SHORT_FLAGS[name][0] if name in SHORT_FLAGS else name, words
+
+
+def _standard_input() -> str:
+    """All of it, without the line break that ends it."""
+    content = sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1)
+    if len(content) > MAX_PROMPT_BYTES:
+        raise InputError(f"longer than {MAX_PROMPT_BYTES:,} bytes", "standard input", "shorten the prompt")
+    try:
+        text = content.decode("utf-8-sig").replace("\r\n", "\n").removesuffix("\n")
+    except UnicodeDecodeError:
+        raise InputError("not UTF-8 text", "standard input", "convert it first, as with `iconv -f gbk`") from None
+    if not text.strip():
+        raise InputError("there is no prompt", "standard input", "pipe some text into `--prompt -`")
+    return text

@@ -1,7 +1,15 @@
+import io
+import re
+
 import pytest
 
 from launcher import InputError
-from launcher.cli.options import Parser, add_config, config_from
+from launcher.cli.options import Parser, add_config, add_model, config_from
+from launcher.config import Config, mindformers
+from launcher.config.document import split
+from launcher.config.hints import OUR_NAME
+from launcher.config.keys import types_at
+from launcher.data.prompts import read_row
 
 
 def config(*argv):
@@ -110,3 +118,103 @@ def test_a_switch_needs_no_value():
 def test_mistakes(argv, expected):
     with pytest.raises(InputError, match=expected):
         config(*argv)
+
+
+def job(*argv, run_mode=None):
+    parser = Parser("mindlaunch")
+    add_model(parser, "an example", prompts=True)
+    return config_from(parser.parse_args([*map(str, argv)]), run_mode)
+
+
+@pytest.mark.parametrize(
+    "argv",
+    [
+        ["org/model", "--max-tokens", 5, "--temperature", 0.5],
+        ["--max_tokens", 5, "org/model", "--temperature=0.5"],
+        ["--temperature", 0.5, "--model", "org/model", "--max-tokens=5"],
+    ],
+)
+def test_the_model_and_the_short_flags_come_in_any_order(argv):
+    generation = {"max_new_tokens": 5, "temperature": 0.5}
+    assert job(*argv).to_dict() == {"pretrained_model_dir": "org/model", "generation_config": generation}
+
+
+def test_the_short_flags_of_the_device_and_the_server():
+    result = job("007", "--dtype", "bf16", "--quantization", "int8", "--port", 81, "--api-key", "123", run_mode="serve")
+    assert (result.pretrained_model_dir, result.model.settings.compute_dtype) == ("007", "bfloat16")
+    assert (result.run_mode, result.cpu.quantization) == ("serve", "int8")
+    assert (result.serve.port, result.serve.api_key) == (81, "123")
+    assert job("--dtype", "auto").model.settings.compute_dtype is None
+    assert job("--model", "{model_config: {seq_length: 9}}").model.settings.seq_length == 9
+
+
+@pytest.mark.parametrize("text", [*(text for text in PROMPTS if text.strip()), "rows.jsonl", "./missing.csv"])
+def test_a_prompt_flag_is_a_row_with_exactly_that_text(text):
+    assert [read_row(row).content for row in job("model", "--prompt", text).predict_data] == [text]
+
+
+def test_a_prompt_from_standard_input_is_read_whole(monkeypatch):
+    def prompt(content):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(content)))
+        return job("model", "--prompt", "-").predict_data
+
+    assert prompt("\ufeff你好 ${x}\r\n\r\n  there\r\n".encode()) == ({"prompt": "你好 ${x}\n\n  there"},)
+    for content, cause in [("你好".encode("gbk"), "not UTF-8"), (b"\n", "no prompt"), (b"a" * 10_000_001, "longer")]:
+        with pytest.raises(InputError, match=cause):
+            prompt(content)
+
+
+@pytest.mark.parametrize(
+    ("argv", "expected"),
+    [
+        ([], "name a MODEL"),
+        (["job.yaml"], "--config job.yaml"),
+        (["model", "--prompt"], "--prompt: has no value"),
+        (["model", "--prompt", "two", "words"], "put quotes around"),
+        (["model", "--model", "other"], "named twice"),
+        (["model", "--prompt", "a", "--predict_data", "b"], "keep one of the two"),
+        (["model", "--run_mode", "predict"], "always runs chat"),
+    ],
+)
+def test_mistakes_in_a_short_command(argv, expected):
+    with pytest.raises(InputError, match=expected):
+        job(*argv, run_mode="chat")
+
+
+@pytest.mark.parametrize(
+    ("typed", "value", "ours"),
+    [
+        ("generation_config.n", 5, "generation_config.num_return_sequences"),
+        ("generation_config.stop", "END", "generation_config.stop_strings"),
+        ("generation_config.max_tokens", 5, "generation_config.max_new_tokens"),
+        ("generation_config.guided_choice", "a,b", "generation_config.choices"),
+        ("generation_config.enable_thinking", False, "chat_template_kwargs.enable_thinking"),
+        ("stop", "END", "generation_config.stop_strings"),
+        ("torch_dtype", "float32", "model.model_config.compute_dtype"),
+        ("max-model-len", 99, "model.model_config.seq_length"),
+        ("max-new-tokens", 5, "generation_config.max_new_tokens"),
+        ("tensor-parallel-size", 2, "parallel_config.model_parallel"),
+        ("cpu.max_num_seqs", 2, "cpu.max_batch_size"),
+        ("model_name_or_path", "org/model", "pretrained_model_dir"),
+        ("train_dataset.data_files", "a.json", "train_dataset.data_loader.data_files"),
+        ("lora.r", 4, "lora.rank"),
+    ],
+)
+def test_a_hint_names_our_key_and_works_when_followed(typed, value, ours):
+    with pytest.raises(InputError) as raised:
+        config(f"--{typed}", value)
+    assert re.search(rf" {re.escape(ours)}(,|$)", raised.value.fix)
+    assert config(f"--{ours}", value).to_dict()
+
+
+def test_every_other_name_leads_to_a_key_that_exists():
+    for ours in set(OUR_NAME.values()):
+        section, _, name = ours.rpartition(".")
+        assert types_at(Config, split(ours)) or name in mindformers.KEYS[section], ours
+
+
+@pytest.mark.parametrize("typed", ["generation_config.type", "cpu.n", "lora.epochs", "serve.dtype", "typo", "dtpe"])
+def test_no_hint_names_a_key_of_another_section(typed):
+    with pytest.raises(InputError) as raised:
+        config(f"--{typed}", 1)
+    assert raised.value.fix.startswith("remove it")
