@@ -18,7 +18,7 @@ def loads(text: bytes | str) -> Any:
     try:
         value = orjson.loads(text)
     except orjson.JSONDecodeError as error:
-        raise InputError(f"not valid JSON ({error.msg}, at character {error.pos + 1})", fix="mend this row") from None
+        raise InputError(f"not valid JSON ({error.msg}, at character {error.pos + 1})", fix="fix this row") from None
     level, is_exact = value.values() if type(value) is dict else [value], True
     for _ in range(MAX_DEPTH + 1):
         kinds = set(map(type, level))

@@ -118,7 +118,7 @@ class SampleMaker:
         elif self.plan.skips_bad_rows:
             part.tally.malformed += 1
         else:
-            fix = f"{reason.fix or 'mend the row'}; or set on_error: skip to leave such rows out"
+            fix = f"{reason.fix or 'fix the row'}; or set on_error: skip to leave such rows out"
             raise InputError(reason.cause, record.where, fix)
         entry = {"where": record.where, "reason": reason.cause}
         try:

@@ -92,7 +92,7 @@ class Pipeline:
 
     def _check_outcome(self) -> None:
         if self.tally.read and (absent := [c for c in self.make.handler.columns.values() if c not in self._columns]):
-            raise InputError(f"no row has the column {absent[0]}", f"{KEY}.handler", "mend `columns`")
+            raise InputError(f"no row has the column {absent[0]}", f"{KEY}.handler", "fix `columns`")
         if not self.tally.read:
             raise InputError("the data has no rows", next(iter(self.source.paths), KEY), "check the files and `take`")
         if not self.tally.rows:

@@ -3,12 +3,21 @@
 from collections.abc import Iterator
 from pathlib import Path, PurePath
 
-from launcher.data.readers import csv_rows, json_rows, table_rows, text_rows
+from launcher.data.readers import csv_rows, json_rows, table_rows, text_rows, xlsx_rows
 from launcher.data.readers.chunks import Chunk, ReadOptions, Record, reading
 from launcher.errors import InputError
 from launcher.files import refuse_lfs_pointer
 
-__all__ = ["Chunk", "ReadOptions", "Record", "count_records", "is_data_file", "read_chunks", "read_records"]
+__all__ = [
+    "Chunk",
+    "ReadOptions",
+    "Record",
+    "count_records",
+    "format_of",
+    "is_data_file",
+    "read_chunks",
+    "read_records",
+]
 
 FORMATS = {
     ".json": "json",
@@ -16,6 +25,7 @@ FORMATS = {
     ".ndjson": "json",
     ".csv": "csv",
     ".tsv": "csv",
+    ".xlsx": "xlsx",
     ".txt": "text",
     ".text": "text",
     ".md": "text",
@@ -25,17 +35,18 @@ FORMATS = {
 READERS = {
     "json": json_rows.read,
     "csv": csv_rows.read,
+    "xlsx": xlsx_rows.read,
     "text": text_rows.read,
     "parquet": table_rows.read_parquet,
     "arrow": table_rows.read_arrow,
 }
 # Named so that such a file is refused, and is taken neither for a prompt nor for text.
-UNREAD = {".xlsx", ".xls", ".ods", ".zip", ".zst", ".bz2", ".xz", ".tar", ".7z", ".mindrecord"}
+UNREAD = {".xls", ".ods", ".zip", ".zst", ".bz2", ".xz", ".tar", ".7z", ".mindrecord"}
 DEFAULTS = ReadOptions()
 
 
 def read_records(path: str | Path, options: ReadOptions = DEFAULTS) -> Iterator[Record]:
-    """Every row but the blank ones. A bad row has `.error`; a file that cannot be read on raises InputError."""
+    """Every row but the blank ones. A bad row has `.error`; an unreadable file raises InputError."""
     for chunk in read_chunks(path, options):
         yield from chunk
 
@@ -46,21 +57,25 @@ def count_records(path: str | Path, options: ReadOptions = DEFAULTS) -> int:
 
 
 def read_chunks(path: str | Path, options: ReadOptions = DEFAULTS) -> Iterator[Chunk]:
-    """The rows in runs of a few megabytes, parsed as little as can be, so that other processes can do that."""
+    """The rows in chunks of a few megabytes. Parsing is put off where possible, so that other processes can do it."""
     path = Path(path)
     suffix = _suffix(path)
-    with reading(path):
+    with reading(path, options.encoding):
         if path.exists() and not path.is_file():
             raise InputError("not a regular file", path, "name a data file")
         refuse_lfs_pointer(path)
-        name = options.format or FORMATS.get(suffix)
+        name = options.format or format_of(path)
         if not name or suffix in UNREAD:
             raise InputError(
                 f"cannot read files of type {suffix}" if suffix else "the file's name does not tell its format",
                 path,
-                "save it as .jsonl, .json, .csv, .tsv, .parquet or .txt; gzip is read too",
+                "save it as .jsonl, .json, .csv, .tsv, .xlsx, .parquet or .txt; gzip is read too",
             )
         yield from READERS[name](path, options)
+
+
+def format_of(path: PurePath) -> str | None:
+    return FORMATS.get(_suffix(path))
 
 
 def is_data_file(name: str | Path) -> bool:

@@ -113,7 +113,7 @@ def _work(pipeline: Pipeline, output: Output) -> None:
 
         output.finish(gather)
     except InputError as error:
-        # Mending the input makes another job, which this one's parts would stand in the way of.
+        # Fixing the input makes another job, which this one's parts would stand in the way of.
         if worker.count == 1 and not isinstance(error.__context__, OSError):
             shutil.rmtree(output.work)
         raise

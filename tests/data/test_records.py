@@ -1,7 +1,9 @@
 import gzip
 import io
 import json
+from datetime import datetime
 
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -149,14 +151,13 @@ def test_parquet_does_not_lend_one_call_the_arguments_of_another(tmp_path):
     ("name", "content", "cause"),
     [
         ("a.jsonl", b'{"a": 1}\n{"a": \n{"a": 3}', "not valid JSON"),
-        ("a.jsonl", b'{"a": 1}\n' + '{"a": "你好"}\n'.encode("gb18030") + b'{"a": 3}', "not UTF-8"),
         ("a.jsonl", b'{"a": 1}\n7\n{"a": 3}', "must be a JSON object"),
         ("a.jsonl", b'{"a": 1}\n{"a": ' + b"[" * 500 + b"]" * 500 + b'}\n{"a": 3}', "nested too deeply"),
         ("a.json", b'[{"a": 1},\n{"a": "\\ud800"},\n{"a": 3}]', "not valid JSON"),
         ("a.jsonl", b'{"a": 1}\n{"a": ' + b"9" * 309 + b'}\n{"a": 3}', "not valid JSON"),
         ("a.csv", b"id,prompt\n1,one\n2,two, or so\n3,three", "more cells"),
     ],
-    ids=["syntax", "encoding", "number", "nesting", "surrogate", "digits", "cells"],
+    ids=["syntax", "number", "nesting", "surrogate", "digits", "cells"],
 )
 def test_a_bad_row_spoils_no_other(read, name, content, cause):
     first, bad, last = read(name, content)
@@ -168,7 +169,7 @@ def test_a_bad_row_spoils_no_other(read, name, content, cause):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", LINES.encode("utf-16"), "UTF-16"),
+        ("a.jsonl", LINES.encode("utf-16-le"), "UTF-16"),
         ("a.txt", "Hello".encode("utf-16-le"), "UTF-16"),
         ("a.txt", "你好".encode("gb18030"), "not UTF-8"),
         ("a.csv", TABLE.encode("gb18030"), "not UTF-8"),
@@ -183,7 +184,8 @@ def test_a_bad_row_spoils_no_other(read, name, content, cause):
         ("a.parquet", parquet(["a"], names=["text", "text"]), "two columns named 'text'"),
         ("a.parquet", parquet(pa.array([2**62], pa.timestamp("ms"))), "a value in rows 1 to 1 cannot be read"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
-        ("a.xlsx", b"PK", "cannot read files of type .xlsx"),
+        ("a.xlsx", b"PK", "not a whole .xlsx workbook"),
+        ("a.xls", b"", "cannot read files of type .xls"),
     ],
     ids=lambda value: ascii(value)[:20],
 )
@@ -215,3 +217,78 @@ def test_json_reads_the_same_wherever_the_blocks_end(tmp_path_factory, rows, ind
 def test_what_looks_like_a_data_file():
     assert all(map(is_data_file, ["a.jsonl", "dir/A.CSV", "a.txt.gz", "a.xlsx"]))
     assert not any(map(is_data_file, ["Hello.", "what is 1.5", "json"]))
+
+
+@pytest.mark.parametrize(
+    ("saved_as", "encoding"),
+    [("gbk", "gbk"), ("gb18030", "GB18030"), ("utf-16", None), ("utf-16-be", "utf-16-be"), ("utf-8-sig", "gbk")],
+)
+@pytest.mark.parametrize(("name", "text"), [("a.jsonl", LINES), ("a.json", json.dumps(ROWS)), ("a.csv", TABLE)])
+def test_a_byte_order_mark_or_the_key_gives_the_encoding(read, name, text, saved_as, encoding):
+    content = text.replace("\n", "\r\n").encode(saved_as)
+    assert fields(read(name, content, encoding=encoding)) == ROWS
+    assert fields(read(f"{name}.gz", gzip.compress(content), encoding=encoding)) == ROWS
+
+
+@pytest.mark.parametrize("filler", [0, 2 << 20])
+def test_a_file_in_another_encoding_gives_no_row_even_where_some_are_valid_utf8(tmp_path, filler):
+    rows = "".join(f'{{"prompt": "{text}"}}\n' for text in ("为什么", "谢谢" + " " * filler, "你好世界"))
+    (tmp_path / "a.jsonl").write_text(rows, encoding="gbk")
+    with pytest.raises(InputError, match=r"(?s)not UTF-8 text.*set `encoding`"):
+        next(read_records(tmp_path / "a.jsonl"))
+
+
+def test_a_file_that_is_not_in_the_given_encoding(read):
+    with pytest.raises(InputError, match="not GB2312 text"):
+        read("a.txt", "龘".encode("gbk"), encoding="gb2312")
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['prompt\n"a\nb\nc"\nd\n', 'id\tprompt\n1\t"a\n2\tb\n3\tc"\n4\td\n', 'prompt\tid\n"a\t1\nb\t2\nc"\t3\nd\t4\n'],
+)
+def test_quote_marks_in_a_tsv_never_merge_its_rows(read, text):
+    with pytest.raises(InputError, match=r"a.tsv:2: lines 2 to 4 are either one row"):
+        read("a.tsv", text)
+
+
+def test_a_prompt_cell_is_messages_only_if_it_is_a_list_of_them(read):
+    records = read("a.csv", 'prompt\n"[{""role"": ""user""}]"\n[1]\n[urgent] help')
+    assert [row["prompt"] for row in fields(records)] == [[{"role": "user"}], "[1]", "[urgent] help"]
+
+
+def workbook(formats=(), **sheets):
+    book = openpyxl.Workbook()  # its first sheet stays empty
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    for cell, number_format in formats:
+        sheet[cell].number_format = number_format
+    book.save(buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def test_a_workbook_gives_the_rows_of_its_csv(read):
+    rows = [["Tickets"], [], ["ID", "Prompt"], ["a", "Hello, world"], [], ["b", '你好 "x"_x000D_\ny']]
+    records = read("a.xlsx", workbook(tickets=rows))
+    assert (fields(records), lines(records)) == (ROWS, [4, 6])
+
+
+def test_cells_are_read_as_excel_shows_them(read):
+    values = ["007", 7, 0.125, 42.0, 0.1 + 0.2, 13800138000, True, datetime(2024, 1, 2), None]
+    content = workbook([("B2", "0000"), ("C2", "0.0%")], one=[list("abcdefghi"), values])
+    (row,) = fields(read("a.xlsx", content))
+    assert list(row.values()) == ["007", "0007", "12.5%", "42", "0.3", "13800138000", "TRUE", "2024-01-02", ""]
+
+
+def test_a_failed_formula_spoils_only_its_row(read):
+    bad, good = read("a.xlsx", workbook(one=[["prompt"], ["#REF!"], ["Hi"]]))
+    assert (bad.error.cause, good.error) == ("cell A2 holds the error #REF!", None)
+
+
+def test_other_sheets_are_named_and_can_be_chosen(read, caplog):
+    content = workbook(one=[["text"], ["a"]], two=[["text"], ["b"]])
+    assert fields(read("a.xlsx", content)) == [{"text": "a"}]
+    assert caplog.text.count("only the sheet one is read, not two") == 1
+    assert fields(read("a.xlsx", content, field="two")) == [{"text": "b"}]

@@ -1,12 +1,13 @@
 """What the readers have in common: records, chunks of them, column names, and opening a file."""
 
+import codecs
 import gzip
 import io
 import os
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -22,18 +23,24 @@ CHUNK_ROWS = 8192
 MAX_ROW_BYTES = 64 << 20
 
 NESTED_COLUMNS = frozenset({"messages", "conversations", "history", "tools"})
+TEXT_OR_MESSAGES = frozenset({"prompt", "completion", "chosen", "rejected"})
 COLUMNS = NESTED_COLUMNS | {"id", "prompt", "text", "instruction", "input", "output", "system"}
+BYTE_ORDER_MARKS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+SET_ENCODING = "set `encoding` to the file's, such as gb18030 for Chinese from Excel, or save the file as UTF-8"
 
 
 @dataclass(frozen=True)
 class ReadOptions:
     format: str | None = None
-    """json, csv, text, parquet or arrow. Left out, the file's name tells."""
+    """json, csv, xlsx, text, parquet or arrow. Default: by the file's suffix."""
     columns: frozenset[str] = COLUMNS
     """Names that the caller looks for. They are found in any letter case, and mark the header of a table."""
     field: str | None = None
+    """The key of a JSON object, or the sheet of a workbook, that holds the rows."""
     delimiter: str | None = None
     sample_by: Literal["line", "paragraph", "document"] = "line"
+    encoding: str | None = None
+    """Of a text file that has no byte order mark. Default: UTF-8."""
 
 
 class Record(NamedTuple):
@@ -48,7 +55,9 @@ class Chunk:
     """Consecutive rows of one source, cheap to send to another process."""
 
     reached: int | None
-    """Roughly how many bytes of the source had been read at their end, where that says how far a job is."""
+    """Roughly how many bytes of the data had been read at their end, for the progress bar."""
+    source_number = 0
+    """Which of a data loader's sources they come from."""
 
     def __iter__(self) -> Iterator[Record]:
         raise NotImplementedError
@@ -95,7 +104,7 @@ def plain(name: str) -> str:
 
 @lru_cache(maxsize=256)
 def respelt(names: tuple[str, ...], columns: frozenset[str]) -> tuple[str, ...]:
-    """The names, with those that differ from a wanted column only as `plain` allows spelt as it is."""
+    """The names, with `Max New Tokens` and the like changed to the wanted column's spelling."""
     absent = {plain(column): column for column in columns if column not in names}
     return tuple(name if name in columns else absent.pop(plain(name), name) for name in names)
 
@@ -118,27 +127,43 @@ def parse_nested(record: Record) -> Record:
     return record
 
 
+def parse_messages(record: Record) -> Record:
+    """In a spreadsheet, a prompt or an answer is text unless it is a JSON list of messages."""
+    for name in TEXT_OR_MESSAGES.intersection(record.fields):
+        if record.fields[name].lstrip().startswith("["):
+            with suppress(InputError):
+                turns = exact_json.loads(record.fields[name])
+                if turns and all(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in turns):
+                    record.fields[name] = turns
+    return record
+
+
 def open_bytes(path: Path) -> IO[bytes]:
     return cast(IO[bytes], gzip.open(path)) if path.suffix.lower() == ".gz" else path.open("rb")
 
 
-def open_text(path: Path) -> io.TextIOWrapper:
-    refuse_binary(path)
-    return io.TextIOWrapper(open_bytes(path), encoding="utf-8-sig")
+def encoding_of(path: Path, given: str | None) -> str:
+    """The encoding that the file's byte order mark declares, else the given one, else UTF-8."""
+    with open_bytes(path) as file:
+        start = file.read(256)
+    name = codecs.lookup(given or "utf-8").name
+    if not name.startswith("utf-32"):  # whose mark starts as UTF-16's does
+        name = next((declared for mark, declared in BYTE_ORDER_MARKS.items() if start.startswith(mark)), name)
+    # UTF-16 with no mark can be valid UTF-8, and would be read as nonsense.
+    if b"\0" in start and not name.startswith(("utf-16", "utf-32")):
+        cause = "it has NUL bytes, as binary files and UTF-16 without a byte order mark do"
+        raise InputError(cause, path, "set `encoding: utf-16-le`, or save the file as UTF-8")
+    return "utf-8-sig" if name == "utf-8" else name
+
+
+def open_text(path: Path, encoding: str | None) -> io.TextIOWrapper:
+    name = encoding_of(path, encoding)
+    return io.TextIOWrapper(open_bytes(path), name)
 
 
 def position(file: IO[Any]) -> int:
     """How far the file on disk has been read, below any decoding and decompression."""
     return os.lseek(file.fileno(), 0, os.SEEK_CUR)
-
-
-def refuse_binary(path: Path) -> None:
-    """UTF-16 with no byte order mark can pass for UTF-8, and would be read as nonsense."""
-    with open_bytes(path) as file:
-        if b"\0" in file.read(256):
-            raise InputError(
-                "not UTF-8 text: it has NUL bytes, as UTF-16 and binary files do", path, "save the file as UTF-8"
-            )
 
 
 def lines_of(file: IO[str], path: Path) -> Iterator[str]:
@@ -149,12 +174,13 @@ def lines_of(file: IO[str], path: Path) -> Iterator[str]:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Path, encoding: str | None) -> Iterator[None]:
     """Give the ways in which reading a file fails a message that names it."""
     try:
         yield
-    except UnicodeDecodeError:
-        raise InputError("not UTF-8 text", path, "save the file as UTF-8") from None
+    except UnicodeError:
+        name = encoding_of(path, encoding).removesuffix("-sig").upper()
+        raise InputError(f"not {name} text", path, SET_ENCODING) from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InputError(f"not a whole gzip file ({error})", path, "copy or compress the file again") from None
     except OSError as error:

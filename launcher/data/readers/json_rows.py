@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
@@ -15,14 +15,13 @@ from launcher.data import exact_json
 from launcher.data.readers.chunks import (
     CHUNK_BYTES,
     MAX_ROW_BYTES,
+    SET_ENCODING,
     Chunk,
     ReadOptions,
     Record,
     bad_row,
-    open_bytes,
     open_text,
     position,
-    refuse_binary,
     respelt,
     runs,
     too_large,
@@ -69,46 +68,49 @@ class ValuesChunk(Chunk):
 
 
 def read(path: Path, options: ReadOptions) -> Iterator[Chunk]:
-    if options.field is None and _has_a_row_on_each_line(path):
-        yield from _read_lines(path, options.columns)
-        return
-    with open_text(path) as file:
+    with open_text(path, options.encoding) as file:
+        is_lines = options.field is None and _has_a_row_on_each_line(file.read(1 << 20))
+        file.seek(0)
+        if is_lines:
+            yield from _read_lines(file, path, options.columns)
+            return
         for run in runs((value, len(value[1])) for value in _Scanner(file, path).rows(options.field)):
             yield ValuesChunk(str(path), run, options.columns, position(file))
 
 
-def _has_a_row_on_each_line(path: Path) -> bool:
-    refuse_binary(path)
-    with open_bytes(path) as file:
-        first, _, rest = file.read(1 << 20).removeprefix(codecs.BOM_UTF8).lstrip().partition(b"\n")
+def _has_a_row_on_each_line(start: str) -> bool:
+    first, _, rest = start.lstrip().partition("\n")
     first, second = first.strip(), rest.lstrip()[:1]
-    if first.startswith(b"["):
-        return first.endswith(b"]") and second == b"["
-    # An object that goes on over several lines does so with a key, where the next row would start with a brace.
-    return not (first.startswith(b"{") and not first.endswith(b"}") and second not in (b"{", b""))
+    if first.startswith("["):
+        return first.endswith("]") and second == "["
+    # In an object that spans lines, the second line starts with a key. A next row would start with a brace.
+    return not (first.startswith("{") and not first.endswith("}") and second not in ("{", ""))
 
 
-def _read_lines(path: Path, columns: frozenset[str]) -> Iterator[Chunk]:
+def _read_lines(file: io.TextIOWrapper, path: Path, columns: frozenset[str]) -> Iterator[Chunk]:
+    """Chunks hold UTF-8, so a file in that encoding is only checked, and not converted."""
     line = 1
-    with open_bytes(path) as file:
-        while data := file.read(CHUNK_BYTES):
-            rest = file.readline(MAX_ROW_BYTES)
-            if len(rest) == MAX_ROW_BYTES:
-                raise too_large("{}:{}".format(path, line + data.count(b"\n")))
-            data += rest
-            yield LinesChunk(str(path), line, data, columns, position(file))
-            line += int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))  # far quicker than count
+    stream: IO[Any] = file.buffer if file.encoding == "utf-8-sig" else file
+    while block := stream.read(CHUNK_BYTES):
+        rest = stream.readline(MAX_ROW_BYTES)
+        data = (block + rest).encode() if isinstance(block, str) else block + rest
+        lines = int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))  # far quicker than count
+        if len(rest) == MAX_ROW_BYTES:
+            raise too_large(f"{path}:{line + lines}")
+        try:
+            data.decode()
+        except UnicodeDecodeError as error:
+            line += data.count(b"\n", 0, error.start)
+            raise InputError("not UTF-8 text", f"{path}:{line}", SET_ENCODING) from None
+        yield LinesChunk(str(path), line, data, columns, position(file))
+        line += lines
 
 
 def _record(text: bytes | str, where: str, columns: frozenset[str]) -> Record:
     try:
         value = exact_json.loads(text)
     except InputError as error:
-        try:
-            text = text.decode() if isinstance(text, bytes) else text
-        except UnicodeDecodeError:
-            return Record({}, where, InputError("not UTF-8 text", where, "save the file as UTF-8"))
-        return bad_row(error.cause, where, error.fix, text)
+        return bad_row(error.cause, where, error.fix, text.decode() if isinstance(text, bytes) else text)
     if isinstance(value, str | list):
         value = {"text" if isinstance(value, str) else "messages": value}
     elif not isinstance(value, dict):
@@ -137,7 +139,9 @@ class _Scanner:
                 yield self._value()
 
     def _member(self, field: str) -> Iterator[tuple[int, str]]:
-        missing: InputError | None = InputError(f"there is no list under {field!r}", self.path, "mend `field`")
+        missing: InputError | None = InputError(
+            f"there is no list under {field!r}", self.path, "set `field` to the key that holds the rows"
+        )
         if self._next_character() == "{":
             self.position += 1
             while self._next_inside() != "}":
@@ -170,7 +174,7 @@ class _Scanner:
                     continue
                 line = self.line + self.text.count("\n", self.position, error.pos)
                 cause = "not valid JSON, or cut off" if at_the_end else "not valid JSON"
-                raise InputError(f"{cause}: {error.msg}", f"{self.path}:{line}", "mend that line") from None
+                raise InputError(f"{cause}: {error.msg}", f"{self.path}:{line}", "fix that line") from None
             if end < len(self.text) or not self._read_more():
                 value = self.line, self.text[self.position : end]
                 self._move_to(end)

@@ -23,7 +23,7 @@ BATCH_ROWS = 128
 
 @dataclass
 class TableChunk(Chunk):
-    source: str
+    name: str
     first_row: int
     data: bytes
     """An Arrow stream. Pickling a slice of a table would copy the whole table."""
@@ -45,12 +45,12 @@ class TableChunk(Chunk):
         except (OverflowError, KeyError, ValueError) as error:  # a date past the year 9999, an unknown time zone
             cause = f"a value in rows {self.first_row:,} to {self.first_row + self.rows - 1:,} cannot be read ({error})"
             raise InputError(
-                cause, self.source, "look at the dates and times, and save such a column as text"
+                cause, self.name, "look at the dates and times, and save such a column as text"
             ) from None
         for number, fields in enumerate(rows, self.first_row):
             for name in with_structs:
                 fields[name] = _without_nulls(fields[name])
-            yield parse_nested(Record(fields, f"{self.source}:{number}"))
+            yield parse_nested(Record(fields, f"{self.name}:{number}"))
 
     def count(self) -> int:
         return self.rows

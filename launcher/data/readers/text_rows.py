@@ -33,7 +33,7 @@ class TextChunk(Chunk):
 
 
 def read(path: Path, options: ReadOptions) -> Iterator[Chunk]:
-    with open_text(path) as file:
+    with open_text(path, options.encoding) as file:
         texts: Iterable[tuple[int, str]] = _numbered_lines(file, path)
         if options.sample_by != "line":
             texts = _joined(texts, path, at_blank_lines=options.sample_by == "paragraph")
