@@ -11,9 +11,22 @@ from launcher.errors import InputError, suggest
 THINK, END_THINK = "<think>", "</think>"
 LONE_END_THINK = re.compile(rf"\n{END_THINK}\r?\n\r?\n")
 """How DeepSeek-R1 ends the reasoning that its prompt opened."""
+THINK_TAGS = ((THINK, END_THINK), ("[THINK]", "[/THINK]"))
 MAX_JSON_DEPTH = 64
 TURN_COLUMNS = ("messages", "conversations", "conversation")
 TEXT_PARTS = ("text", "input_text", "output_text")
+ROLE_KEYS, CONTENT_KEYS = ("role", "from"), ("content", "value")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+CALL_KEYS = ("tool_calls", "function_call")
+PART_KEYS = ("text", "value", "thinking", "reasoning")
+WEIGHT_KEYS = frozenset(
+    {"weight", "loss_weight", "sample_weight", "loss_scale", "loss", "loss_mask", "step_loss_mask"}
+    | {"train", "training", "trainable"}
+)
+"""What OpenAI, LLaMA-Factory, ms-swift, Axolotl and others call the switch that keeps an answer out of the loss."""
+MASK_KEYS = frozenset({"mask", "masked"})
+"""The same switch the other way round, as torchtune has it."""
+SWITCH_KEYS = WEIGHT_KEYS | MASK_KEYS
 ROLES = {
     "system": "system",
     "developer": "system",
@@ -47,7 +60,9 @@ class Message(NamedTuple):
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
     trained: bool = True
-    """False for an answer that is only context, as `weight: 0` marks it in OpenAI's format."""
+    """False for an answer that is only context. See WEIGHT_KEYS."""
+    tagged_content: str = ""
+    """The content as it was given, if the reasoning was inside it between tags."""
 
 
 class Conversation(NamedTuple):
@@ -62,7 +77,7 @@ class Conversation(NamedTuple):
 
 
 def from_row(row: Mapping[str, Any]) -> Conversation:
-    """A data row in any of the three formats, told apart by its columns."""
+    """A row of messages or an Alpaca row. `launcher.data` first maps other formats to one of these."""
     for column in TURN_COLUMNS:
         if row.get(column) is not None:
             messages, tools = from_messages(row[column], row.get("tools") or row.get("functions"))
@@ -71,6 +86,9 @@ def from_row(row: Mapping[str, Any]) -> Conversation:
                 messages = (Message("system", system), *messages)
             elif system and system != messages[0].content:
                 raise InputError("the system column and the first message differ", fix="keep one of the two")
+            if history := _history(row):
+                start = int(messages[0].role == "system")
+                messages = (*messages[:start], *history, *messages[start:])
             return Conversation(messages, tools)
     if "instruction" in row:
         return from_alpaca(row)
@@ -89,15 +107,11 @@ def from_alpaca(row: Mapping[str, Any]) -> Conversation:
     messages = []
     if system := row.get("system"):
         messages.append(Message("system", as_text(system, "system")))
-    if history := row.get("history"):
-        for pair in _as_list(history, "history"):
-            if not isinstance(pair, list | tuple) or len(pair) != 2:
-                raise InputError("history is not a list of [question, answer] pairs")
-            messages += Message("user", as_text(pair[0], "history")), _answer(as_text(pair[1], "history"))
+    messages += _history(row)
     messages.append(Message("user", question))
     if output := as_text(row.get("output"), "output"):
         messages.append(_answer(output))
-    return Conversation(tuple(messages), _tools(row.get("tools")))
+    return Conversation(tuple(messages), parse_tools(row.get("tools")))
 
 
 def from_messages(messages: object, tools: object = None) -> Conversation:
@@ -108,15 +122,18 @@ def from_messages(messages: object, tools: object = None) -> Conversation:
             message = _message(turn)
         except InputError as error:
             raise InputError(f"message {number}: {error.cause}", fix=error.fix) from None
-        # ShareGPT writes a remark and each of its calls as turns of their own, which a model says in one breath.
+        # ShareGPT gives a remark and each of its calls a turn of their own. A model writes them as one message.
         only_calls = message.tool_calls and not (message.content or message.reasoning)
         if only_calls and parsed and parsed[-1].role == "assistant":
+            if message.trained != parsed[-1].trained:
+                cause = f"message {number}: a tool call is part of the answer before it, but differs from it in weight"
+                raise InputError(cause, fix="give both the same weight")
             parsed[-1] = parsed[-1]._replace(tool_calls=parsed[-1].tool_calls + message.tool_calls)
         else:
             parsed.append(message)
     if not parsed:
         raise InputError("the conversation has no messages")
-    return Conversation(tuple(parsed), _tools(tools))
+    return Conversation(tuple(parsed), parse_tools(tools))
 
 
 def as_text(value: object, name: str) -> str:
@@ -136,29 +153,50 @@ def as_text(value: object, name: str) -> str:
     raise InputError(f"{name} must be text, not {reprlib.repr(value)}")
 
 
+def loss_weight(key: str, value: object) -> float | None:
+    """The weight that one of SWITCH_KEYS gives, from a number, a boolean or their text. None if it is none of these."""
+    text = str(value).strip().lower()
+    try:
+        weight = float({"true": "1", "false": "0"}.get(text, text))
+    except ValueError:
+        return None
+    return 1 - weight if key in MASK_KEYS else weight
+
+
+def _history(row: Mapping[str, Any]) -> list[Message]:
+    messages: list[Message] = []
+    for pair in _as_list(row.get("history") or (), "history"):
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise InputError("history is not a list of [question, answer] pairs")
+        messages += Message("user", as_text(pair[0], "history")), _answer(as_text(pair[1], "history"))
+    return messages
+
+
 def _message(turn: object) -> Message:
-    if not isinstance(turn, Mapping):
+    if type(turn) is not dict and not isinstance(turn, Mapping):
         raise InputError(f"expected an object with role and content, not {reprlib.repr(turn)}")
-    speaker = as_text(_first(turn, "role", "from"), "the role").strip().lower()
+    speaker = as_text(_first(turn, *ROLE_KEYS), "the role").strip().lower()
     if (role := ROLES.get(speaker)) is None:
         cause = f"unknown role {reprlib.repr(speaker)}" if speaker else "it has no role"
         raise InputError(cause, fix=suggest(speaker, ROLES) or "use system, user, assistant or tool")
 
-    body = _first(turn, "content", "value")
+    body = _first(turn, *CONTENT_KEYS)
+    trained = SWITCH_KEYS.isdisjoint(turn) or all(loss_weight(key, turn[key]) != 0 for key in SWITCH_KEYS & turn.keys())
     if speaker in ("function_call", "tool_call"):
         written = _answer(body) if isinstance(body, str) else None
         calls = _tool_calls(written.content if written else body)
-        return Message(role, "", as_text(written and written.reasoning, "reasoning"), calls)
+        reasoning = as_text(_first(turn, *REASONING_KEYS) or (written and written.reasoning), "reasoning")
+        return Message(role, "", reasoning.strip(), calls, trained=trained)
     if role == "tool" and isinstance(body, Mapping | list) and not _is_parts(body):
         body = json.dumps(_plain_json(body, "the tool's result"), ensure_ascii=False)
     text, reasoning, calls = _parts(body) if isinstance(body, list) else (as_text(body, "content"), "", ())
-    reasoning += as_text(_first(turn, "reasoning_content", "reasoning", "thinking"), "reasoning")
-    if listed := _first(turn, "tool_calls", "function_call"):
+    reasoning += as_text(_first(turn, *REASONING_KEYS), "reasoning")
+    if listed := _first(turn, *CALL_KEYS):
         calls += _tool_calls(listed)
 
     if role == "assistant":
         message = Message(role, text, reasoning.strip()) if reasoning else _answer(text)
-        return message._replace(tool_calls=calls, trained=turn.get("weight") not in (0, "0"))
+        return message._replace(tool_calls=calls, trained=trained) if calls or not trained else message
     if body is None:
         raise InputError("it has no content", fix="put the text under content, or value")
     if reasoning or calls:
@@ -168,12 +206,13 @@ def _message(turn: object) -> Message:
 
 def _answer(text: str) -> Message:
     """An assistant message, whose text may start with its reasoning. Think tags anywhere else are just words."""
-    if END_THINK in text:
-        before, _, answer = text.lstrip().partition(END_THINK)
-        reasoning = before.removeprefix(THINK)
-        is_thought = before.startswith(THINK) or LONE_END_THINK.match(text.lstrip(), len(before) - 1)
-        if is_thought and THINK not in reasoning:
-            return Message("assistant", answer.lstrip(), reasoning.strip())
+    for start, end in THINK_TAGS:
+        if end in text:
+            before, _, answer = text.lstrip().partition(end)
+            reasoning = before.removeprefix(start)
+            is_thought = before.startswith(start) or LONE_END_THINK.match(text.lstrip(), len(before) - 1)
+            if is_thought and start not in reasoning:
+                return Message("assistant", answer.lstrip(), reasoning.strip(), tagged_content=text)
     return Message("assistant", text)
 
 
@@ -184,7 +223,7 @@ def _is_parts(body: object) -> bool:
 
 
 def _part(part: Mapping[str, Any]) -> Any:
-    return _first(part, "text", "value", "thinking", "reasoning")
+    return _first(part, *PART_KEYS)
 
 
 def _parts(parts: Sequence[Any]) -> tuple[str, str, tuple[ToolCall, ...]]:
@@ -221,7 +260,7 @@ def _tool_calls(value: object) -> tuple[ToolCall, ...]:
     return tuple(calls)
 
 
-def _tools(value: object) -> tuple[dict[str, Any], ...]:
+def parse_tools(value: object) -> tuple[dict[str, Any], ...]:
     """Tool definitions in OpenAI's shape, which templates expect. ShareGPT lists the bare functions."""
     if not value:
         return ()
@@ -251,10 +290,14 @@ def _as_list(value: object, name: str) -> Sequence[Any]:
 def _plain_json(value: object, name: str) -> Any:
     """JSON text or Python values as JSON values. The standard library, unlike orjson, keeps long integers exact."""
     try:
-        parsed = json.loads(value if isinstance(value, str) else json.dumps(value))
-        json.dumps(parsed, ensure_ascii=False).encode()
+        text = value if isinstance(value, str) else json.dumps(value)
+        parsed = json.loads(text)
+        if "\\u" in text or not text.isascii():
+            json.dumps(parsed, ensure_ascii=False).encode()  # fails on half of a surrogate pair
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"{name}: not valid JSON ({error})") from None
+    if text.count("[") + text.count("{") < MAX_JSON_DEPTH:
+        return parsed
     level = [parsed]
     for _ in range(MAX_JSON_DEPTH):
         holders = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]

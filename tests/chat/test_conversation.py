@@ -47,13 +47,15 @@ def test_a_row_is_the_same_prompt_with_or_without_its_answer():
     [
         assistant("a", reasoning_content="r"),
         assistant("<think>\nr\n</think>\n\na"),
+        assistant("[THINK]r[/THINK]a"),
         assistant("r\n</think>\n\na"),
         assistant("r\r\n</think>\r\n\r\na"),
         assistant([{"type": "reasoning", "value": "r"}, {"type": "text", "value": "a"}]),
     ],
 )
 def test_reasoning_is_found_wherever_it_is_written(turn):
-    assert from_messages([turn]).messages == (Message("assistant", "a", "r"),)
+    (message,) = from_messages([turn]).messages
+    assert (message.content, message.reasoning) == ("a", "r")
 
 
 @pytest.mark.parametrize(

@@ -292,3 +292,9 @@ def test_other_sheets_are_named_and_can_be_chosen(read, caplog):
     assert fields(read("a.xlsx", content)) == [{"text": "a"}]
     assert caplog.text.count("only the sheet one is read, not two") == 1
     assert fields(read("a.xlsx", content, field="two")) == [{"text": "b"}]
+
+
+def test_cells_can_be_left_as_text(read):
+    assert fields(read("a.csv", "history,prompt\n[urgent] x,", parses_json=False)) == [
+        {"history": "[urgent] x", "prompt": ""}
+    ]

@@ -41,6 +41,8 @@ class ReadOptions:
     sample_by: Literal["line", "paragraph", "document"] = "line"
     encoding: str | None = None
     """Of a text file that has no byte order mark. Default: UTF-8."""
+    parses_json: bool = True
+    """Whether a table's cell may hold JSON, such as a list of messages."""
 
 
 class Record(NamedTuple):
@@ -151,7 +153,7 @@ def encoding_of(path: Path, given: str | None) -> str:
         name = next((declared for mark, declared in BYTE_ORDER_MARKS.items() if start.startswith(mark)), name)
     # UTF-16 with no mark can be valid UTF-8, and would be read as nonsense.
     if b"\0" in start and not name.startswith(("utf-16", "utf-32")):
-        cause = "it has NUL bytes, as binary files and UTF-16 without a byte order mark do"
+        cause = f"not {name.upper()} text: it has NUL bytes, as binary files and UTF-16 with no byte order mark do"
         raise InputError(cause, path, "set `encoding: utf-16-le`, or save the file as UTF-8")
     return "utf-8-sig" if name == "utf-8" else name
 

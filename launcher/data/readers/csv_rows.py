@@ -32,7 +32,7 @@ def read(path: Path, options: ReadOptions) -> Iterator[Chunk]:
             return
         start, delimiter = _header_and_delimiter(top, path, options)
         rows = _rows(top[start], chain(top[start + 1 :], lines), delimiter, path, start)
-        for run in runs(records(rows, options.columns, QUOTE_CELLS)):
+        for run in runs(records(rows, options, QUOTE_CELLS)):
             yield ParsedChunk(run, position(file))
 
 

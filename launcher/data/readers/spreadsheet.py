@@ -4,7 +4,16 @@ import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from launcher.data.readers.chunks import Record, bad_row, parse_messages, parse_nested, plain, refuse_repeated, respelt
+from launcher.data.readers.chunks import (
+    ReadOptions,
+    Record,
+    bad_row,
+    parse_messages,
+    parse_nested,
+    plain,
+    refuse_repeated,
+    respelt,
+)
 
 log = logging.getLogger(__name__)
 
@@ -26,11 +35,11 @@ def find_header(top: Sequence[Sequence[str]], columns: frozenset[str], path: Pat
 
 
 def records(
-    rows: Iterator[tuple[str, list[str]]], columns: frozenset[str], surplus_fix: str
+    rows: Iterator[tuple[str, list[str]]], options: ReadOptions, surplus_fix: str
 ) -> Iterator[tuple[Record, int]]:
     """Each row below the header, and its size. `rows` are places and cells, the header first."""
     where, header = next(rows, ("", []))
-    names = respelt(tuple(name.strip() for name in header), columns)
+    names = respelt(tuple(name.strip() for name in header), options.columns)
     refuse_repeated(names, where)
     width = max((number for number, name in enumerate(names, 1) if name), default=0)
     for where, cells in rows:
@@ -40,6 +49,8 @@ def records(
         fields = {name: cell for name, cell in zip(names, cells, strict=False) if name}
         if surplus := "".join(cells[width:]).strip():
             record = bad_row(f"the row has more cells than the header's {width}", where, surplus_fix, surplus)
-        else:
+        elif options.parses_json:
             record = parse_nested(parse_messages(Record(fields, where)))
+        else:
+            record = Record(fields, where)
         yield record, sum(map(len, cells))

@@ -28,14 +28,14 @@ class TableChunk(Chunk):
     data: bytes
     """An Arrow stream. Pickling a slice of a table would copy the whole table."""
     rows: int
-    columns: frozenset[str]
+    options: ReadOptions
     reached: int | None
 
     def table(self) -> Any:
         import pyarrow as pa
 
         table = pa.ipc.open_stream(self.data).read_all()
-        return table.rename_columns(respelt(tuple(table.column_names), self.columns))
+        return table.rename_columns(respelt(tuple(table.column_names), self.options.columns))
 
     def __iter__(self) -> Iterator[Record]:
         table = self.table()
@@ -44,13 +44,12 @@ class TableChunk(Chunk):
             rows = table.to_pylist()
         except (OverflowError, KeyError, ValueError) as error:  # a date past the year 9999, an unknown time zone
             cause = f"a value in rows {self.first_row:,} to {self.first_row + self.rows - 1:,} cannot be read ({error})"
-            raise InputError(
-                cause, self.name, "look at the dates and times, and save such a column as text"
-            ) from None
+            raise InputError(cause, self.name, "look at the dates and times, and save such a column as text") from None
         for number, fields in enumerate(rows, self.first_row):
             for name in with_structs:
                 fields[name] = _without_nulls(fields[name])
-            yield parse_nested(Record(fields, f"{self.name}:{number}"))
+            record = Record(fields, f"{self.name}:{number}")
+            yield parse_nested(record) if self.options.parses_json else record
 
     def count(self) -> int:
         return self.rows
@@ -88,7 +87,7 @@ def chunks_of(batches: Iterable[Any], source: str, options: ReadOptions, row_byt
                 writer.write(batch)
                 rows += len(batch)
         data = sink.getvalue().to_pybytes()
-        yield TableChunk(source, row, data, rows, options.columns, int((row + rows - 1) * row_bytes))
+        yield TableChunk(source, row, data, rows, options, int((row + rows - 1) * row_bytes))
         row += rows
 
 

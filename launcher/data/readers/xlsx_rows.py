@@ -32,7 +32,7 @@ def read(path: Path, options: ReadOptions) -> Iterator[Chunk]:
         top = list(islice(rows, HEADER_WITHIN))
         start = find_header([cells for _, cells in top], options.columns, path) or 0
         filled = (row for row in chain(top[start:], rows) if any(map(str.strip, row[1])))
-        for run in runs(records(_padded(filled), options.columns, "give every column a name in the header")):
+        for run in runs(records(_padded(filled), options, "give every column a name in the header")):
             yield ParsedChunk([_with_error(record, failed.pop(record.where, None)) for record in run], file.tell())
 
 
