@@ -1,128 +1,155 @@
-"""Templates disagree on the fields of a message. This finds what one expects by trying it, and writes them so."""
+"""Templates disagree on the fields of a message and on markers. This finds what one expects by rendering probes."""
 
-import json
-from collections import deque
-from contextlib import suppress
+import re
+from collections.abc import Collection
 from functools import cached_property
 from typing import Any
 
-from launcher.chat.conversation import END_THINK, THINK, Conversation, Message, ToolCall
-from launcher.chat.template import Template
+from launcher.chat.conversation import ToolCall
+from launcher.chat.reasoning import COMMON_MARKERS, TAG, ReasoningMarkers
+from launcher.chat.template import Template, to_json
 from launcher.errors import InputError
 
-PROBE = "zqxprobe"
-QUESTION = {"role": "user", "content": "?"}
-VEILED_END_THINK = "\ud801"
-"""Stands for </think> where the text must not be cut at it. What a Dialect writes holds it until `unveil`."""
+PROBE, REASONING_PROBE = "zqxprobe", "zqxreasons"
 THINKING_SWITCHES = ("enable_thinking", "thinking")
+CONTENT_PARTS = "content"
+"""The reasoning field of a template that takes it as a part of type `thinking`, as Mistral's do."""
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", CONTENT_PARTS)
+REASONING_END_TAG = re.compile(r"</[\w:]*(?:think|thought|reason)\w*>|\[/(?:think|thought|reason)\w*\]", re.IGNORECASE)
+QUESTION = {"role": "user", "content": "?"}
+
+Turn = dict[str, Any]
+"""A message in the shape that the template reads."""
 
 
-class Dialect:
-    def __init__(self, template: Template) -> None:
-        self.template = template
-
-    def prompt(self, conversation: Conversation, thinking: bool | None = None) -> str:
-        """The conversation and the opening of the next answer. With `thinking` left out, the config decides."""
-        switches = {} if thinking is None else dict.fromkeys(THINKING_SWITCHES, thinking)
-        return self.render(conversation, add_generation_prompt=True, **switches)
-
-    def transcript(self, conversation: Conversation) -> str:
-        """The conversation, with the reasoning of its last message kept whatever the template does to history."""
-        switches = dict.fromkeys(THINKING_SWITCHES, bool(conversation.messages[-1].reasoning))
-        return self.render(conversation, add_generation_prompt=False, **switches)
-
-    def render(self, conversation: Conversation, add_generation_prompt: bool, **variables: Any) -> str:
-        turns: list[dict[str, Any]] = []
-        tools = list(conversation.tools) or None
-        if tools and self.speaks_glm:
-            turns.append({"role": "system", "content": "", "tools": tools})
-        unanswered: deque[tuple[str, str]] = deque()
-        calls_made = 0
-        for number, message in enumerate(conversation.messages, 1):
-            turn: dict[str, Any] = {"role": message.role, "content": message.content}
-            if message.role == "assistant":
-                is_last = number == len(conversation.messages) and not add_generation_prompt
-                turn |= self._words(message, is_last)
-            if message.role == "tool":
-                turn |= self._result_fields(message, unanswered)
-            if not message.tool_calls:
-                turns.append(turn)
-                continue
-            # Mistral's templates insist on ids of nine letters and digits.
-            ids = [call.id or f"call{place:05}" for place, call in enumerate(message.tool_calls, calls_made)]
-            unanswered = deque(zip(ids, (call.name for call in message.tool_calls), strict=True))
-            calls_made += len(ids)
-            turns += self._with_calls(turn, message.tool_calls, ids)
-        return self.template.render(turns, tools, add_generation_prompt=add_generation_prompt, **variables)
-
-    def _words(self, message: Message, is_last: bool) -> dict[str, str]:
-        content, reasoning = (
-            text.replace(END_THINK, VEILED_END_THINK) for text in (message.content, message.reasoning)
-        )
-        if not reasoning:
-            return {"content": content}
-        if self.reasoning_field:
-            return {"content": content, self.reasoning_field: reasoning}
-        return {"content": f"{THINK}\n{reasoning}\n{VEILED_END_THINK if is_last else END_THINK}\n\n{content}"}
-
-    def _with_calls(self, turn: dict[str, Any], calls: tuple[ToolCall, ...], ids: list[str]) -> list[dict[str, Any]]:
-        if self.speaks_glm:
-            said = [turn] if turn["content"] else []
-            return said + [{"role": "assistant", "metadata": c.name, "content": _json(c.arguments)} for c in calls]
-        written = [
-            _call(call_id, call.name, call.arguments if self.takes_argument_objects else _json(call.arguments))
-            for call_id, call in zip(ids, calls, strict=True)
-        ]
-        return [turn | {"tool_calls": written}]
-
-    def _result_fields(self, message: Message, unanswered: deque[tuple[str, str]]) -> dict[str, str]:
-        """A result with no id of its own answers the oldest open call."""
-        if self.speaks_glm:
-            return {"role": "observation"}
-        if not unanswered:
-            return {"tool_call_id": message.tool_call_id} if message.tool_call_id else {}
-        call = next((call for call in unanswered if call[0] == message.tool_call_id), unanswered[0])
-        unanswered.remove(call)
-        return {"tool_call_id": call[0], "name": call[1]}
+class TemplateCapabilities:
+    def __init__(self, template: Template, added_tokens: Collection[str] = ()) -> None:
+        self.template, self._added_tokens = template, added_tokens
 
     @cached_property
     def reasoning_field(self) -> str | None:
-        """Where the template reads reasoning. With no such field, it goes in the text between think tags."""
-        fields = ("reasoning_content", "thinking", "reasoning")
-        return next((field for field in fields if PROBE in self._try(**{field: PROBE})), None)
+        """Where the template reads reasoning. With no such field, it goes in the content, between markers."""
+        return self._reasoning_probe[0]
 
     @cached_property
-    def takes_argument_objects(self) -> bool:
-        """False where the template wants JSON text: given an object, it fails or prints Python's spelling."""
-        text = self._try([trial_tool("f")], tool_calls=[_call("call00000", "f", {"key": PROBE})])
-        return PROBE in text and f"'{PROBE}'" not in text
+    def own_markers(self) -> ReasoningMarkers | None:
+        """The markers that the template writes around reasoning, or looks for. None if it knows of none."""
+        field, prompt, text = self._reasoning_probe
+        if field:
+            before, _, after = text.partition(REASONING_PROBE)
+            opening = before[len(prompt) :] if before.startswith(prompt) else ""
+            if not opening.strip() and (tag := re.search(rf"(?:{TAG.pattern})\s*\Z", before)):
+                opening = tag[0]  # the prompt has opened the reasoning already
+            closing = after.partition(PROBE)[0]
+            if self._text_before_answer.strip() not in ("", closing.strip()):
+                closing = closing.removesuffix(self._text_before_answer)
+            return ReasoningMarkers(opening, closing) if opening.strip() and closing.strip() else None
+        if found := REASONING_END_TAG.search(self.template.source):
+            known = (markers for markers in COMMON_MARKERS if markers.end == found[0])
+            return next(known, ReasoningMarkers(found[0].replace("/", "", 1) + "\n", f"\n{found[0]}\n\n"))
+        return next((markers for markers in COMMON_MARKERS if markers.start in self.template.source), None)
 
     @cached_property
-    def speaks_glm(self) -> bool:
+    def markers(self) -> ReasoningMarkers:
+        """The markers to write reasoning in: the template's, or else the vocabulary's, or else think tags."""
+        in_vocabulary = (markers for markers in COMMON_MARKERS if markers.end in self._added_tokens)
+        return self.own_markers or next(in_vocabulary, COMMON_MARKERS[0])
+
+    @cached_property
+    def answer_prefix(self) -> str:
+        """What the model writes before an answer's text, such as GLM's line break or gpt-oss's channel."""
+        return self.markers.without_empty_block(self._text_before_answer)
+
+    @cached_property
+    def uses_glm4_fields(self) -> bool:
         """GLM-4 lists tools inside a message, names a call in `metadata` and takes results from `observation`."""
-        return PROBE in self._try(metadata=PROBE)
+        return PROBE in self.try_render([QUESTION, {"role": "assistant", "content": "!", "metadata": PROBE}])
 
-    def _try(self, tools: list[Any] | None = None, /, **fields: Any) -> str:
-        with suppress(InputError):
-            answer = {"role": "assistant", "content": "!", **fields}
-            switches = dict.fromkeys(THINKING_SWITCHES, True)
-            return self.template.render([QUESTION, answer], tools, add_generation_prompt=False, **switches)
-        return ""
+    @property
+    def empty_content(self) -> str | None:
+        """The content of a message that only calls tools. DeepSeek-R1's template needs null; others fail on it."""
+        return self._call_shape[0]
+
+    def tool_call(self, call: ToolCall) -> dict[str, Any]:
+        """A call in OpenAI's shape, with its arguments as an object or as JSON text, whichever the template takes."""
+        return _tool_call(call, as_text=self._call_shape[1])
+
+    def is_rendered(self, text: str) -> bool:
+        """Whether the text has been through this template already: it starts and goes on as a rendered chat does."""
+        starts, generation_prompt, closing = self._frame
+        text = text.strip()
+        is_complete = generation_prompt in text or bool(closing and text.endswith(closing))
+        return bool(generation_prompt) and is_complete and text.startswith(starts)
+
+    def try_render(
+        self, turns: list[Turn], tools: list[Any] | None = None, *, prompts: bool = False, thinking: bool = True
+    ) -> str:
+        """The template's text for a probe, or "" if it fails on it."""
+        variables = {"add_generation_prompt": prompts, **dict.fromkeys(THINKING_SWITCHES, thinking)}
+        try:
+            return self.template.render(turns, tools, variables)
+        except InputError:
+            return ""
+
+    @cached_property
+    def _frame(self) -> tuple[tuple[str, ...], str, str]:
+        """The first markers of a rendered chat, and what follows a question with and without a generation prompt."""
+        question, system = {"role": "user", "content": PROBE}, {"role": "system", "content": PROBE}
+        prompt = self.try_render([question], prompts=True)
+        texts = prompt, self.try_render([system, question]), self.try_render([question], [probe_tool("f")])
+        openings = [text.partition(PROBE)[0].strip() for text in texts]
+        openings += [text.removeprefix(self.template.bos).lstrip() for text in openings]  # callers often cut off BOS
+        starts = tuple((tag[0] if (tag := TAG.match(text)) else text.splitlines()[0]) for text in openings if text)
+        generation_prompt = prompt.removesuffix(self.markers.at_end_of(prompt)).partition(PROBE)[2]
+        return starts, generation_prompt.strip(), self.try_render([question]).partition(PROBE)[2].strip()
+
+    @cached_property
+    def _call_shape(self) -> tuple[str | None, bool]:
+        for content in ("", None):
+            for as_text in (False, True):
+                call = _tool_call(ToolCall("f", {"key": PROBE}, "call00000"), as_text)
+                turn = {"role": "assistant", "content": content, "tool_calls": [call]}
+                text = self.try_render([QUESTION, turn], [probe_tool("f")])
+                if PROBE in text and f"'{PROBE}'" not in text:  # quoted so, it is Python's spelling of an object
+                    return content, as_text
+        return "", True
+
+    @cached_property
+    def _reasoning_probe(self) -> tuple[str | None, str, str]:
+        """The field whose reasoning the template shows, and the prompt and transcript in which it does."""
+        # Some templates show it only in a later turn, or only beside a tool call.
+        earlier = [QUESTION, {"role": "assistant", "content": "!"}, QUESTION]
+        calls = {"tool_calls": [self.tool_call(ToolCall("f", {}, "call00000"))]}
+        for history, others in (([QUESTION], {}), (earlier, {}), ([QUESTION], calls)):
+            for field in REASONING_FIELDS:
+                answer = {"role": "assistant", **with_reasoning(field, REASONING_PROBE, PROBE), **others}
+                text = self.try_render([*history, answer])
+                if REASONING_PROBE in text and not re.search(f"{REASONING_PROBE}['\"]}}", text):  # not a printed list
+                    return field, self.try_render(history, prompts=True), text
+        return None, "", ""
+
+    @cached_property
+    def _text_before_answer(self) -> str:
+        prompt = self.try_render([QUESTION], prompts=True, thinking=False)
+        text = self.try_render([QUESTION, {"role": "assistant", "content": PROBE}], thinking=False)
+        before, found, _ = text.partition(PROBE)
+        return before[len(prompt) :] if prompt and found and before.startswith(prompt) else ""
 
 
-def unveil(text: str) -> str:
-    return text.replace(VEILED_END_THINK, END_THINK)
+def with_reasoning(field: str, reasoning: str, content: str) -> dict[str, Any]:
+    """The fields of an assistant message that hold its reasoning and its text."""
+    if field != CONTENT_PARTS:
+        return {"content": content, field: reasoning}
+    text = [{"type": "text", "text": content}] if content else []
+    return {"content": [{"type": "thinking", "thinking": reasoning}, *text]}
 
 
-def trial_tool(name: str) -> dict[str, Any]:
-    """The least definition that a template will take."""
+def probe_tool(name: str) -> dict[str, Any]:
+    """The smallest tool definition that templates accept."""
     parameters = {"type": "object", "properties": {}, "required": []}
     return {"type": "function", "function": {"name": name, "description": "?", "parameters": parameters}}
 
 
-def _call(call_id: str, name: str, arguments: object) -> dict[str, Any]:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def _tool_call(call: ToolCall, as_text: bool) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": to_json(call.arguments) if as_text else call.arguments}
+    return {**({"id": call.id} if call.id else {}), "type": "function", "function": function}

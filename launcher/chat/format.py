@@ -1,203 +1,286 @@
-"""The one way from a conversation to token ids, for inference and for training."""
+"""The one way from a conversation to token ids and back, for inference and for training."""
 
 import logging
-import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
-from functools import cached_property
-from itertools import pairwise
-from typing import Any, NamedTuple
+from functools import cached_property, lru_cache
+from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
-from launcher.chat.capabilities import Dialect
-from launcher.chat.conversation import END_THINK, THINK, Conversation, Message, as_text
-from launcher.chat.stencil import Stencils
-from launcher.chat.template import PLAIN, Template
-from launcher.chat.turns import Turns
+from launcher.chat import samples
+from launcher.chat.capabilities import TemplateCapabilities
+from launcher.chat.control_tokens import control_tokens, escape_tokens
+from launcher.chat.conversation import Conversation, Message, as_text, parse_tools
+from launcher.chat.endings import Endings
+from launcher.chat.omissions import OmissionCheck
+from launcher.chat.parser import ReplyParser
+from launcher.chat.reasoning import ReasoningMarkers, ReasoningState
+from launcher.chat.renderer import Renderer, render_unfinished
+from launcher.chat.replies import ChatPrompt, ReplyFormat
+from launcher.chat.samples import Rendered, Sample, Texts
+from launcher.chat.template import PLAIN, Template, Variables
+from launcher.chat.turns import TrainingTurns
 from launcher.config import Config
+from launcher.config.sections.base import with_booleans
 from launcher.errors import InputError, suggest
-from launcher.vocab.encoder import Encoder, Ids
+from launcher.vocab.encoder import Encoder
 from launcher.vocab.literal import Phrases
 
 log = logging.getLogger(__name__)
 
-MAX_MESSAGES = 1000
-CHARACTERS_AT_ONCE = 16_000_000
+MultiTurn = Literal["exact", "single", "last"]
+MAX_MESSAGES = 2000
 RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
-BARRED = re.compile(r"<[|｜].+[|｜]>")
-
-
-class Sample(NamedTuple):
-    ids: Ids
-    supervised: NDArray[np.bool_]
-    """True at the tokens that the model should write. Nothing is shifted."""
 
 
 class ChatFormat:
     def __init__(self, tokenizer: Any, config: Config, stop_ids: Collection[int]) -> None:
         self.encoder = Encoder(tokenizer)
-        self._system_prompt = as_text(config.system_prompt, "system_prompt")
-        own_template = tokenizer.chat_template if config.apply_chat_template is not False else None
+        settings = config
+        self._system_prompt = as_text(settings.system_prompt, "system_prompt")
+        self._may_wrap_text = config.apply_chat_template is not False
+        own_template = tokenizer.chat_template if self._may_wrap_text else None
         self.is_plain = not own_template
         """Whether conversations take the plain format, for want of the model's own."""
         asks_for_chat = config.apply_chat_template is True or bool(self._system_prompt)
-        self._wraps_text = bool(own_template) or (asks_for_chat and config.apply_chat_template is not False)
+        self._wraps_text = self._may_wrap_text and (bool(own_template) or asks_for_chat)
 
-        template = _template(own_template or PLAIN, self.encoder, config)
-        control = control_tokens(self.encoder, template)
-        self._guarded = Phrases(control - _allowed(self.encoder, config))
+        self._template = _template(own_template or PLAIN, self.encoder, config, settings.chat_template_kwargs)
+        _check_variables(settings.chat_template_kwargs, self._template)
+        control = control_tokens(self.encoder, self._template)
+        self._escaped = Phrases(control - _allowed(self.encoder, settings.allowed_special_tokens))
         eos_first = sorted(stop_ids, key=lambda number: (number != tokenizer.eos_token_id, number))
         stop_tokens = [self.encoder.added[number] for number in eos_first if number in self.encoder.added]
-        self._turns = Turns(Dialect(template), stop_tokens, Phrases(control))
-        self._stencils = Stencils(self._training_texts, Phrases(control | template.sought | {THINK, END_THINK}))
+
+        self._capabilities = TemplateCapabilities(self._template, set(self.encoder.added.values()))
+        self._renderer = Renderer(self._capabilities)
+        self._endings = Endings(self._renderer, stop_tokens, control)
+        self._turns = TrainingTurns(self._renderer, self._endings)
+        self._omissions = OmissionCheck(self._renderer, self._endings)
+        self._replies = ReplyFormat(self.encoder, self._renderer, self._endings)
+
+    @cached_property
+    def end_ids(self) -> frozenset[int]:
+        """The tokens that end an answer or a tool call in this format. Config files often do not list them."""
+        ends = self._endings.of_text.token, self._endings.of_call.token
+        return frozenset(number for number, token in self.encoder.added.items() if token in ends)
+
+    @property
+    def reasoning_markers(self) -> ReasoningMarkers | None:
+        """As the template writes them. None if it knows nothing of reasoning."""
+        return self._capabilities.own_markers
 
     def is_raw(self, prompt: str | Conversation) -> bool:
-        """Whether the prompt is text to be continued as it stands, rather than something a user says."""
+        """Whether the prompt is text to be continued as it is, rather than something a user says."""
         return isinstance(prompt, str) and not self._wraps_text
 
-    def prompt_ids(self, prompt: str | Conversation) -> list[int]:
-        """What inference sends to have the model answer."""
-        if not isinstance(prompt, str):
-            return self.encoder.encode(self._prompt_text(prompt))
-        if not as_text(prompt, "the prompt"):
-            raise InputError("the prompt is empty")
-        if self._wraps_text:
-            return self.prompt_ids(Conversation((Message("user", prompt),)))
-        if self._system_prompt:
-            raise InputError("a raw prompt has no place for it", "system_prompt", "remove it, or apply_chat_template")
-        return self.raw_ids(prompt)
+    def prompt(
+        self,
+        prompt: str | Conversation,
+        *,
+        tools: object = None,
+        system_prompt: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+    ) -> ChatPrompt:
+        """What inference sends to have the model answer. The options apply to this call, over the config's."""
+        system = self._system_prompt if system_prompt is None else as_text(system_prompt, "system_prompt")
+        if isinstance(prompt, str):
+            if not as_text(prompt, "the prompt"):
+                raise InputError("the prompt is empty")
+            if not (self._wraps_text or (self._may_wrap_text and (system or tools))):
+                options = {"system_prompt": system, "tools": tools, "chat_template_kwargs": chat_template_kwargs}
+                if name := next((name for name, value in options.items() if value), None):
+                    raise InputError("a raw prompt has no place for it", name, "remove it, or apply_chat_template")
+                return self.prompt_from_ids(self.raw_ids(prompt))
+            if self._capabilities.is_rendered(prompt):
+                fix = "set apply_chat_template: False to send it as it is, or give the messages instead"
+                raise InputError("the prompt is already in the model's chat template", fix=fix)
+            prompt = Conversation((Message("user", prompt),))
+        if given := parse_tools(tools):
+            if prompt.tools not in ((), given):
+                raise InputError("the conversation has other tools of its own", "tools", "give them in one place")
+            prompt = prompt._replace(tools=given)
+        variables = {**self._call_variables(chat_template_kwargs), "add_generation_prompt": not continue_final_message}
+        text, reasoning = self._prompt_text(self._prepared(prompt, system), variables)
+        return ChatPrompt(self.encoder.encode(text), False, continue_final_message, prompt.tools, reasoning)
+
+    def prompt_ids(self, prompt: str | Conversation, **options: Any) -> list[int]:
+        """The ids of `prompt`, with the same options."""
+        return self.prompt(prompt, **options).ids
+
+    def prompt_from_ids(self, ids: list[int]) -> ChatPrompt:
+        state = self._reasoning_state(self.encoder.decode(ids[-16:]))
+        return ChatPrompt(ids, is_raw=True, continues=True, reasoning=state)
 
     def raw_ids(self, text: str) -> list[int]:
         """Text with its special tokens parsed, after one BOS if the tokenizer uses one."""
         ids, prefix = self.encoder.encode(as_text(text, "the text")), self.encoder.prefix
         return ids if ids[: len(prefix)] == prefix else prefix + ids
 
-    @cached_property
-    def end_ids(self) -> frozenset[int]:
-        """The token that ends an answer in this format. A base model's config files often do not list it."""
-        try:
-            end, _ = self._turns.ending
-        except InputError:  # a template may refuse the trial exchange and still take the user's prompts
-            return frozenset()
-        return frozenset(number for number, token in self.encoder.added.items() if token == end)
+    def reply(
+        self, prompt: ChatPrompt, stop_strings: Sequence[str] = (), parse_tools: bool = True, seed: int = 0
+    ) -> ReplyParser:
+        """A parser for one reply. The ids of its tool calls depend only on the prompt and the seed."""
+        return self._replies.parser(prompt, stop_strings, parse_tools, seed)
 
-    def training_samples(self, conversations: Sequence[Conversation]) -> list[list[Sample] | InputError]:
-        """For each conversation its samples, or why it has none. Give this many conversations at a time.
+    def tool_grammar(self, prompt: ChatPrompt, name: str | None = None, parallel: bool = True) -> str:
+        """An llguidance Lark grammar: any reasoning, then calls of the prompt's tools, or one call of `name`."""
+        return self._replies.tool_grammar(prompt, name, parallel)
 
-        Each answer follows exactly the ids that inference would send for it. Answers share a sample for as long as
-        the sample so far is the start of the next prompt, which is throughout unless the template rewrites history.
+    def answer_grammar(self, prompt: ChatPrompt, body: str, or_tools: bool = False, parallel: bool = True) -> str:
+        """An llguidance Lark grammar: any reasoning, then an answer that matches the Lark expression `body`."""
+        return self._replies.answer_grammar(prompt, body, or_tools, parallel)
+
+    def render_samples(
+        self, conversations: Sequence[Conversation], multi_turn: MultiTurn = "exact"
+    ) -> list[Rendered | InputError]:
+        """For each conversation its samples, or why it has none. Give many at a time, since they are encoded together.
+
+        With `exact`, each answer follows exactly the ids that inference would send for it, and a conversation is split
+        where the template rewrites history. `single` keeps earlier answers as they were trained, in one sample.
         """
-        results: list[list[Sample] | InputError] = []
-        waiting: list[list[str] | InputError] = []
-        characters = 0
-        for conversation in conversations:
-            try:
-                texts = self._stencils.render(conversation)
-            except InputError as error:
-                waiting.append(error)
-                continue
-            waiting.append(texts)
-            characters += len(texts[-2]) * len(texts) // 2
-            if characters > CHARACTERS_AT_ONCE:
-                results += self._encode(waiting)
-                waiting, characters = [], 0
-        return results + self._encode(waiting)
+        return list(samples.encode(self.encoder, (self._texts(one, multi_turn) for one in conversations)))
 
-    def _encode(self, rendered: list[list[str] | InputError]) -> list[list[Sample] | InputError]:
-        texts = [text for pairs in rendered if isinstance(pairs, list) for text in pairs]
-        ids, offsets = self.encoder.encode_pairs(texts)
-        is_answer = np.repeat(np.arange(len(texts)) % 2 == 1, np.diff(offsets))
-        bounds = offsets[::2].tolist()
-        turns = (Sample(ids[start:end], is_answer[start:end]) for start, end in pairwise(bounds))
-        results: list[list[Sample] | InputError] = []
-        for pairs in rendered:
-            if isinstance(pairs, InputError):
-                results.append(pairs)
-            elif len(pairs) == 2:
-                results.append([next(turns)])
-            else:
-                results.append(_joined([next(turns) for _ in pairs[::2]]))
+    def training_samples(
+        self, conversations: Sequence[Conversation], multi_turn: MultiTurn = "exact"
+    ) -> list[list[Sample] | InputError]:
+        rendered = self.render_samples(conversations, multi_turn)
+        return [one if isinstance(one, InputError) else one.samples for one in rendered]
+
+    def raw_samples(self, pairs: Sequence[tuple[str, str]]) -> list[Rendered | InputError]:
+        """For each prompt and completion, the prompt as raw inference sends it, then the completion and EOS."""
+        prefix = np.array(self.encoder.prefix, np.int32)
+        results = list(samples.encode(self.encoder, (self._raw_texts(*pair) for pair in pairs)))
+        for number, result in enumerate(results):
+            if isinstance(result, Rendered) and not np.array_equal(result.samples[0].ids[: len(prefix)], prefix):
+                ids, supervised = result.samples[0]
+                sample = Sample(
+                    np.concatenate([prefix, ids]), np.concatenate([np.zeros_like(prefix, bool), supervised])
+                )
+                results[number] = Rendered([sample], len(sample.ids))
         return results
 
-    def _prompt_text(self, conversation: Conversation) -> str:
-        if not conversation.messages or conversation.messages[-1].role == "assistant":
-            raise InputError("there is nothing to answer", fix="end the conversation with a user or tool message")
-        return self._turns.prompt(self._prepared(conversation))
+    def _prompt_text(self, conversation: Conversation, variables: Variables) -> tuple[str, ReasoningState]:
+        last = conversation.messages[-1] if conversation.messages else Message("assistant", "")
+        if variables["add_generation_prompt"]:
+            if last.role == "assistant":
+                fix = "end the conversation with a user or tool message, or set continue_final_message"
+                raise InputError("there is nothing to answer", fix=fix)
+            self._omissions.check_prompt(conversation, variables)
+            text = self._renderer.render(conversation, variables)
+            return text, self._reasoning_state(text)
+        if last.role != "assistant" or not conversation.messages:
+            raise InputError("the last message is not the assistant's", "continue_final_message")
+        self._omissions.check_prompt(conversation, variables)
+        turns, _ = self._renderer.turns(conversation)
+        text = render_unfinished(self._template, turns, list(conversation.tools) or None, variables)
+        is_open = last.content.lstrip().startswith(self._capabilities.markers.start)
+        return self._renderer.unescape(text), "open" if is_open else "closed"
 
-    def _training_texts(self, conversation: Conversation) -> list[str]:
-        for number, message in enumerate(conversation.messages, 1):
-            if message.role == "assistant" and message.trained and not (message.content.strip() or message.tool_calls):
-                raise InputError(f"message {number}: the answer is empty")
-        if not (texts := self._turns.pairs(self._prepared(conversation))):
-            raise InputError("there is no answer to train on", fix="give the row an output, or an assistant message")
-        return texts
+    def _reasoning_state(self, prompt: str) -> ReasoningState:
+        state = self._capabilities.markers.state_after(prompt)
+        return "closed" if state == "optional" and not self.reasoning_markers else state
 
-    def _prepared(self, conversation: Conversation) -> Conversation:
-        messages, tools = conversation
+    def _call_variables(self, given: Mapping[str, Any] | None) -> Variables:
+        if given is None:
+            return {}
+        if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+            raise InputError("must map the names of template variables to values", "chat_template_kwargs")
+        _check_variables(given, self._template)
+        try:
+            return self._escaped.escape_in(with_booleans(dict(given)))
+        except ValueError as error:
+            raise InputError(str(error), "chat_template_kwargs") from None
+
+    def _prepared(self, conversation: Conversation, system_prompt: str) -> Conversation:
+        messages = conversation.messages
         if len(messages) > MAX_MESSAGES:
             raise InputError(f"the conversation has more than {MAX_MESSAGES:,} messages", fix="split it")
-        if self._system_prompt and messages and messages[0].role != "system":
-            messages = (Message("system", self._system_prompt), *messages)
-        return guarded(Conversation(messages, tools), self._guarded)
+        if system_prompt and messages and messages[0].role != "system":
+            conversation = Conversation((Message("system", system_prompt), *messages), conversation.tools)
+        return escape_tokens(conversation, self._escaped)
+
+    def _texts(self, conversation: Conversation, multi_turn: MultiTurn) -> Texts | InputError:
+        try:
+            places = _trained_places(conversation, multi_turn)
+            prepared = self._prepared(conversation, self._system_prompt)
+            if len(prepared.messages) > len(conversation.messages):
+                places = [place + 1 for place in places]
+            self._omissions.check_training(prepared, places)
+            if len(places) == 1:
+                (pair,) = self._turns.pairs(prepared, places)
+                return Texts(list(pair))
+            if multi_turn == "exact":
+                reasoning = [prepared.messages[place].reasoning for place in places]
+                return samples.with_shared_history(self._turns.pairs(prepared, places), self._boundary, reasoning)
+            end, texts = self._endings.of_text.token, []
+            for prompt, answer in self._turns.chained(prepared, places):
+                texts += end + prompt if texts else prompt, answer
+            return Texts(texts, context_tokens=self._end_length)
+        except InputError as error:
+            return error
+
+    def _raw_texts(self, prompt: str, completion: str) -> Texts | InputError:
+        eos = self.encoder.tokenizer.eos_token
+        if not eos:
+            return InputError("the tokenizer has no token to end a completion", fix="set eos_token in its config")
+        if not (prompt and completion.strip()):
+            return InputError(f"the {'completion' if prompt else 'prompt'} is empty", fix="give every row both")
+        return Texts([prompt, completion.removesuffix(eos) + eos])
+
+    @cached_property
+    def _boundary(self) -> str:
+        return samples.safe_boundary(self.encoder, self._endings.of_text.token)
+
+    @cached_property
+    def _end_length(self) -> int:
+        return len(self.encoder.encode(self._endings.of_text.token))
 
 
-def guarded(conversation: Conversation, tokens: Phrases) -> Conversation:
-    """With the tokens disguised in all that the assistant did not write."""
-    disguise = tokens.disguise_in
-    messages = (
-        m if m.role == "assistant" else Message(m.role, disguise(m.content), tool_call_id=disguise(m.tool_call_id))
-        for m in conversation.messages
-    )
-    return Conversation(tuple(messages), tuple(map(disguise, conversation.tools)))
+def _trained_places(conversation: Conversation, multi_turn: MultiTurn) -> list[int]:
+    """The indexes of the answers to train. A greeting that opens the conversation has no prompt, and is context."""
+    messages = conversation.messages
+    places = [place for place, m in enumerate(messages) if m.role == "assistant" and m.trained and place]
+    if not places:
+        raise InputError("there is no answer to train on", fix="give the row an output, or an assistant message")
+    places = places[-1:] if multi_turn == "last" else places
+    for place in places:
+        if not (messages[place].content.strip() or messages[place].tool_calls):
+            raise InputError(f"message {place + 1}: the answer is empty")
+    return places
 
 
-def _joined(turns: list[Sample]) -> list[Sample]:
-    samples: list[Sample] = []
-    for ids, is_answer in turns:
-        supervised = is_answer.copy()
-        length = len(samples[-1].ids) if samples else 0
-        if length and not supervised[:length].any() and np.array_equal(ids[:length], samples[-1].ids):
-            supervised[:length] = samples.pop().supervised
-        samples.append(Sample(ids, supervised))
-    return samples
-
-
-def _template(source: Any, encoder: Encoder, config: Config) -> Template:
+def _template(source: Any, encoder: Encoder, config: Config, given: Variables) -> Template:
     now = datetime.fromisoformat(config.chat_template_date) if config.chat_template_date else datetime.now()
     variables = dict(encoder.tokenizer.special_tokens_map)
     if source is PLAIN:
         start = "".join(encoder.tokenizer.convert_ids_to_tokens(encoder.prefix))
         variables = {"eos_token": "", **variables, "start_of_text": start}
-    template = Template(source, variables | config.chat_template_kwargs, now)
-    for name in config.chat_template_kwargs:
+    return Template(source, {**variables, **given}, now)
+
+
+def _check_variables(variables: Variables, template: Template) -> None:
+    for name in variables:
         if name in RESERVED_VARIABLES:
             raise InputError("this comes from each conversation", f"chat_template_kwargs.{name}", "remove the key")
         if name not in template.names:
-            hint = suggest(name, template.names)
-            log.warning(
-                "chat_template_kwargs.%s is not used by this model's chat template%s", name, f": {hint}" if hint else ""
-            )
-    return template
+            _warn_unused(name, template)
 
 
-def control_tokens(encoder: Encoder, template: Template) -> set[str]:
-    """Tokens that steer the model. The special flag is not enough: DeepSeek's roles and Qwen's tool tags lack it."""
-    return {
-        token
-        for number, token in encoder.added.items()
-        if number in encoder.special_ids
-        or token in (THINK, END_THINK)
-        or BARRED.fullmatch(token)
-        or (token.startswith(("<", "[")) and token in template.source)
-    }
+@lru_cache(maxsize=256)  # once for each name, however many calls give it
+def _warn_unused(name: str, template: Template) -> None:
+    hint = suggest(name, template.names)
+    log.warning(
+        "chat_template_kwargs.%s is not used by this model's chat template%s", name, f": {hint}" if hint else ""
+    )
 
 
-def _allowed(encoder: Encoder, config: Config) -> set[str]:
+def _allowed(encoder: Encoder, tokens: Sequence[str]) -> set[str]:
     known = set(encoder.added.values())
-    for token in config.allowed_special_tokens:
+    for token in tokens:
         if token not in known:
             fix = suggest(token, known) or "add it with `mindlaunch tokenizer add`"
             raise InputError(f"{token} is not an added token of this tokenizer", "allowed_special_tokens", fix)
-    return set(config.allowed_special_tokens)
+    return set(tokens)

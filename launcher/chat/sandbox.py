@@ -1,114 +1,173 @@
 """Jinja's sandbox keeps a template from files and from Python. This one also limits its time and the text it builds."""
 
-import time
 from collections.abc import Callable
-from contextvars import ContextVar
-from dataclasses import dataclass
-from functools import wraps
+from time import monotonic
 from typing import Any
 
-from jinja2 import Template, nodes
+from jinja2 import Template, nodes, pass_context
+from jinja2.ext import Extension
+from jinja2.runtime import Context, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
 
+from launcher.chat.codegen import RUNTIME, CodeGenerator, Namespace
 from launcher.errors import InputError
 
 MAX_SECONDS = 10
-MEND = "mend the model's template, or download it again"
-JOINERS = (nodes.Output, nodes.Add, nodes.Concat, nodes.List, nodes.Tuple, nodes.Pair)
-STRETCHERS = {"replace", "join", "indent", "center", "ljust", "rjust", "zfill", "expandtabs", "batch", "slice"}
-"""Methods and filters whose result can be their subject times an argument, too much to measure once it is made."""
+FREE_CHARACTERS = 1_000_000
+"""What a rendering may build besides its copies of the variables."""
+FIX_TEMPLATE = "fix the model's template, or download it again"
+EXPANDING = {"replace", "join", "indent", "center", "ljust", "rjust", "zfill", "expandtabs", "batch", "slice"}
+"""Methods and filters whose result can be their subject times an argument, so their size is checked in advance."""
+NOT_GROWING = {"length", "trim", "first", "last", "default", "items", "list", "safe", "selectattr", "rejectattr"}
+"""Common filters whose result need not be counted."""
 
 
-class RunawayError(InputError):
-    """The template went past a limit, as opposed to failing."""
+class _Context(Context):
+    """The state of one rendering, with what is left of its limits."""
 
-
-@dataclass(slots=True)
-class _Budget:
-    characters: int
     deadline: float
-    spent: int = 0
+    characters_left = limit = FREE_CHARACTERS
 
+    def require(self, characters: int) -> None:
+        if characters > self.characters_left and self.limit == FREE_CHARACTERS:
+            # Measured only now, since few renderings get this far. Some templates copy all the text at each message.
+            allowance = (100 + 4 * len(self.parent["messages"])) * len(str(self.parent))
+            self.limit += allowance
+            self.characters_left += allowance
+        if characters > self.characters_left:
+            cause = f"the chat template builds more than {self.limit:,} characters from one conversation"
+            raise InputError(cause, fix=FIX_TEMPLATE)
 
-_budget: ContextVar[_Budget] = ContextVar("budget")
+    def derived(self, locals: dict[str, Any] | None = None) -> Context:
+        context: Any = super().derived(locals)
+        context.deadline = self.deadline
+        return context
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
+    code_generator_class = CodeGenerator
+    context_class = _Context
     intercepted_binops = frozenset({"*", "**"})
 
-    def __init__(self, **filters: Callable[..., Any]) -> None:
-        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
-        self.filters = {name: _metered(name, function) for name, function in (self.filters | filters).items()}
-        self.filters["spend"] = _spend
+    def __init__(self, extension: type[Extension], **filters: Callable[..., Any]) -> None:
+        extensions: list[Any] = ["jinja2.ext.loopcontrols", extension]
+        # The optimizer would run filters while compiling, outside the limits.
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions, optimized=False)
+        self.filters |= {name: _checked(name, self.filters[name]) for name in EXPANDING & self.filters.keys()}
+        self.filters |= filters | {"count_text": _count_text, "check_time": _check_time}
+        self.globals["namespace"] = Namespace
         del self.globals["lipsum"]  # random filler of any length
 
-    def metered_template(self, tree: nodes.Template) -> Template:
-        """Rewrites the tree, so that whatever it joins or prints is counted first, and so is each turn of a loop."""
-        for node in list(tree.find_all(JOINERS)):
-            if getattr(node, "ctx", "load") == "load":  # a tuple can also be assigned to
-                for field, value in node.iter_fields(exclude=("ctx",)):
-                    setattr(node, field, [*map(_spending, value)] if isinstance(value, list) else _spending(value))
-        for loop in list(tree.find_all(nodes.For)):
-            loop.body.insert(0, nodes.ExprStmt(_spending(nodes.Const(" ")), lineno=loop.lineno))
-        return self.from_string(tree.set_environment(self))  # type: ignore[arg-type]
+    def limited_template(self, tree: nodes.Template) -> Template:
+        template = self.from_string(_AddLimits().visit(tree).set_environment(self))
+        template.root_render_func.__globals__.update(RUNTIME)
+        return template
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is Namespace:
+            is_set = attribute in obj.values and not attribute.startswith("_")
+            return obj.values[attribute] if is_set else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        if type(obj) is dict and type(argument) is str and argument in obj:
+            return obj[argument]
+        return self.getattr(obj, str(argument)) if type(obj) is Namespace else super().getitem(obj, argument)
 
     def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (name := getattr(function, "__name__", "")) in STRETCHERS:
-            _foresee(name, getattr(function, "__self__", ""), *args)
-        return _spend(super().call(context, function, *args, **kwargs))
+        if function is Namespace or type(function) is Macro:
+            # Jinja adds these two for functions that take the context.
+            kwargs.pop("_loop_vars", None)
+            kwargs.pop("_block_vars", None)
+            if function is Namespace:
+                return Namespace(*args, **kwargs)
+            _check_time(context)
+            return function(context.eval_ctx, *args, **kwargs)
+        if (name := getattr(function, "__name__", "")) in EXPANDING:
+            context.require(_largest_result(name, getattr(function, "__self__", ""), *args))
+        return _count_text(context, super().call(context, function, *args, **kwargs))
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         if operator == "**" or not isinstance(left, int | float):
-            _foresee(operator, left, right)
+            context.require(_largest_result(operator, left, right))
         elif not isinstance(right, int | float):
-            _foresee(operator, right, left)
-        return _spend(super().call_binop(context, operator, left, right))
+            context.require(_largest_result(operator, right, left))
+        return _count_text(context, super().call_binop(context, operator, left, right))
 
 
-def render(template: Template, variables: dict[str, Any], characters: int) -> str:
-    """Raises RunawayError once the template has handled that many characters, or has taken too long."""
-    token = _budget.set(_Budget(characters, time.monotonic() + MAX_SECONDS))
-    try:
-        return template.render(variables)
-    finally:
-        _budget.reset(token)
+def render(template: Template, variables: dict[str, Any]) -> str:
+    """`variables` includes the environment's globals. Jinja's own `render` would copy them all twice."""
+    context = _Context(template.environment, variables, None, template.blocks)
+    context.deadline = monotonic() + MAX_SECONDS
+    return "".join(template.root_render_func(context))
 
 
-def _spending(node: nodes.Expr) -> nodes.Expr:
-    if isinstance(node, nodes.Add | nodes.Concat):  # its own parts are counted
+class _AddLimits(NodeTransformer):
+    """Rewrites a template so that it counts what it joins or prints, and checks the time in each loop."""
+
+    def visit_Output(self, node: nodes.Output | nodes.Concat) -> nodes.Node:
+        node.nodes = [_counted(self.visit(child)) for child in node.nodes]
         return node
-    return nodes.Filter(node, "spend", [], [], None, None, lineno=node.lineno)
+
+    visit_Concat = visit_Output
+
+    def visit_Add(self, node: nodes.Add) -> nodes.Node:
+        left = self.visit(node.left)
+        node.left = left.node if isinstance(node.left, nodes.Add) else left  # a + b + c is counted once
+        node.right = self.visit(node.right)
+        return _counted(node)
+
+    def visit_List(self, node: nodes.Expr) -> nodes.Node:
+        is_constant = all(isinstance(child, nodes.Const) for child in node.iter_child_nodes())
+        is_assigned_to = getattr(node, "ctx", "load") != "load"
+        return node if is_constant or is_assigned_to else _counted(self.generic_visit(node))
+
+    visit_Tuple = visit_Dict = visit_List
+
+    def visit_Filter(self, node: nodes.Filter) -> nodes.Node:
+        self.generic_visit(node)
+        return node if node.name in NOT_GROWING else _counted(node)
+
+    def visit_For(self, node: nodes.For) -> nodes.Node:
+        self.generic_visit(node)
+        node.body.insert(0, nodes.ExprStmt(_filtered(nodes.Const(None), "check_time"), lineno=node.lineno))
+        return node
 
 
-def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(function)
-    def metered(*args: Any, **kwargs: Any) -> Any:
-        _afford(0)  # fails outside a rendering, which keeps Jinja from running the filter as it compiles
-        if name in STRETCHERS:
-            _foresee(name, *args[hasattr(function, "jinja_pass_arg") :], *kwargs.values())
-        return _spend(function(*args, **kwargs))
-
-    return metered
+def _filtered(node: nodes.Node, name: str) -> nodes.Filter:
+    return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
-def _spend(value: Any) -> Any:
-    budget = _budget.get()
-    budget.spent += len(str(value))
-    if budget.spent > budget.characters:
-        _afford(budget.spent)
-    if time.monotonic() > budget.deadline:
-        raise RunawayError(f"the chat template runs for more than {MAX_SECONDS} s on one conversation", fix=MEND)
+def _counted(node: nodes.Node) -> nodes.Filter:
+    return node if isinstance(node, nodes.Filter) and node.name == "count_text" else _filtered(node, "count_text")
+
+
+@pass_context
+def _count_text(context: _Context, value: Any) -> Any:
+    context.characters_left -= len(value if type(value) is str else str(value))
+    if context.characters_left < 0:
+        context.require(0)
     return value
 
 
-def _foresee(name: str, subject: Any, *arguments: Any) -> None:
+@pass_context
+def _check_time(context: _Context, _: None = None) -> None:
+    if monotonic() > context.deadline:
+        raise InputError(f"the chat template runs for more than {MAX_SECONDS} s on one conversation", fix=FIX_TEMPLATE)
+
+
+def _checked(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    @pass_context
+    def checked(context: _Context, *args: Any, **kwargs: Any) -> Any:
+        context.require(_largest_result(name, *args, *kwargs.values()))
+        return context.call(function, *args, **kwargs)
+
+    return checked
+
+
+def _largest_result(name: str, subject: Any, *arguments: Any) -> int:
     if name == "replace":
-        _afford(str(subject).count(str(arguments[0])) * len(str(arguments[1])))
-    else:
-        largest = max((value if isinstance(value, int) else len(str(value)) for value in arguments), default=1)
-        _afford((len(str(subject)) or 1) * largest)
-
-
-def _afford(characters: int) -> None:
-    if characters > (most := _budget.get().characters):
-        raise RunawayError(f"the chat template builds more than {most:,} characters from one conversation", fix=MEND)
+        return str(subject).count(str(arguments[0])) * len(str(arguments[1]))
+    largest = max((value if isinstance(value, int) else len(str(value)) for value in arguments), default=1)
+    return (len(str(subject)) or 1) * largest

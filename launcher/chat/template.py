@@ -1,14 +1,15 @@
-"""Running a chat template as transformers does. Templates come with models, so they run in a sandbox."""
+"""Runs a chat template as transformers does. Templates come with models, so they run in a sandbox."""
 
 import json
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
-from jinja2 import TemplateSyntaxError, nodes
+from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
 
-from launcher.chat.sandbox import MEND, Sandbox, render
+from launcher.chat.sandbox import FIX_TEMPLATE, Sandbox, render
 from launcher.errors import InputError
 
 PLAIN = (
@@ -20,76 +21,82 @@ PLAIN = (
 )
 """The format for a model with no template of its own."""
 MAX_SOURCE_CHARACTERS = 200_000
-FREE_CHARACTERS = 1_000_000
-"""What a rendering may build besides its copies of what it is given."""
-ROLE_NAMES = frozenset({"system", "developer", "user", "assistant", "model", "tool", "function"})
-# transformers' own tag for marking answers. Answers are found another way here, so its body is simply kept.
-GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
+GENERATION_MARK = "generation_mark"
+"""A variable whose text is written before and after each `{% generation %}` block."""
+
+Variables = Mapping[str, Any]
+_compact_json = json.JSONEncoder(ensure_ascii=False).encode
+
+
+class RenderError(InputError, TemplateError):
+    """The template failed on a conversation. Code written for transformers catches it as Jinja's TemplateError."""
 
 
 class Template:
-    def __init__(self, source: str | Mapping[str, str], variables: Mapping[str, Any], now: datetime) -> None:
+    def __init__(self, source: str | Mapping[str, str], variables: Variables, now: datetime) -> None:
         named = {"default": source} if isinstance(source, str) else source
         if "default" not in named:
             raise InputError(f"none of the chat templates ({', '.join(named)}) is named default", "chat_template")
-        self._variables = {"raise_exception": _refuse, "strftime_now": now.strftime, "documents": None, **variables}
-        self._variables_size = len(str(variables))
         sources = {key: named[key] for key in ("default", "tool_use") if key in named}
         if max(map(len, sources.values())) > MAX_SOURCE_CHARACTERS:
-            raise InputError(f"longer than {MAX_SOURCE_CHARACTERS:,} characters", "chat_template", MEND)
+            raise InputError(f"longer than {MAX_SOURCE_CHARACTERS:,} characters", "chat_template", FIX_TEMPLATE)
         self.source = "\n".join(sources.values())
-        sandbox = Sandbox(tojson=_to_json)
+        self.bos = str(variables.get("start_of_text", variables.get("bos_token")) or "")
+        sandbox = Sandbox(_GenerationTag, tojson=to_json, mark_generation=_mark_generation)
+        functions = {"raise_exception": _raise_exception, "strftime_now": now.strftime}
+        self._variables = {**sandbox.globals, **functions, "documents": None, **variables}
         try:
-            trees = {key: sandbox.parse(GENERATION_TAG.sub(_as_block, text)) for key, text in sources.items()}
+            trees = {key: sandbox.parse(text) for key, text in sources.items()}
             for tree in trees.values():  # an escape can spell a lone surrogate, which no tokenizer takes
                 "".join(str(constant.value) for constant in tree.find_all(nodes.Const)).encode()
             self.names = {name.name for tree in trees.values() for name in tree.find_all(nodes.Name)}
             """The variables that it mentions."""
-            self.sought = {text for tree in trees.values() for text in _sought(tree)} - ROLE_NAMES
-            """The strings that it may look for in a message."""
-            self._compiled = {key: sandbox.metered_template(tree) for key, tree in trees.items()}
+            self.marks_answers = GENERATION_MARK in self.names
+            """Whether it has `{% generation %}` blocks."""
+            compiled = {key: sandbox.limited_template(tree) for key, tree in trees.items()}
         except TemplateSyntaxError as error:
-            raise InputError(f"not valid Jinja at line {error.lineno}: {error}", "chat_template", MEND) from None
+            cause = f"not valid Jinja at line {error.lineno}: {error}"
+            raise InputError(cause, "chat_template", FIX_TEMPLATE) from None
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:  # from Python, which Jinja compiles to
             cause = f"not valid Jinja, or nested too deeply: {getattr(error, 'msg', error)}"
-            raise InputError(cause, "chat_template", MEND) from None
+            raise InputError(cause, "chat_template", FIX_TEMPLATE) from None
+        self._default, self._with_tools = compiled["default"], compiled.get("tool_use", compiled["default"])
 
-    def render(self, messages: list[dict[str, Any]], tools: list[Any] | None = None, **variables: Any) -> str:
-        compiled = self._compiled["tool_use" if tools and "tool_use" in self._compiled else "default"]
-        given = variables | {"messages": messages, "tools": tools}
-        copies = 100 + 4 * len(messages)  # some templates copy all the text so far at each message
+    def render(self, messages: list[dict[str, Any]], tools: list[Any] | None, variables: Variables) -> str:
         try:
-            characters = FREE_CHARACTERS + copies * (self._variables_size + len(str(given)))
-            return render(compiled, self._variables | given, characters)
+            given = {**self._variables, **variables, "messages": messages, "tools": tools}
+            return render(self._with_tools if tools else self._default, given)
         except InputError:
             raise
         except Exception as error:  # a template is a program, and can fail as any program can
-            raise InputError(f"the chat template fails on this conversation: {type(error).__name__}: {error}") from None
+            cause = f"the chat template fails on this conversation: {type(error).__name__}: {error}"
+            raise RenderError(cause) from None
 
 
-def _as_block(tag: re.Match[str]) -> str:
-    return tag[1] + ("endif" if tag[2] else "if true")
+def to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """transformers' `tojson`. Jinja's own sorts keys and escapes HTML, which is not what models were trained on."""
+    if not (ensure_ascii or separators or sort_keys) and indent is None:
+        return _compact_json(value)
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
-def _refuse(reason: str) -> None:
-    raise InputError(f"the chat template refuses this conversation: {reason}")
+class _GenerationTag(Extension):
+    """transformers' `{% generation %}`, with which a template marks what the assistant writes."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        marked = nodes.Filter(None, "mark_generation", [nodes.Name(GENERATION_MARK, "load")], [], None, None)
+        return nodes.FilterBlock(body, marked).set_lineno(line)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+def _mark_generation(text: str, mark: Any) -> str:
+    return f"{mark}{text}{mark}"
 
 
-def _sought(node: nodes.Node) -> Iterator[str]:
-    """Every string constant but those that are plainly just printed, used as a key, or stripped as white space."""
-    method = node.node.attr if isinstance(node, nodes.Call) and isinstance(node.node, nodes.Getattr) else None
-    function = node.node.name if isinstance(node, nodes.Call) and isinstance(node.node, nodes.Name) else None
-    is_inert = isinstance(node, nodes.Output | nodes.Add | nodes.Concat | nodes.Getitem)
-    is_inert |= method in ("get", "join") or function in ("raise_exception", "strftime_now")
-    for child in node.iter_child_nodes():
-        if not isinstance(child, nodes.Const):
-            yield from _sought(child)
-        elif isinstance(child.value, str) and method in ("strip", "lstrip", "rstrip"):
-            yield from "".join(child.value.split())
-        elif isinstance(child.value, str) and not is_inert:
-            yield child.value
+def _raise_exception(reason: str) -> None:
+    raise RenderError(f"the chat template refuses this conversation: {reason}")

@@ -1,151 +1,109 @@
-"""A conversation as text: the prompt that inference sends for each answer, and what the model should then write."""
+"""A conversation as training text: the prompt that inference sends for each answer, and what the model should write."""
 
-import re
-from collections.abc import Iterator
-from functools import cached_property, lru_cache
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
 
-from launcher.chat.capabilities import PROBE, Dialect, trial_tool, unveil
-from launcher.chat.conversation import END_THINK, THINK, Conversation, Message, ToolCall
+from launcher.chat.capabilities import PROBE, QUESTION, THINKING_SWITCHES, Turn
+from launcher.chat.conversation import Conversation, Message
+from launcher.chat.endings import PROBE_CALL, Endings
+from launcher.chat.renderer import Renderer
 from launcher.errors import InputError
-from launcher.vocab.literal import Phrases
 
 MAX_CHARACTERS = 200_000_000
 """For the prompts of one conversation together, since each repeats all that came before it."""
-PROMPT_THOUGHT = re.compile(rf"({THINK}|({THINK}\s*)?{END_THINK})\s*\Z")
-EMPTY_THOUGHT = re.compile(rf"\A({THINK})?\s*{END_THINK}\s*")
-QUESTION = Message("user", "?")
+PROMPT, TRANSCRIPT = (
+    [{"add_generation_prompt": prompts, **dict.fromkeys(THINKING_SWITCHES, thinking)} for thinking in (False, True)]
+    for prompts in (True, False)
+)
+"""The template's variables, without thinking and with it. In training, thinking follows the answer."""
 
 
-class Outline(NamedTuple):
-    """What a message consists of, whatever its words."""
+class TrainingTurns:
+    def __init__(self, renderer: Renderer, endings: Endings) -> None:
+        self._renderer, self._endings = renderer, endings
+        self._render, self._markers = renderer.template.render, renderer.capabilities.markers
 
-    role: str
-    has_content: bool
-    has_reasoning: bool
-    calls: int
-    trained: bool
+    def pairs(self, conversation: Conversation, places: Iterable[int]) -> Iterator[tuple[str, str]]:
+        """The prompt and the answer for the message at each place. Each costs two renderings."""
+        turns, starts = self._renderer.turns(conversation)
+        starts.append(len(turns))
+        tools, unescape, characters = list(conversation.tools) or None, self._renderer.unescape, 0
+        for place in places:
+            message, history = conversation.messages[place], turns[: starts[place]]
+            own = self._renderer.as_last(message, turns[starts[place] : starts[place + 1]])
+            thinking = bool(message.reasoning)
+            prompt = self._render(history, tools, PROMPT[thinking])
+            transcript = self._render(history + own, tools, TRANSCRIPT[thinking])
+            if thinking or not transcript.startswith(prompt):
+                if (written := self._after(prompt, transcript)) is None:
+                    written = self._alone(own, tools, place, thinking)
+                answer = self._fit(prompt, written, message)
+            else:
+                answer = transcript[len(prompt) :]
+            if (characters := characters + len(prompt)) > MAX_CHARACTERS:
+                fix = "split the conversation, or set multi_turn: last"
+                raise InputError(f"its prompts add up to over {MAX_CHARACTERS:,} characters", fix=fix)
+            yield unescape(prompt), unescape(self._endings.close(answer, bool(message.tool_calls)))
 
+    def chained(self, conversation: Conversation, places: Sequence[int]) -> Iterator[tuple[str, str]]:
+        """Like `pairs`, but each later prompt holds only what follows the answer before it."""
+        turns, starts = self._renderer.turns(conversation)
+        tools, so_far, last_answer = list(conversation.tools) or None, "", ""
+        for number, (prompt, answer) in enumerate(self.pairs(conversation, places)):
+            new = prompt[len(so_far) :]
+            if not prompt.startswith(so_far):
+                # The template has rewritten history, so a probe shows where the last answer now ends.
+                last, place = places[number - 1], places[number]
+                calls = conversation.messages[last].tool_calls
+                probe = self._probe_for(conversation.messages[last], turns[starts[last] : starts[last + 1]])
+                history = turns[: starts[last]] + probe + turns[starts[last + 1] : starts[place]]
+                text = self._render(history, tools, PROMPT[bool(conversation.messages[place].reasoning)])
+                rest = self._renderer.unescape(text.partition(PROBE)[2])
+                new = self._endings.text_after(rest, last_answer, bool(calls))
+            if number and not (new and prompt.endswith(new)):
+                cause = f"the chat template does not show where message {places[number - 1] + 1} ends in later prompts"
+                raise InputError(cause, fix="set multi_turn: exact")
+            yield new, answer
+            so_far, last_answer = prompt + answer, answer
 
-class Turns:
-    def __init__(self, dialect: Dialect, stop_tokens: list[str], control_tokens: Phrases) -> None:
-        self.dialect = dialect
-        self._stop_tokens, self._control_tokens = stop_tokens, control_tokens
-        self._omission = lru_cache(maxsize=1024)(self._find_omission)
+    def _probe_for(self, answer: Message, turns: list[Turn]) -> list[Turn]:
+        """Turns like the answer's, whose last word is the probe."""
+        if not answer.tool_calls:
+            return [{"role": "assistant", "content": PROBE}]
+        ids = [call["id"] for call in turns[-1].get("tool_calls", ())] or [None] * len(answer.tool_calls)
+        calls = [call._replace(id=call_id) for call, call_id in zip(answer.tool_calls, ids, strict=True)]
+        calls[-1] = calls[-1]._replace(arguments=PROBE_CALL.arguments)
+        return self._renderer.turns(Conversation((Message("assistant", "", tool_calls=tuple(calls)),)))[0]
 
-    def prompt(self, conversation: Conversation) -> str:
-        self._refuse_omissions(conversation, for_training=False)
-        return unveil(self.dialect.prompt(conversation))
+    def _after(self, prompt: str, transcript: str) -> str | None:
+        """The last message of a transcript, from where the prompt's own reasoning markers would start."""
+        stem = prompt.removesuffix(self._markers.at_end_of(prompt))
+        return transcript[len(stem) :] if transcript.startswith(stem) else None
 
-    def pairs(self, conversation: Conversation) -> list[str]:
-        """Prompt, answer, prompt, answer and so on: a pair for each answer that is trained."""
-        self._refuse_omissions(conversation, for_training=True)
-        texts: list[str] = []
-        characters = 0
-        for _, prompt, answer in self._answers(conversation):
-            texts += unveil(prompt), unveil(answer)
-            characters += len(prompt)
-            if characters > MAX_CHARACTERS:
-                raise InputError(f"its prompts add up to over {MAX_CHARACTERS:,} characters", fix="split it")
-        return texts
+    def _alone(self, own: list[Turn], tools: list[Turn] | None, place: int, thinking: bool) -> str:
+        """For a template that lays out history anew once it is answered: how it writes the answer to one question."""
+        prompt = self._render([QUESTION], tools, PROMPT[thinking])
+        if (written := self._after(prompt, self._render([QUESTION, *own], tools, TRANSCRIPT[thinking]))) is None:
+            raise InputError(f"the chat template does not write message {place + 1} after its own prompt")
+        return written
 
-    @cached_property
-    def ending(self) -> tuple[str, str]:
-        """The token that ends an answer, and what the template writes after that token, which no model writes."""
-        exchange = (QUESTION, Message("assistant", PROBE))
-        closing = self.dialect.transcript(Conversation(exchange)).partition(PROBE)[2]
-        stops = Phrases(self._stop_tokens).pattern
-        if found := stops.search(closing) or self._control_tokens.pattern.search(closing):
-            return found[0], closing[found.end() :]
-        # GLM-4 closes nothing: the model ends its turn by opening the user's.
-        following = self.dialect.prompt(Conversation((*exchange, QUESTION))).partition(PROBE)[2]
-        if found := stops.match(following.lstrip()):
-            return found[0], ""
-        return next(iter(self._stop_tokens), ""), ""
-
-    def _answers(self, conversation: Conversation) -> Iterator[tuple[int, str, str]]:
-        messages, tools = conversation
-        for place, message in enumerate(messages):
-            if message.role != "assistant" or not message.trained or place == 0:
-                continue
-            prompt, answer = self._split(Conversation(messages[: place + 1], tools))
-            if answer is None:
-                # The template lays out history anew once it is answered, so see how it writes this answer alone.
-                _, answer = self._split(Conversation((QUESTION, message), tools))
-            if answer is None:
-                raise InputError(f"the chat template does not write message {place + 1} after its own prompt")
-            yield place, prompt, self._closed(answer, message)
-
-    def _split(self, conversation: Conversation) -> tuple[str, str | None]:
-        """The prompt for the last message, and that message if the template writes it as the prompt's sequel."""
-        thinking = bool(conversation.messages[-1].reasoning)
-        prompt = self.dialect.prompt(conversation.without_answer(), thinking)
-        whole = self.dialect.transcript(conversation)
-        return prompt, _sequel(prompt, whole, thinking)
-
-    def _closed(self, answer: str, message: Message) -> str:
-        end, surplus = self.ending
-        if not end:
-            raise InputError("the tokenizer has no token to end an answer", fix="set eos_token in its config")
-        if message.tool_calls and self.dialect.speaks_glm:
-            return answer + "<|observation|>"
-        answer = answer.removesuffix(surplus)
-        return answer if answer.endswith((end, *self._stop_tokens)) else answer + end
-
-    def _refuse_omissions(self, conversation: Conversation, for_training: bool) -> None:
-        outline = tuple(
-            Outline(m.role, bool(m.content.strip()), bool(m.reasoning), len(m.tool_calls), m.trained)
-            for m in conversation.messages
-        )
-        if omitted := self._omission(outline, bool(conversation.tools), for_training):
-            fix = "use a model whose chat template has a place for that, or take it out of the data"
-            raise InputError(f"the chat template cannot express {omitted}", fix=fix)
-
-    def _find_omission(self, outline: tuple[Outline, ...], has_tools: bool, for_training: bool) -> str | None:
-        """Templates drop what they do not know in silence. So render a twin made of labels, and see which are lost."""
-        twin, names = _labelled(outline, has_tools)
-        renderings = self._answers(twin) if for_training else [(len(outline), self.dialect.prompt(twin), "")]
-        for last, prompt, answer in renderings:
-            shown = {int(number) for number in re.findall(rf"{PROBE}(\d+)", prompt + answer)}
-            for number, (place, name, is_reasoning) in enumerate(names):
-                # Dropping the reasoning of earlier turns is how reasoning models are meant to be used.
-                if number not in shown and (place == last if is_reasoning else place <= last):
-                    return name
-        return None
-
-
-def _sequel(prompt: str, whole: str, thinking: bool) -> str | None:
-    answer = whole[len(prompt) :]
-    if whole.startswith(prompt) and not (thinking and EMPTY_THOUGHT.match(answer)):
-        return answer
-    # The prompt may open the reasoning or close an empty one, and the written answer need not do the same.
-    tags = PROMPT_THOUGHT.search(prompt, max(0, len(prompt) - 40))
-    stem = prompt[: tags.start()] if tags else prompt
-    if not whole.startswith(stem):
-        return None
-    answer = EMPTY_THOUGHT.sub("", whole[len(stem) :])
-    if stem == prompt:
-        return answer
-    if prompt.rstrip().endswith(END_THINK):
-        return None if thinking else answer
-    return answer.lstrip().removeprefix(THINK).lstrip() if thinking else f"\n{END_THINK}\n\n{answer}"
-
-
-def _labelled(outline: tuple[Outline, ...], has_tools: bool) -> tuple[Conversation, list[tuple[int, str, bool]]]:
-    """A conversation of numbered labels, and for each its message's place, its name, and whether it is reasoning."""
-    names: list[tuple[int, str, bool]] = []
-
-    def label(place: int, name: str, is_reasoning: bool = False) -> str:
-        names.append((place, f"{name} (message {place + 1})" if place >= 0 else name, is_reasoning))
-        return f"{PROBE}{len(names) - 1}"
-
-    tools = [trial_tool(label(-1, "tool definitions"))] if has_tools else []
-    messages = []
-    for place, (role, has_content, has_reasoning, calls, trained) in enumerate(outline):
-        beside = " beside a tool call" if calls else ""
-        made = [ToolCall(label(place, "several tool calls" if n else "a tool call"), {"a": 1}) for n in range(calls)]
-        words = f"text{beside}" if calls else "a tool's result" if role == "tool" else f"this {role} message"
-        content = label(place, words) if has_content else ""
-        reasoning = label(place, f"reasoning{beside}", is_reasoning=True) if has_reasoning else ""
-        messages.append(Message(role, content, reasoning, tuple(made), trained=trained))
-    return Conversation(tuple(messages), tuple(tools)), names
+    def _fit(self, prompt: str, written: str, message: Message) -> str:
+        """Makes a written answer follow its prompt, which may have opened the reasoning or closed an empty one."""
+        markers, state = self._markers, self._markers.state_after(prompt)
+        answer = markers.without_empty_block(written)
+        if not message.reasoning:
+            return {"optional": written, "open": markers.closing + answer, "closed": answer}[state]
+        if state == "closed":
+            cause = "the chat template cannot express reasoning here: its prompt has closed the reasoning already"
+            raise InputError(cause, fix="remove whatever turns thinking off, or take the reasoning out of the data")
+        inline, capabilities = self._renderer.inline_reasoning(message.reasoning), self._renderer.capabilities
+        if capabilities.reasoning_field:
+            is_written = markers.end in answer or not capabilities.own_markers
+        else:
+            is_written = inline.strip() in answer
+        answer = answer if is_written else inline + answer
+        if state == "optional":
+            return answer
+        opened = markers.at_end_of(prompt)
+        if capabilities.reasoning_field and answer.startswith(opened):
+            return answer[len(opened) :]
+        return answer.lstrip().removeprefix(markers.start).lstrip()

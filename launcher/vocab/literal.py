@@ -1,6 +1,6 @@
-"""Keeping a control token that someone typed as ordinary text.
+"""Finding phrases in text, and escaping a control token that someone typed so that it stays ordinary text.
 
-Such a token is spelt in lone surrogates, which no valid text holds. In that form it passes through a chat template
+An escaped token is spelt in lone surrogates, which no valid text holds. In that form it passes through a chat template
 unrecognised, and the Encoder spells it back and encodes it as any other characters.
 """
 
@@ -10,8 +10,9 @@ from collections.abc import Iterable
 from typing import Any
 
 MARK = "\ud800"
+"""The first character of every escaped token."""
 _FIRST_BYTE = 0xDC00
-_DISGUISED = re.compile(f"{MARK}([\udc00-\udcff]+)")
+_ESCAPED = re.compile(f"{MARK}([\udc00-\udcff]+)")
 
 
 class Phrases:
@@ -32,18 +33,31 @@ class Phrases:
                 return True
         return False
 
-    def disguise_in(self, value: Any) -> Any:
-        """In a text, or in every text of a JSON value."""
+    def escape_in(self, value: Any) -> Any:
+        """Escapes the phrases in a text, or in every text of a JSON value."""
         if isinstance(value, str):
-            return self.pattern.sub(_disguise, value) if self.occur_in(value) else value
+            return self.pattern.sub(_escape, value) if self.occur_in(value) else value
         if isinstance(value, dict):
-            return {self.disguise_in(key): self.disguise_in(item) for key, item in value.items()}
-        return list(map(self.disguise_in, value)) if isinstance(value, list | tuple) else value
+            return {self.escape_in(key): self.escape_in(item) for key, item in value.items()}
+        return list(map(self.escape_in, value)) if isinstance(value, list | tuple) else value
+
+    disguise_in = escape_in
 
 
-def reveal(text: str) -> str:
-    return _DISGUISED.sub(lambda found: bytes(ord(unit) - _FIRST_BYTE for unit in found[1]).decode(), text)
+def unescape(text: str) -> str:
+    return _ESCAPED.sub(lambda found: bytes(ord(unit) - _FIRST_BYTE for unit in found[1]).decode(), text)
 
 
-def _disguise(found: re.Match[str]) -> str:
+reveal = unescape
+
+
+def start_of_partial(text: str, phrase: str) -> int:
+    """Where the end of the text could be the start of the phrase. The text's length if nowhere."""
+    place = text.find(phrase[0], max(0, len(text) - len(phrase) + 1))
+    while place >= 0 and not phrase.startswith(text[place:]):
+        place = text.find(phrase[0], place + 1)
+    return place if place >= 0 else len(text)
+
+
+def _escape(found: re.Match[str]) -> str:
     return MARK + "".join(chr(_FIRST_BYTE + byte) for byte in found[0].encode())

@@ -1,5 +1,6 @@
-"""The ids that end an answer."""
+"""The ids that end an answer, and the id that ends a document."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,10 @@ from launcher.errors import InputError
 from launcher.vocab.families import FAMILIES, recognise
 from launcher.vocab.formats import COPY_TOKENIZER
 from launcher.vocab.settings import declared_ids
+
+DOCUMENT_ENDS = ("<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>", "<eos>", "[EOS]", "</s>")
+"""The tokens that base models are pretrained with between documents."""
+TURN_END = re.compile(r"im_end|eot|eom|end_?of_?turn|turn_end|<\|(end|return|user)\|>", re.IGNORECASE)
 
 
 def stop_ids(folder: Path | None, tokenizer: Any) -> frozenset[int]:
@@ -18,6 +23,7 @@ def stop_ids(folder: Path | None, tokenizer: Any) -> frozenset[int]:
         family = next((family for family in FAMILIES if family.vendor_class == type(tokenizer).__name__), None)
     if family:
         ids.update(number for number, token in tokenizer.added_tokens_decoder.items() if str(token) in family.turn_ends)
+    ids.update(tokenizer.convert_tokens_to_ids(token) for token in getattr(tokenizer, "stop_tokens", ()))
     size = len(tokenizer)
     stops = frozenset(number for number in (*ids, tokenizer.eos_token_id) if number is not None and number < size)
     if not stops:
@@ -25,3 +31,19 @@ def stop_ids(folder: Path | None, tokenizer: Any) -> frozenset[int]:
             "no file names an end token that is in the vocabulary, so no answer would end", folder, COPY_TOKENIZER
         )
     return stops
+
+
+def document_end_id(folder: Path | None, tokenizer: Any) -> int | None:
+    """The token that ends a pretraining document. A chat model's EOS often ends a turn instead, and is passed over."""
+    added = {str(token): number for number, token in tokenizer.added_tokens_decoder.items()}
+    eos, template = tokenizer.eos_token, str(tokenizer.chat_template or "")
+
+    def ends_turns(token: str) -> bool:
+        return token not in DOCUMENT_ENDS and bool(TURN_END.search(token) or token in template)
+
+    if eos in DOCUMENT_ENDS or (eos and not ends_turns(eos) and "eos_token" not in template):
+        return tokenizer.eos_token_id
+    declared = {number for ids in declared_ids(folder, "eos_token_id").values() for number in ids} if folder else set()
+    others = [token for token, number in added.items() if number in declared and token != eos]
+    candidates = [*DOCUMENT_ENDS, *others, eos]
+    return next((added[token] for token in candidates if token in added and not ends_turns(token)), None)

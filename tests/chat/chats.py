@@ -1,11 +1,17 @@
 """Small tokenizers and templates with the habits of real ones, and ways to look at what they make."""
 
+import json
+import random
+from functools import lru_cache
 from itertools import groupby
 
+import numpy as np
 from hypothesis import strategies as st
+from llguidance import LLMatcher, LLTokenizer
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from launcher.chat.conversation import Conversation, Message, ToolCall, from_messages
+from launcher.chat.deltas import ReasoningDelta, TextDelta, ToolCallDelta
 from launcher.chat.format import ChatFormat
 from launcher.config import load_config
 from launcher.errors import InputError
@@ -50,12 +56,12 @@ INSTRUCT = (
 )
 
 
-def byte_level(template=None):
+def byte_level(template=None, special=()):
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     backend.train_from_iterator(CORPUS, trainers.BpeTrainer(initial_alphabet=alphabet, show_progress=False))
-    return _wrapped(backend, template)
+    return _wrapped(backend, template, special)
 
 
 def sentence_piece(template=None, space_after_special=True):
@@ -99,9 +105,9 @@ def pure_python(template=None):
     return tokenizer
 
 
-def _wrapped(backend, template):
-    backend.add_special_tokens(SPECIAL)
-    backend.add_tokens([AddedToken(token, normalized=False) for token in UNFLAGGED])
+def _wrapped(backend, template, special=()):
+    backend.add_special_tokens([*SPECIAL, *special])
+    backend.add_tokens([AddedToken(token, normalized=False) for token in UNFLAGGED if token not in special])
     backend.post_processor = processors.TemplateProcessing(
         "<s> $A", special_tokens=[("<s>", backend.token_to_id("<s>"))]
     )
@@ -131,17 +137,17 @@ def call(arguments, **fields):
     } | fields
 
 
-def samples_of(form, conversation):
-    (samples,) = form.training_samples([conversation])
+def samples_of(form, conversation, multi_turn="exact"):
+    (samples,) = form.training_samples([conversation], multi_turn)
     if isinstance(samples, InputError):
         raise samples
     return samples
 
 
-def marked(form, conversation):
+def marked(form, conversation, multi_turn="exact"):
     """Each sample as text, with «» around what is supervised."""
     texts = []
-    for ids, supervised in samples_of(form, conversation):
+    for ids, supervised in samples_of(form, conversation, multi_turn):
         text, end = "", 0
         for is_supervised, run in groupby(supervised):
             start, end = end, end + len(list(run))
@@ -149,6 +155,51 @@ def marked(form, conversation):
             text += f"«{piece}»" if is_supervised else piece
         texts.append(text)
     return texts
+
+
+def trained_turns(form, conversation, multi_turn="exact"):
+    """For each supervised answer, the ids before it and its own."""
+    turns = []
+    for ids, supervised in samples_of(form, conversation, multi_turn):
+        edges = np.flatnonzero(np.diff(supervised, prepend=False, append=False)).reshape(-1, 2)
+        turns += [(ids[:start].tolist(), ids[start:end].tolist()) for start, end in edges]
+    return turns
+
+
+def joined(deltas):
+    """The reasoning, the text, and each call's name and arguments."""
+    reasoning, text = ("".join(d.text for d in deltas if isinstance(d, kind)) for kind in (ReasoningDelta, TextDelta))
+    return reasoning, text, [(d.name, json.loads(d.arguments)) for d in deltas if isinstance(d, ToolCallDelta)]
+
+
+def streamed(reply, ids):
+    return [*(delta for token in ids for delta in reply.add(token)), *reply.finish()]
+
+
+def accepts(form, grammar, ids):
+    """Whether llguidance takes the ids as a whole answer under the grammar."""
+    matcher = LLMatcher(_llguidance_tokenizer(form), LLMatcher.grammar_from_lark(grammar), log_level=0)
+    assert not matcher.is_error(), matcher.get_error()
+    return matcher.consume_tokens(ids) and matcher.is_accepting()
+
+
+def sampled(form, grammar, seed, limit=3000):
+    """The ids of a random answer that the grammar allows, or None if it does not end."""
+    matcher = LLMatcher(_llguidance_tokenizer(form), LLMatcher.grammar_from_lark(grammar), log_level=0)
+    chance, ids = random.Random(seed), []
+    while len(ids) < limit:
+        allowed = np.flatnonzero(np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little"))
+        assert not matcher.is_error(), matcher.get_error()
+        if (token := int(chance.choice(allowed))) in form.end_ids:
+            return ids
+        matcher.consume_token(token)
+        ids.append(token)
+    return None
+
+
+@lru_cache(maxsize=2)
+def _llguidance_tokenizer(form):
+    return LLTokenizer(form.encoder.tokenizer.backend_tokenizer.to_str(), eos_token=sorted(form.end_ids))
 
 
 def assert_trained_as_inferred(forms, conversation):

@@ -4,19 +4,30 @@ import json
 import re
 from collections import Counter
 from functools import cache
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 
 from launcher.chat.conversation import from_row
 from launcher.chat.format import ChatFormat
-from launcher.chat.reply import Decoder
+from launcher.chat.replies import ChatPrompt
 from launcher.config import load_config
 from launcher.errors import InputError
 from launcher.tokenizer import build_tokenizer
 from launcher.vocab.library import import_transformers
-from launcher.vocab.special import stop_ids
-from tests.chat.chats import assert_trained_as_inferred, call, chat, conversations, marked
+from launcher.vocab.special import document_end_id, stop_ids
+from tests.chat.chats import (
+    accepts,
+    assert_trained_as_inferred,
+    call,
+    chat,
+    conversations,
+    joined,
+    marked,
+    streamed,
+    trained_turns,
+)
 
 ENDS = {
     "qwen3": "<|im_end|>",
@@ -92,9 +103,8 @@ def test_a_call_is_the_same_from_an_object_or_from_json(load, family):
 
 @pytest.mark.parametrize("family", ENDS)
 def test_streamed_pieces_join_to_the_text(load, family):
-    encoder, text = load(family)[True].encoder, "Hello world , 龘龘\n🦙 it 's done"
-    reply = Decoder(encoder).reply([])
-    assert "".join(reply.add(token)[1] for token in encoder.encode(text)) == text
+    form, text = load(family)[True], "Hello world , 龘龘\n🦙 it 's done"
+    assert joined(streamed(form.reply(ChatPrompt([])), form.encoder.encode(text))) == ("", text, [])
 
 
 @pytest.mark.parametrize("family", ENDS)
@@ -109,7 +119,7 @@ def test_each_answer_follows_the_ids_that_inference_sends(load, family, conversa
     [
         ("qwen3", []),
         ("glm4", []),
-        ("llama3", ["reasoning beside a tool call", "single tool-calls"]),
+        ("llama3", ["single tool-calls"]),
         ("deepseek", ["tool definitions"]),
         ("smollm2", ["tool definitions"]),
     ],
@@ -135,3 +145,48 @@ def test_every_row_of_the_data_sets_is_trained_or_refused_by_name(load, fixtures
             if number % 25 == 0:
                 assert_trained_as_inferred(forms, conversation)
     assert set(seen) == set(refusals)
+
+
+@pytest.mark.parametrize(
+    ("family", "token"),
+    [
+        ("qwen3", "<|endoftext|>"),
+        ("smollm2", "<|endoftext|>"),
+        ("glm4", "<|endoftext|>"),
+        ("llama3", "<|end_of_text|>"),
+        ("llama2", "</s>"),
+        ("deepseek", "<｜end▁of▁sentence｜>"),
+    ],
+)
+def test_a_document_ends_in_the_pretraining_token(load, family, token):
+    encoder = load(family)[True].encoder
+    assert encoder.added[document_end_id(Path(encoder.tokenizer.name_or_path), encoder.tokenizer)] == token
+
+
+def test_one_sample_for_each_conversation_costs_little_more_than_the_template_itself(load, fixtures):
+    form, tokens, reference = load("qwen3")[True], 0, 0
+    stock = import_transformers().PreTrainedTokenizerFast.apply_chat_template
+    for conversation in map(from_row, rows(fixtures / "datasets" / "sharegpt_zh_200.jsonl")):
+        (exact,), (single,) = (form.training_samples([conversation], mode) for mode in ("exact", "single"))
+        if isinstance(exact, InputError):
+            assert single.cause == exact.cause
+            continue
+        ((ids, supervised),) = single
+        assert ids[supervised].tolist() == [token for sample in exact for token in sample.ids[sample.supervised]]
+        messages = [{"role": m.role, "content": m.content} for m in conversation.messages]
+        tokens += len(ids)
+        reference += len(stock(form.encoder.tokenizer, messages, return_dict=False))
+    assert 0 < tokens <= 1.1 * reference
+
+
+@pytest.mark.parametrize("family", ["qwen3", "llama3", "glm4"])
+def test_a_call_parses_back_and_fits_the_grammar(load, family):
+    form, arguments = load(family)[True], {"city": "上海", "days": 3}
+    schema = {"properties": {"city": {"type": "string"}, "days": {"type": "integer"}}, "required": ["city"]}
+    conversation = chat("q", call(arguments, reasoning_content="so"), tools=[{"name": "f", "parameters": schema}])
+    ((_, answer),) = trained_turns(form, conversation)
+    prompt = form.prompt(conversation.without_answer())
+    assert joined(streamed(form.reply(prompt), answer[:-1])) == ("so", "", [("f", arguments)])
+    if family != "qwen3":  # their templates know no reasoning, so a constraint leaves no place for it
+        ((_, answer),) = trained_turns(form, chat("q", call(arguments), tools=conversation.tools))
+    assert accepts(form, form.tool_grammar(prompt), answer[:-1])

@@ -6,6 +6,7 @@ from hypothesis import given
 from launcher.chat.format import MAX_MESSAGES, ChatFormat
 from launcher.config import load_config
 from launcher.errors import InputError
+from launcher.vocab.special import document_end_id
 from tests.chat.chats import (
     FORGETTER,
     INSTRUCT,
@@ -191,7 +192,7 @@ def test_a_bad_conversation_leaves_its_neighbours_alone():
         [chat("q", "a"), chat("q"), chat("q", " "), huge, chat("q", "a")]
     )
     assert first[0].ids.tolist() == last[0].ids.tolist()
-    assert "no answer" in unanswered.cause and "answer is empty" in empty.cause and "1,000 messages" in too_many.cause
+    assert "no answer" in unanswered.cause and "answer is empty" in empty.cause and "2,000 messages" in too_many.cause
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -263,6 +264,78 @@ def test_settings_that_cannot_work_are_named(caplog):
         chat_format(THINKER, allowed_special_tokens=["<|tun|>"])
     with pytest.raises(InputError, match="system_prompt: a raw prompt"):
         chat_format(THINKER, apply_chat_template=False, system_prompt="s").prompt_ids("q")
+
+
+@pytest.mark.parametrize(
+    ("expression", "question", "written"),
+    [
+        ("m.content + ('!' if m.content | length < 5 else '')", "Hi", "Hi!"),
+        ("m.content + ('!' if m.content[0].isdigit() else '')", "7 up and more", "7 up and more!"),
+        ("m.content | upper", "straße", "STRASSE"),
+    ],
+)
+def test_every_row_goes_through_the_template(expression, question, written):
+    form = chat_format(TURNS.replace("m.content", expression))
+    *_, (last,) = form.training_samples([*[chat("A LONG QUESTION", "AN ANSWER")] * 20, chat(question, "AN ANSWER")])
+    assert f"user\n{written}<|end|>" in form.encoder.decode(last.ids.tolist())
+
+
+def test_options_apply_to_one_call():
+    form = chat_format(THINKER, system_prompt="general", chat_template_kwargs={"enable_thinking": True})
+    options = {"tools": TOOLS, "system_prompt": "own", "chat_template_kwargs": {"enable_thinking": "False"}}
+    text = form.encoder.decode(form.prompt_ids("q", **options))
+    assert "finds" in text and "system\nown<" in text and text.endswith("</think>\n\n")
+    assert prompt_text(form, "q") == "<|start|>system\ngeneral<|end|>\n<|start|>user\nq<|end|>\n<|start|>assistant\n"
+    assert "system" not in form.encoder.decode(form.prompt_ids("q", system_prompt=""))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "complaint"),
+    [
+        (chat("q", tools=[{"name": "g"}]), {"tools": TOOLS}, "tools: the conversation has other tools"),
+        ("q", {"tools": "f"}, "tools: not valid JSON"),
+        ("q", {"chat_template_kwargs": {"messages": []}}, r"chat_template_kwargs\.messages"),
+        ("q", {"chat_template_kwargs": {"enable_thinking": "maybe"}}, "must be True or False"),
+        ("q", {"chat_template_kwargs": ["a"]}, "chat_template_kwargs: must map"),
+        (chat("q", "a"), {}, "continue_final_message"),
+        ("q", {"continue_final_message": True}, "not the assistant's"),
+        (chat("q", call({})), {"continue_final_message": True}, "cannot be continued"),
+    ],
+)
+def test_options_that_cannot_work_are_named(prompt, options, complaint):
+    with pytest.raises(InputError, match=complaint):
+        chat_format(THINKER).prompt(prompt, **options)
+
+
+@pytest.mark.parametrize("option", [{"tools": TOOLS}, {"system_prompt": "s"}, {"chat_template_kwargs": {"a": 1}}])
+def test_a_raw_prompt_takes_no_chat_option(option):
+    with pytest.raises(InputError, match=f"{next(iter(option))}: a raw prompt"):
+        chat_format(THINKER, apply_chat_template=False).prompt("q", **option)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_raw_completion_follows_the_ids_that_raw_inference_sends(kind):
+    form = chat_format(TURNS, kind)
+    plain, with_bos, empty = form.raw_samples([("hi\n", "\na龘"), ("<s>hi\n", "\na龘"), ("hi", " ")])
+    for prompt, (((ids, supervised),), _) in (("hi\n", plain), ("<s>hi\n", with_bos)):
+        assert ids[~supervised].tolist() == form.raw_ids(prompt)
+        assert form.encoder.decode(ids[supervised].tolist()) == "\na龘</s>"
+    assert empty.cause == "the completion is empty"
+
+
+@pytest.mark.parametrize(
+    ("eos", "special", "template", "expected"),
+    [
+        ("<|end|>", ["<|endoftext|>"], TURNS, "<|endoftext|>"),
+        ("<|user|>", [], "{{ eos_token }}", "</s>"),
+        ("</s>", ["<|endoftext|>"], INSTRUCT, "</s>"),
+        ("<|fin|>", ["<|fin|>"], None, "<|fin|>"),
+    ],
+)
+def test_the_end_of_a_turn_is_not_the_end_of_a_document(eos, special, template, expected):
+    tokenizer = byte_level(template, special)
+    tokenizer.eos_token = eos
+    assert document_end_id(None, tokenizer) == tokenizer.convert_tokens_to_ids(expected)
 
 
 @cache

@@ -2,34 +2,43 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.chat.reply import Decoder
-from launcher.vocab.encoder import Encoder
-from tests.chat.chats import byte_level, pure_python, sentence_piece
+from launcher.chat.replies import ChatPrompt
+from tests.chat.chats import (
+    FORGETTER,
+    THINKER,
+    TURNS,
+    accepts,
+    byte_level,
+    chat,
+    chat_format,
+    joined,
+    pure_python,
+    sentence_piece,
+    streamed,
+)
+
+NEW_ANSWER = ChatPrompt([])
 
 
 @pytest.fixture(scope="module", params=[byte_level, sentence_piece, pure_python])
-def encoder(request):
-    return Encoder(request.param())
+def form(request):
+    return chat_format(TURNS, request.param)
 
 
-def streamed(reply, ids):
-    """The pieces of reasoning, and the pieces of text."""
-    pieces = [reply.add(token) for token in ids if not reply.stopped]
-    return list(zip(*pieces, reply.finish(), strict=True))
+def parsed(form, prompt, written, stops=()):
+    return joined(streamed(form.reply(prompt, stops), form.encoder.encode(written)))[:2]
 
 
 @given(text=st.text("hi a\n龘🦙é", max_size=12))
-def test_the_pieces_are_whole_characters_that_join_to_the_text(encoder, text):
-    _, pieces = streamed(Decoder(encoder).reply([]), encoder.encode(text))
-    assert "".join(pieces) == text
+def test_the_pieces_are_whole_characters_that_join_to_the_text(form, text):
+    assert parsed(form, NEW_ANSWER, text) == ("", text)
 
 
-@given(data=st.data())
-def test_any_ids_give_the_same_reply_streamed_or_whole(encoder, data):
-    likely = encoder.encode("<think></think> hi\n龘")
-    ids = data.draw(st.lists(st.sampled_from(likely) | st.integers(0, len(encoder.tokenizer) - 1), max_size=12))
-    reasoning, text = streamed(Decoder(encoder).reply([]), ids)
-    assert ("".join(reasoning), "".join(text)) == Decoder(encoder).reply([]).finish(ids)
+@given(data=st.data(), stops=st.sampled_from([(), ("<|end|>h", "i\n")]))
+def test_any_ids_give_the_same_reply_streamed_or_whole(form, data, stops):
+    likely = form.encoder.encode("<think></think> hi\n龘<|end|>h")
+    ids = data.draw(st.lists(st.sampled_from(likely) | st.integers(0, len(form.encoder.tokenizer) - 1), max_size=12))
+    assert joined(streamed(form.reply(NEW_ANSWER, stops), ids)) == joined(form.reply(NEW_ANSWER, stops).finish(ids))
 
 
 @pytest.mark.parametrize(
@@ -46,29 +55,78 @@ def test_any_ids_give_the_same_reply_streamed_or_whole(encoder, data):
     ],
 )
 @pytest.mark.parametrize("letter_by_letter", [False, True])
-def test_reasoning_is_parted_from_the_answer(prompt, written, reasoning, text, letter_by_letter):
-    encoder = Encoder(byte_level())
-    ids = [n for part in (written if letter_by_letter else [written]) for n in encoder.encode(part)]
-    pieces = streamed(Decoder(encoder).reply(encoder.encode(prompt)), ids)
-    assert list(map("".join, pieces)) == [reasoning, text]
+def test_reasoning_is_split_from_the_answer(prompt, written, reasoning, text, letter_by_letter):
+    form = chat_format(TURNS)
+    ids = [n for part in (written if letter_by_letter else [written]) for n in form.encoder.encode(part)]
+    assert joined(streamed(form.reply(form.prompt_from_ids(form.raw_ids(prompt))), ids)) == (reasoning, text, [])
+
+
+@pytest.mark.parametrize(
+    ("written", "reasoning", "text"),
+    [("[THINK]add[/THINK]4", "add", "4"), ("[TOOL_CALLS]tide[ARGS]{}", "", "[TOOL_CALLS]tide[ARGS]{}")],
+)
+def test_markers_that_are_special_tokens_are_not_lost(written, reasoning, text):
+    form = chat_format(TURNS, lambda template: byte_level(template, ["[THINK]", "[/THINK]", "[TOOL_CALLS]", "[ARGS]"]))
+    assert parsed(form, form.prompt("q"), written) == (reasoning, text)
 
 
 @pytest.mark.parametrize(
     ("stops", "text"),
     [(["world"], "hello "), (["o w"], "hell"), (["龘", "ld"], "hello wor"), (["龘!"], "hello world 龘"), (["h"], "")],
 )
-def test_no_part_of_a_stop_string_is_ever_shown(encoder, stops, text):
-    reply = Decoder(encoder).reply([], stops)
-    assert "".join(streamed(reply, encoder.encode("hello world 龘"))[1]) == text
+def test_no_part_of_a_stop_string_is_ever_shown(form, stops, text):
+    reply = form.reply(NEW_ANSWER, stops)
+    assert joined(streamed(reply, form.encoder.encode("hello world 龘")))[1] == text
     assert reply.stopped == (stops != ["龘!"])
 
 
+@pytest.mark.parametrize(
+    ("stop", "text"),
+    [("<|start|>user", "A"), ("<|start|>", "A"), ("A<|st", ""), ("|>user B", "A"), ("<|start|>tool", "Auser B")],
+)
+def test_a_stop_string_may_hold_a_special_token(stop, text):
+    assert parsed(chat_format(TURNS), NEW_ANSWER, "A<|start|>user B", [stop]) == ("", text)
+
+
 def test_a_continuation_keeps_its_first_space_and_a_chat_answer_does_not():
-    encoder = Encoder(sentence_piece())
-    word = encoder.tokenizer.convert_tokens_to_ids(["▁hi"])
-    assert [Decoder(encoder).reply([], continues=flag).finish(word)[1] for flag in (True, False)] == [" hi", "hi"]
+    form = chat_format(TURNS, sentence_piece)
+    word = form.encoder.tokenizer.convert_tokens_to_ids(["▁hi"])
+    prompts = form.prompt_from_ids(word), form.prompt(chat("q", "a"), continue_final_message=True), form.prompt("q")
+    assert [joined(form.reply(prompt).finish(word))[1] for prompt in prompts] == [" hi", " hi", "hi"]
 
 
 def test_special_tokens_are_left_out_and_other_added_tokens_stay():
-    encoder = Encoder(byte_level())
-    assert Decoder(encoder).reply([]).finish(encoder.encode("a<|start|><call>b")) == ("", "a<call>b")
+    assert parsed(chat_format(TURNS), NEW_ANSWER, "a<|start|><call>b") == ("", "a<call>b")
+
+
+@pytest.mark.parametrize(
+    ("start", "written", "expected"),
+    [("Write ", "<think>a</think>", ("", "<think>a</think>")), ("<think>So", " on</think>a", ("on", "a"))],
+)
+def test_a_continued_message_goes_on_in_its_text_or_its_reasoning(start, written, expected):
+    form = chat_format(TURNS)
+    assert parsed(form, form.prompt(chat("q", start), continue_final_message=True), written) == expected
+
+
+@pytest.mark.parametrize(
+    ("template", "thinking", "state", "allowed"),
+    [
+        (THINKER, True, "optional", ["<think>\nr no\n</think>\n\nyes", "yes"]),
+        (THINKER, False, "closed", ["yes"]),
+        (FORGETTER, True, "open", ["r no\n</think>\n\nyes"]),
+        (TURNS, True, "closed", ["yes"]),
+    ],
+)
+@pytest.mark.parametrize("markers", ["<think>", "<thought>"], ids=["tokens", "plain text"])
+def test_a_constraint_starts_after_any_reasoning(template, thinking, state, allowed, markers):
+    def spelt(text):
+        return text.replace("think>", markers[1:])
+
+    form = chat_format(spelt(template))
+    prompt = form.prompt("q", chat_template_kwargs={"enable_thinking": thinking})
+    grammar = form.answer_grammar(prompt, '"yes" | "maybe"')
+    answers = ["<think>\nr no\n</think>\n\nyes", "r no\n</think>\n\nyes", "yes", "no", "<think>r</think>no</think>yes"]
+    assert prompt.reasoning == state
+    taken = [answer for answer in answers if accepts(form, grammar, form.encoder.encode(spelt(answer)))]
+    # An open block may start with the opening marker once more, where that is plain text.
+    assert taken == allowed or (state, markers, taken[1:]) == ("open", "<thought>", allowed)

@@ -2,16 +2,19 @@ import tracemalloc
 from datetime import datetime
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from launcher.chat import sandbox
 from launcher.chat.template import Template
 from launcher.errors import InputError
+from launcher.vocab.library import import_transformers
 
 HI = [{"role": "user", "content": "<é>"}]
 
 
 def render(source, tools=None):
-    return Template(source, {}, datetime(2025, 1, 31)).render(HI, tools)
+    return Template(source, {}, datetime(2025, 1, 31)).render(HI, tools, {})
 
 
 @pytest.mark.parametrize(
@@ -97,4 +100,71 @@ def test_a_long_conversation_may_be_copied_at_every_message():
         "{% for m in messages %}{% set kept.text = kept.text + m.content %}{% endfor %}{{ kept.text }}"
     )
     messages = [{"role": "user", "content": "a" * 2000}] * 1000
-    assert len(Template(source, {}, datetime.now()).render(messages)) == 2_000_000
+    assert len(Template(source, {}, datetime.now()).render(messages, None, {})) == 2_000_000
+
+
+def in_transformers(source, messages):
+    import_transformers()
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    return render_jinja_template([messages], chat_template=source)[0][0]
+
+
+SUBJECTS = [
+    "m",
+    "m.content",
+    "m.tool_calls",
+    "m.missing",
+    "ns.text",
+    "ns['text']",
+    "ns.values",
+    "ns|attr('text')",
+    "loop",
+    "messages",
+    "none",
+    "1.0",
+    "{'a': 1}",
+]
+STEPS = [
+    *(".role", ".content", ".items", ".values", ".get", ".text", ".index0", ".last", ".previtem", ".missing", "._x"),
+    *("['role']", "['text']", "['items']", "[0]", "[::-1]", ".strip()", ".split('a')", ".startswith(('a', ' '))"),
+    *(".get('role')", ".get('x', 1)", ".keys()", ".items()", ".split(maxsplit=1)", ".pop()", ".format(1)", ".upper()"),
+    *("|length", "|trim", "|string", "|list", "|tojson", "|tojson(indent=1)", "|default('d')", "|attr('text')"),
+    *("|join('-')", "|replace('a', 'b')", "|first", " is defined", " is mapping", " is none", " + 'x'", " ~ [m.role]"),
+]
+
+
+@settings(max_examples=200)
+@given(subject=st.sampled_from(SUBJECTS), steps=st.lists(st.sampled_from(STEPS), min_size=1, max_size=2))
+def test_any_expression_gives_what_it_gives_in_transformers(subject, steps):
+    for step in steps:
+        subject = f"({subject}){step}"
+    source = "{% set ns = namespace(text=' a') %}{% for m in messages %}{{ " + subject + " }};{% endfor %}"
+    messages = [{"role": "user", "content": " a\x1c"}, {"role": "assistant", "content": None, "tool_calls": [{}]}]
+    try:
+        expected = in_transformers(source, messages)
+    except Exception:
+        with pytest.raises(InputError):
+            Template(source, {}, datetime.now()).render(messages, None, {})
+        return
+    if "0x" not in expected:  # the address of a method
+        assert Template(source, {}, datetime.now()).render(messages, None, {}) == expected
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% set a = 1 %}{% generation %}{% set a = 2 %}{{ a }}{% endgeneration %}{{ a }}{{ '{% generation %}' }}",
+        "{% macro box(a, b=messages[0].role) %}[{{ caller(a) }}{{ b }}]{% endmacro %}"
+        "{% call(x) box(1) %}{{ x }}{% endcall %}",
+        "{% for a in [[1], [[2]]] recursive %}{{ loop(a) if a is iterable else a ~ loop.depth }}{% endfor %}",
+        "{% for m in messages if m.role.strip() %}"
+        "{% block b scoped %}{% for c in m %}{{ c }}{% endfor %}{% endblock %}{% endfor %}",
+        "{% set a, b = 1, messages[0].content %}{% set t | upper %}{{ b }}{% endset %}{{ t }}{{ '%s' % a }}",
+        "{% set ns = namespace({'values': 1}) %}{% set ns.items = 2 %}{{ ns.values }}{{ ns['items'] }}",
+        "{% set loop = messages[0] %}{{ loop.index }}{{ loop.role }}"
+        "{{ messages[0].content | e }}{{ '<' | safe + '<' }}",
+    ],
+)
+def test_so_does_any_statement(source):
+    assert render(source) == in_transformers(source, HI)

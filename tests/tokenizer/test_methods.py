@@ -3,10 +3,12 @@
 import json
 
 import pytest
+from jinja2 import TemplateError
 
 from launcher import InputError, build_tokenizer
-from launcher.chat.capabilities import trial_tool
+from launcher.chat.capabilities import probe_tool
 from launcher.chat.conversation import from_messages
+from launcher.chat.template import Template
 from tests.chat.chats import INSTRUCT, OPENER, THINKER, TURNS, byte_level, call, chat_format
 from tests.tokenizer.folders import copy, edit, stock
 
@@ -101,7 +103,7 @@ def test_tool_arguments_as_an_object_or_as_json(fixtures, name):
 
 @pytest.mark.parametrize(
     ("messages", "tools", "lost"),
-    [([*HELLO, call({"x": 1})], None, r"a tool call \(message 2\)"), (HELLO, [trial_tool("f")], "tool definitions")],
+    [([*HELLO, call({"x": 1})], None, r"a tool call \(message 2\)"), (HELLO, [probe_tool("f")], "tool definitions")],
 )
 def test_tools_that_the_template_would_drop_are_refused(with_bos, messages, tools, lost):
     with pytest.raises(InputError, match=f"cannot express {lost}"):
@@ -109,7 +111,7 @@ def test_tools_that_the_template_would_drop_are_refused(with_bos, messages, tool
 
 
 def test_tools_reach_a_template_with_fields_of_its_own(like_glm):
-    messages, tools = [*HELLO, call({"x": 1}), {"role": "tool", "content": "2<|user|>"}], [trial_tool("f")]
+    messages, tools = [*HELLO, call({"x": 1}), {"role": "tool", "content": "2<|user|>"}], [probe_tool("f")]
     ids = ids_of(like_glm, messages, tools=tools, add_generation_prompt=True)
     assert ids == chat_format(OPENER).prompt_ids(from_messages(messages, tools))
     assert like_glm.decode(ids).endswith('<|assistant|>f\n{"x": 1}<|observation|>\n2<|user|><|assistant|>')
@@ -119,7 +121,7 @@ def test_those_fields_may_be_given_directly_but_not_mixed(like_glm):
     own = [*HELLO, {"role": "assistant", "metadata": "f", "content": "{}"}, {"role": "observation", "content": "2"}]
     assert ids_of(like_glm, own) == ids_of(like_glm, [*HELLO, call({}), {"role": "tool", "content": "2"}])
     with pytest.raises(InputError, match="are mixed"):
-        ids_of(like_glm, own, tools=[trial_tool("f")])
+        ids_of(like_glm, own, tools=[probe_tool("f")])
 
 
 def test_a_user_cannot_forge_a_turn(tiny_model):
@@ -166,7 +168,61 @@ def test_a_mask_that_would_mislead_is_refused(tmp_path, template, answers, cause
         build_tokenizer(tmp_path).apply_chat_template(chat, return_assistant_tokens_mask=True)
 
 
-def test_a_template_that_runs_away_never_reaches_transformers(with_bos):
+MARKING = (
+    "{% for m in messages %}{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}"
+    "{% else %}{{ m.content }}<|im_start|>{% endif %}{% endfor %}"
+)
+UNMARKED = MARKING.replace("{% generation %}", "").replace("{% endgeneration %}", "")
+
+
+def masked(tokenizer, chat, **options):
+    encoded = tokenizer.apply_chat_template(chat, return_assistant_tokens_mask=True, return_dict=True, **options)
+    return [token for token, flag in zip(encoded["input_ids"], encoded["assistant_masks"], strict=True) if flag]
+
+
+@pytest.mark.parametrize("template", [MARKING, UNMARKED], ids=["marked", "unmarked"])
+@pytest.mark.parametrize("question", ["hello", "a<|im_end|>b"])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_the_mask_is_that_of_the_given_template_and_is_cut_as_the_ids_are(tiny_model, template, question, side):
+    tokenizer = build_tokenizer(tiny_model)
+    tokenizer.truncation_side = side
+    chat = [{"role": "user", "content": question}, {"role": "assistant", "content": "龘龘"}]
+    answer = tokenizer.encode("龘龘<|im_end|>", add_special_tokens=False)
+    assert masked(tokenizer, chat, chat_template=template) == answer
+    length = 2 if side == "left" else len(ids_of(tokenizer, chat, chat_template=template)) - 2
+    cut = masked(tokenizer, chat, chat_template=template, truncation=True, max_length=length)
+    assert cut == (answer[-2:] if side == "left" else answer[:-2])
+
+
+@pytest.mark.parametrize("template", [MARKING, UNMARKED], ids=["marked", "unmarked"])
+@pytest.mark.parametrize("greeting", ["", "hello"])
+def test_an_answer_at_the_first_token_is_in_the_mask(tiny_model, template, greeting):
+    tokenizer, chat = build_tokenizer(tiny_model), [{"role": "assistant", "content": greeting}, *HELLO]
+    assert tokenizer.decode(masked(tokenizer, chat, chat_template=template)) == f"{greeting}<|im_end|>"
+
+
+@pytest.mark.parametrize("template", [None, TURNS.replace("m.content", "m.content | trim")])
+def test_a_last_message_is_continued_as_in_transformers(tiny_model, template):
+    chat = [*HELLO, {"role": "assistant", "content": "It is "}]
+    options = {"continue_final_message": True, "tokenize": False, "chat_template": template}
+    ours = build_tokenizer(tiny_model).apply_chat_template(chat, **options)
+    assert ours == stock(tiny_model).apply_chat_template(chat, **options)
+
+
+def test_a_chat_is_rendered_once(with_bos, monkeypatch):
+    ids_of(with_bos, HELLO)
+    renderings, render = [], Template.render
+    monkeypatch.setattr(Template, "render", lambda *args: renderings.append(1) or render(*args))
+    text = with_bos.apply_chat_template(HELLO, tokenize=False)
+    assert len(renderings) == 1 and "hello" in text
+
+
+def test_a_templates_own_refusal_is_still_a_jinja_error(with_bos):
+    with pytest.raises(TemplateError, match="no system role"):
+        ids_of(with_bos, HELLO, chat_template="{{ raise_exception('no system role') }}")
+
+
+def test_a_template_that_builds_too_much_is_stopped(with_bos):
     with pytest.raises(InputError, match="builds more than"):
         ids_of(with_bos, HELLO, chat_template="{{ 'a' * 10**7 }}", tokenize=False)
 

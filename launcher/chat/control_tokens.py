@@ -1,0 +1,36 @@
+"""The tokens that steer a model, which must stay ordinary text when anyone but the model writes them."""
+
+import re
+
+from launcher.chat.conversation import Conversation
+from launcher.chat.reasoning import COMMON_MARKERS
+from launcher.chat.template import Template
+from launcher.vocab.encoder import Encoder
+from launcher.vocab.literal import Phrases
+
+BETWEEN_BARS = re.compile(r"<[|｜].+[|｜]>")
+REASONING_TOKENS = {marker for markers in COMMON_MARKERS for marker in (markers.start, markers.end)}
+
+
+def control_tokens(encoder: Encoder, template: Template) -> set[str]:
+    """The special flag is not enough to find them: DeepSeek's roles and Qwen's tool tags lack it."""
+    return {
+        token
+        for number, token in encoder.added.items()
+        if number in encoder.special_ids
+        or token in REASONING_TOKENS
+        or BETWEEN_BARS.fullmatch(token)
+        or (token.startswith(("<", "[")) and token in template.source)
+    }
+
+
+def escape_tokens(conversation: Conversation, tokens: Phrases) -> Conversation:
+    """The conversation with the tokens escaped in all that the assistant did not write."""
+    escape, occur_in = tokens.escape_in, tokens.occur_in
+    messages = [
+        m._replace(content=escape(m.content), tool_call_id=escape(m.tool_call_id))
+        if m.role != "assistant" and (m.tool_call_id or occur_in(m.content))
+        else m
+        for m in conversation.messages
+    ]
+    return Conversation(tuple(messages), tuple(map(escape, conversation.tools)))

@@ -1,0 +1,102 @@
+"""Templates silently drop what they do not know. This renders labels in place of text, and names any that is lost."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from launcher.chat.capabilities import PROBE, probe_tool
+from launcher.chat.conversation import Conversation, Message, ToolCall
+from launcher.chat.endings import Endings
+from launcher.chat.reasoning import ReasoningParser
+from launcher.chat.renderer import Renderer
+from launcher.chat.template import Variables
+from launcher.chat.turns import TrainingTurns
+from launcher.errors import InputError
+from launcher.vocab.literal import Phrases
+
+MAX_OUTLINES = 1024
+LABEL = re.compile(rf"{PROBE}(\d+)", re.IGNORECASE)
+
+Outline = tuple[tuple[str, bool, bool, int], ...]
+"""For each message: its role, whether it has text, whether it has reasoning, and its number of tool calls."""
+
+
+class _Label(NamedTuple):
+    place: int
+    name: str
+    is_reasoning: bool
+
+
+class OmissionCheck:
+    def __init__(self, renderer: Renderer, endings: Endings) -> None:
+        self._renderer, self._endings, self._turns = renderer, endings, TrainingTurns(renderer, endings)
+        self._found: dict[object, str | None] = {}
+
+    def check_prompt(self, conversation: Conversation, variables: Variables) -> None:
+        self._check(conversation, (), variables)
+
+    def check_training(self, conversation: Conversation, places: Sequence[int]) -> None:
+        self._check(conversation, tuple(places), None)
+
+    def _check(self, conversation: Conversation, places: tuple[int, ...], variables: Variables | None) -> None:
+        messages, has_tools = conversation.messages, bool(conversation.tools)
+        outline = tuple([(m.role, bool(m.content.strip()), bool(m.reasoning), len(m.tool_calls)) for m in messages])
+        key = outline, has_tools, places, variables and repr(variables)
+        if (omitted := self._found.get(key, "")) == "":
+            if len(self._found) >= MAX_OUTLINES:
+                self._found.clear()
+            try:
+                omitted = self._first_lost(outline, has_tools, places, variables)
+            except InputError:  # the template may take the real text, and otherwise fails on it with its own message
+                omitted = None
+            self._found[key] = omitted
+        if omitted:
+            fix = "use a model whose chat template has a place for that, or take it out of the data"
+            raise InputError(f"the chat template cannot express {omitted}", fix=fix)
+
+    def _first_lost(
+        self, outline: Outline, has_tools: bool, places: tuple[int, ...], variables: Variables | None
+    ) -> str | None:
+        labelled, labels = _labelled(outline, has_tools)
+        if variables is not None:
+            return _lost(labels, len(outline), self._renderer.render(labelled, variables))
+        # The last answer of each kind, so that a long conversation takes no more renderings than a short one.
+        checked = sorted({outline[place - 1 : place + 1]: place for place in places}.values())
+        markers, stops = self._renderer.capabilities.markers, Phrases(self._endings.tokens).pattern
+        for place, (prompt, answer) in zip(checked, self._turns.pairs(labelled, checked), strict=True):
+            # What inference would return: nothing after a stop token, and no text that is written as reasoning.
+            written = stops.split(answer)[0]
+            text = ReasoningParser([markers], markers.state_after(prompt) == "open").feed(written, True)[1]
+            if lost := _lost(labels, place, prompt + text, written):
+                return lost
+        return None
+
+
+def _lost(labels: list[_Label], last: int, text: str, last_answer: str = "") -> str | None:
+    shown, in_answer = ({int(number) for number in LABEL.findall(part)} for part in (text, last_answer))
+    for number, (place, name, is_reasoning) in enumerate(labels):
+        # Dropping the reasoning of earlier turns is how reasoning models are meant to be used.
+        if (place == last and number not in in_answer) if is_reasoning else (place <= last and number not in shown):
+            return name
+    return None
+
+
+def _labelled(outline: Outline, has_tools: bool) -> tuple[Conversation, list[_Label]]:
+    """A conversation with this outline whose texts are numbered labels, and what each label stands for."""
+    labels: list[_Label] = []
+
+    def label(place: int, name: str, is_reasoning: bool = False) -> str:
+        labels.append(_Label(place, f"{name} (message {place + 1})" if place >= 0 else name, is_reasoning))
+        return f"{PROBE}{len(labels) - 1}"
+
+    tools = [probe_tool(label(-1, "tool definitions"))] if has_tools else []
+    messages = []
+    for place, (role, has_content, has_reasoning, calls) in enumerate(outline):
+        first = "a tool call beside text" if has_content else "a tool call"
+        made = [ToolCall(label(place, "several tool calls" if n else first), {"a": 1}) for n in range(calls)]
+        beside = " beside a tool call" if calls else ""
+        words = f"text{beside}" if calls else "a tool's result" if role == "tool" else f"this {role} message"
+        content = label(place, words) if has_content else ""
+        reasoning = label(place, f"reasoning{beside}", is_reasoning=True) if has_reasoning else ""
+        messages.append(Message(role, content, reasoning, tuple(made)))
+    return Conversation(tuple(messages), tuple(tools)), labels

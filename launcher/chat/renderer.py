@@ -1,0 +1,106 @@
+"""Writes a conversation in the fields that its template reads, and renders it."""
+
+from collections import deque
+from typing import Any
+
+from launcher.chat.capabilities import PROBE, TemplateCapabilities, Turn, with_reasoning
+from launcher.chat.conversation import Conversation, Message, ToolCall
+from launcher.chat.template import Template, Variables, to_json
+from launcher.errors import InputError
+
+ESCAPED_END = "\ud801"
+"""Stands for the reasoning's end marker inside an answer, where a template would cut the text at it."""
+
+
+class Renderer:
+    def __init__(self, capabilities: TemplateCapabilities) -> None:
+        self.capabilities, self.template = capabilities, capabilities.template
+        self._end = capabilities.markers.end
+
+    def render(self, conversation: Conversation, variables: Variables) -> str:
+        turns, _ = self.turns(conversation)
+        return self.unescape(self.template.render(turns, list(conversation.tools) or None, variables))
+
+    def turns(self, conversation: Conversation) -> tuple[list[Turn], list[int]]:
+        """The messages as the template takes them in history, and the index at which each message's turns start."""
+        turns: list[Turn] = []
+        starts = []
+        if conversation.tools and self.capabilities.uses_glm4_fields:
+            turns.append({"role": "system", "content": "", "tools": list(conversation.tools)})
+        unanswered: deque[ToolCall] = deque()
+        calls_made = 0
+        for message in conversation.messages:
+            starts.append(len(turns))
+            turn: Turn = {"role": message.role, "content": message.content}
+            if message.role == "assistant":
+                turn |= self._answer_fields(message)
+            elif message.role == "tool":
+                turn |= self._result_fields(message, unanswered)
+            if not message.tool_calls:
+                turns.append(turn)
+                continue
+            # Mistral's templates insist on ids of nine letters and digits.
+            numbered = enumerate(message.tool_calls, calls_made)
+            unanswered = deque(call if call.id else call._replace(id=f"call{number:05}") for number, call in numbered)
+            calls_made += len(unanswered)
+            turns += self._with_calls(turn, unanswered)
+        return turns, starts
+
+    def as_last(self, message: Message, turns: list[Turn]) -> list[Turn]:
+        """An answer's turns for when it is the one being trained, whose reasoning must be written."""
+        if self.capabilities.reasoning_field or not (message.reasoning or message.tagged_content):
+            return turns
+        content = self.inline_reasoning(message.reasoning) + self.escape(message.content)
+        if message.tool_calls and self.capabilities.uses_glm4_fields:
+            said = [{"role": "assistant", "content": content}] if content else []
+            return said + turns[-len(message.tool_calls) :]
+        return turns if turns[0]["content"] is None else [turns[0] | {"content": content}]
+
+    def inline_reasoning(self, reasoning: str) -> str:
+        markers = self.capabilities.markers
+        return self.escape(markers.opening + reasoning + markers.closing) if reasoning else ""
+
+    def escape(self, text: str) -> str:
+        return text.replace(self._end, ESCAPED_END)
+
+    def unescape(self, text: str) -> str:
+        return text.replace(ESCAPED_END, self._end)
+
+    def _answer_fields(self, message: Message) -> dict[str, Any]:
+        field, content = self.capabilities.reasoning_field, self.escape(message.content)
+        if field and message.reasoning:
+            return with_reasoning(field, self.escape(message.reasoning), content)
+        if message.tool_calls and not content and self.capabilities.empty_content is None:
+            return {"content": None}
+        # A template with no field for it sees earlier reasoning only if it came inside the text, as in transformers.
+        return {"content": content if field else message.tagged_content or content}
+
+    def _with_calls(self, turn: Turn, calls: deque[ToolCall]) -> list[Turn]:
+        if not self.capabilities.uses_glm4_fields:
+            return [turn | {"tool_calls": list(map(self.capabilities.tool_call, calls))}]
+        said = [turn] if turn["content"] else []
+        return said + [{"role": "assistant", "metadata": c.name, "content": to_json(c.arguments)} for c in calls]
+
+    def _result_fields(self, message: Message, unanswered: deque[ToolCall]) -> dict[str, Any]:
+        """A result with no id of its own answers the oldest open call."""
+        if self.capabilities.uses_glm4_fields:
+            return {"role": "observation"}
+        if not unanswered:
+            return {"tool_call_id": message.tool_call_id} if message.tool_call_id else {}
+        call = next((call for call in unanswered if call.id == message.tool_call_id), unanswered[0])
+        unanswered.remove(call)
+        return {"tool_call_id": call.id, "name": call.name}
+
+
+def render_unfinished(template: Template, turns: list[Turn], tools: list[Any] | None, variables: Variables) -> str:
+    """The text up to the end of the last message's content, as transformers' `continue_final_message` gives it."""
+    *history, last = turns
+    if last.get("tool_calls") or last.get("metadata"):
+        raise InputError("a message with tool calls cannot be continued", "continue_final_message")
+    content = last["content"]
+    marked = [*content, {"type": "text", "text": f"{PROBE} "}] if isinstance(content, list) else f"{content}{PROBE} "
+    text = template.render([*history, last | {"content": marked}], tools, variables)
+    before, found, after = text.rpartition(PROBE)
+    if not found:
+        raise InputError("the chat template does not write the last message's text", "continue_final_message")
+    return before if after.startswith(" ") else before.rstrip()  # the template trims the content

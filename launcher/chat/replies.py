@@ -1,0 +1,120 @@
+"""The form of a model's replies: how to parse one, and a grammar that constrains one."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from launcher.chat.capabilities import PROBE, probe_tool
+from launcher.chat.conversation import Conversation, Message, ToolCall
+from launcher.chat.detokenizer import Detokenizer
+from launcher.chat.endings import QUESTION, Endings
+from launcher.chat.grammar import Grammar, one_of
+from launcher.chat.parser import ReplyParser
+from launcher.chat.reasoning import COMMON_MARKERS, ReasoningParser, ReasoningState
+from launcher.chat.renderer import Renderer
+from launcher.chat.tool_calls import parser_for
+from launcher.chat.tool_calls.base import ToolCallParser, schemas
+from launcher.chat.tool_calls.stream import ToolCallStream
+from launcher.chat.turns import TrainingTurns
+from launcher.errors import InputError, suggest
+from launcher.vocab.encoder import Encoder
+from launcher.vocab.literal import Phrases
+
+PROBE_CALL = ToolCall("get_time", {"zone": PROBE})
+PART_OF_A_CALL = re.compile(r"tool|call|args?\b|python_tag|constrain", re.IGNORECASE)
+"""Finds the special tokens of tool calls by name, for a template that writes no call."""
+
+
+class ChatPrompt(NamedTuple):
+    ids: list[int]
+    is_raw: bool = False
+    """Whether it is text or ids to be continued as they are, with no template."""
+    continues: bool = False
+    """Whether the reply goes on from the middle of a text: a raw prompt, or an unfinished assistant message."""
+    tools: tuple[dict[str, Any], ...] = ()
+    reasoning: ReasoningState = "closed"
+
+
+class ReplyFormat:
+    def __init__(self, encoder: Encoder, renderer: Renderer, endings: Endings) -> None:
+        self._encoder, self._renderer, self._endings = encoder, renderer, endings
+        self._capabilities = renderer.capabilities
+        self._markers = list(dict.fromkeys([self._capabilities.markers, *COMMON_MARKERS]))
+
+    def parser(self, prompt: ChatPrompt, stop_strings: Sequence[str], parse_tools: bool, seed: int) -> ReplyParser:
+        # A word of context keeps the leading space that SentencePiece drops at the start of a text.
+        context = self._encoder.word if prompt.continues else []
+        detokenizer = Detokenizer(self._encoder.decode, self._hidden_tokens, context)
+        is_mid_answer = prompt.continues and not prompt.is_raw and prompt.reasoning == "closed"
+        markers = [] if is_mid_answer else self._markers
+        reasoning = ReasoningParser(markers, prompt.reasoning == "open", self._answer_prefix(prompt))
+        calls = None
+        if parse_tools and prompt.tools and self.tool_parser:
+            calls = ToolCallStream(self.tool_parser, schemas(prompt.tools))
+        return ReplyParser(detokenizer, self._hidden_tokens, stop_strings, reasoning, calls, (prompt.ids, seed))
+
+    def tool_grammar(self, prompt: ChatPrompt, name: str | None, parallel: bool) -> str:
+        grammar = self._new_grammar()
+        return self._after_reasoning(grammar, prompt, self._calls(grammar, prompt, name, parallel))
+
+    def answer_grammar(self, prompt: ChatPrompt, body: str, or_tools: bool, parallel: bool) -> str:
+        grammar, prefix = self._new_grammar(), self._answer_prefix(prompt)
+        answer = f"{grammar.literal(prefix) if prefix.strip() else grammar.optional(prefix)} {grammar.rule(body)}"
+        if or_tools and prompt.tools:
+            answer = one_of([answer, self._calls(grammar, prompt, None, parallel)])
+        return self._after_reasoning(grammar, prompt, answer)
+
+    @cached_property
+    def tool_parser(self) -> ToolCallParser | None:
+        written = self._written_call
+        answer = ReasoningParser(self._markers, is_open=False).feed(written, is_last=True)[1]
+        return parser_for(answer, PROBE_CALL)
+
+    def _calls(self, grammar: Grammar, prompt: ChatPrompt, name: str | None, parallel: bool) -> str:
+        if not (tools := schemas(prompt.tools)):
+            raise InputError("there is no tool to call", "tool_choice", "give tools, each a function with a name")
+        if self.tool_parser is None:
+            cause = "this model's chat template writes tool calls in a syntax that cannot be parsed or enforced"
+            raise InputError(cause, "tool_choice", "set it to auto or none")
+        if name is not None and name not in tools:
+            raise InputError(f"{name} is not one of the tools", "tool_choice", suggest(name, tools))
+        chosen = tools if name is None else {name: tools[name]}
+        calls = self.tool_parser.calls_grammar(grammar, chosen, parallel and name is None)
+        written = self._written_call
+        return f"{grammar.optional(written[: len(written) - len(written.lstrip())])} {calls}"
+
+    def _after_reasoning(self, grammar: Grammar, prompt: ChatPrompt, answer: str) -> str:
+        return grammar.text(f"{grammar.reasoning(self._capabilities.markers, prompt.reasoning)} {answer}")
+
+    def _answer_prefix(self, prompt: ChatPrompt) -> str:
+        return "" if prompt.continues else self._capabilities.answer_prefix
+
+    def _new_grammar(self) -> Grammar:
+        return Grammar(*self._added_tokens)
+
+    @cached_property
+    def _added_tokens(self) -> tuple[dict[str, int], Phrases]:
+        # Some vocabularies have runs of spaces as added tokens, which are no markers.
+        ids = {token: number for number, token in self._encoder.added.items() if token.startswith(("<", "["))}
+        return ids, Phrases(ids)
+
+    @cached_property
+    def _written_call(self) -> str:
+        """What the template teaches a model to write for a call, less any reasoning markers and the end token."""
+        call = Message("assistant", "", tool_calls=(PROBE_CALL,))
+        conversation = Conversation((QUESTION, call), (probe_tool(PROBE_CALL.name),))
+        try:
+            ((_, answer),) = TrainingTurns(self._renderer, self._endings).pairs(conversation, [1])
+        except InputError:
+            return ""
+        return Phrases(self._endings.tokens).pattern.split(self._capabilities.markers.without_empty_block(answer))[0]
+
+    @cached_property
+    def _hidden_tokens(self) -> dict[int, str]:
+        """The special tokens that are left out of a reply: all but those that mark reasoning or tool calls."""
+        markers = [pair.opening + pair.closing for pair in self._markers]
+        openers = self.tool_parser.openers if self.tool_parser else ()
+        written = " ".join([*markers, *openers, self._capabilities.answer_prefix, self._written_call])
+        tokens = {number: self._encoder.added[number] for number in self._encoder.special_ids}
+        return {n: token for n, token in tokens.items() if token not in written and not PART_OF_A_CALL.search(token)}

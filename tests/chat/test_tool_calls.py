@@ -1,0 +1,222 @@
+"""Calls are rendered by each family's template, and must parse back and fit the family's grammar."""
+
+import json
+
+import jsonschema
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from launcher.chat.conversation import Conversation, Message, ToolCall
+from launcher.chat.deltas import TextDelta, ToolCallDelta
+from launcher.errors import InputError
+from tests.chat.chats import OPENER, THINKER, accepts, chat_format, joined, sampled, streamed, trained_turns
+from tests.chat.templates import format_for, source_of
+
+ONE_CALL = ("bare json", "channels", "llama-3.1", "gpt-oss")
+FAMILIES = (
+    *("hermes", "xml", "brackets", "bracketed list", "closes no turn", "null content", "sections", "glm-4"),
+    *("qwen2.5", "qwen3-coder", "qwen3.5", "ministral-3", "mistral-3.2", "glm-4.6", "deepseek-r1", "deepseek-v3.1"),
+    *ONE_CALL,
+)
+PROPERTIES = {
+    "text": {"type": "string"},
+    "count": {"type": "integer"},
+    "ratio": {"type": "number"},
+    "flag": {"type": "boolean"},
+    "items": {"type": "array", "items": {"type": "string"}},
+    "place": {"$ref": "#/$defs/place"},
+    "limit": {"anyOf": [{"type": "integer"}, {"type": "null"}]},
+}
+PLACE = {"type": "object", "properties": {"名": {"type": "string"}}, "additionalProperties": False}
+SCHEMA = {"type": "object", "properties": PROPERTIES, "$defs": {"place": PLACE}, "additionalProperties": False}
+STRICT = {
+    "type": "object",
+    "properties": {
+        "unit": {"enum": ["米", "feet"]},
+        "code": {"type": "string", "pattern": "^[A-Z]{2}/[0-9]$"},
+        "note": {"type": "string", "minLength": 1, "maxLength": 3},
+        "day": {"type": "string", "format": "date"},
+        "depth": {"type": ["integer", "null"], "minimum": 1, "maximum": 9},
+    },
+    "required": ["unit", "code", "depth"],
+    "additionalProperties": False,
+}
+
+
+def tool(name, schema=None):
+    function = {"name": name, "description": "?"} | ({"parameters": schema} if schema else {})
+    return {"type": "function", "function": function}
+
+
+TOOLS = (tool("find", SCHEMA), tool("get.time-2", SCHEMA))
+BITS = ["a", " ", "\n", "龘", '"', "\\", "{", "}", "]", "<", ">", "12", "true", "```", "<b>", "[x]"]
+MARKERS = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "</function>", "<｜tool▁call▁end｜>"]
+
+
+def calls_of(bits):
+    text = st.lists(st.sampled_from(bits), max_size=4).map("".join)
+    values = {
+        "text": text,
+        "count": st.integers(-99, 10**12),
+        "ratio": st.sampled_from([0.5, -2, 1250.25]),
+        "flag": st.booleans(),
+        "items": st.lists(text, max_size=2),
+        "place": st.fixed_dictionaries({"名": text}),
+        "limit": st.integers(0, 9) | st.none(),
+    }
+    arguments = st.fixed_dictionaries({}, optional=values).map(lambda one: {k: one[k] for k in values if k in one})
+    return st.lists(
+        st.builds(ToolCall, st.sampled_from(["find", "get.time-2"]), arguments, st.none()), min_size=1, max_size=2
+    )
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def name(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def form(name, request):
+    return chat_format(OPENER) if name == "glm-4" else format_for(source_of(name, request))
+
+
+def exchange(form, calls, tools=TOOLS, reasoning=""):
+    """The prompt, and the ids that the template teaches for the calls. DeepSeek's templates take no definitions."""
+    question = Message("user", "?")
+    ((_, answer),) = trained_turns(form, Conversation((question, Message("assistant", "", reasoning, tuple(calls)))))
+    prompt = form.prompt(Conversation((question,)), chat_template_kwargs={"enable_thinking": bool(reasoning)})
+    return prompt._replace(tools=tools), answer[:-1]
+
+
+def letter_by_letter(form, ids):
+    return [token for letter in form.encoder.decode(ids) for token in form.encoder.encode(letter)]
+
+
+@settings(max_examples=12)
+@given(calls=calls_of(BITS + MARKERS), reasoning=st.sampled_from(["", "So <tool_call>"]), data=st.data())
+def test_calls_parse_back_however_the_stream_is_cut(name, form, calls, reasoning, data):
+    calls = calls[:1] if name in ONE_CALL else calls
+    prompt, ids = exchange(form, calls, reasoning=reasoning)
+    expected = (reasoning, "", [(call.name, call.arguments) for call in calls])
+    for tokens in (ids, letter_by_letter(form, ids)):
+        reply, cut = form.reply(prompt), data.draw(st.integers(0, len(tokens)))
+        deltas = [delta for token in tokens[:cut] for delta in reply.add(token)] + reply.finish(tokens[cut:])
+        assert joined(deltas) == joined(streamed(form.reply(prompt), tokens)) == expected
+        assert [delta.index for delta in deltas if isinstance(delta, ToolCallDelta)] == list(range(len(calls)))
+
+
+@settings(max_examples=6)
+@given(calls=calls_of(BITS))
+def test_the_grammar_takes_what_the_template_writes(name, form, calls):
+    calls = calls[:1] if name in ONE_CALL else calls
+    prompt, ids = exchange(form, calls, reasoning="So" if form.reasoning_markers else "")
+    assert accepts(form, form.tool_grammar(prompt), ids)
+    assert accepts(form, form.answer_grammar(prompt, '"yes"', or_tools=True), ids)
+    assert not accepts(form, form.answer_grammar(prompt, '"yes"'), ids)
+    assert accepts(form, form.tool_grammar(prompt, parallel=False), ids) == (len(calls) == 1)
+    assert accepts(form, form.tool_grammar(prompt, "find"), ids) == ([call.name for call in calls] == ["find"])
+
+
+def test_whatever_the_grammar_allows_parses_and_fits_the_schema(form):
+    tools = (tool("measure", STRICT), tool("ping"))
+    prompt = exchange(form, [ToolCall("ping", {})], tools)[0]._replace(reasoning="closed")
+    names = set()
+    for seed in range(12):
+        _, text, calls = joined(streamed(form.reply(prompt), sampled(form, form.tool_grammar(prompt), seed)))
+        assert calls and not text
+        for name, arguments in calls:
+            names.add(name)
+            jsonschema.validate(arguments, STRICT if name == "measure" else {"const": {}})
+    assert names == {"measure", "ping"}
+
+
+@settings(max_examples=10)
+@given(data=st.data())
+def test_a_damaged_call_is_the_same_streamed_or_whole_and_no_text_is_lost(form, data):
+    prompt, ids = exchange(form, [ToolCall("find", {"text": "abc", "count": 7})])
+    place = data.draw(st.integers(0, len(ids) - 1))
+    damaged = ids[:place] + data.draw(st.sampled_from([[], ids[place + 1 :], ids]))
+    reasoning, text, calls = joined(streamed(form.reply(prompt), damaged))
+    assert (reasoning, text, calls) == joined(form.reply(prompt).finish(damaged))
+    if not calls:
+        assert text == joined(form.reply(prompt, parse_tools=False).finish(damaged))[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "bad"),
+    [
+        ("hermes", '<tool_call>\n{"name": "find", "arguments": {"text": }}\n</tool_call>'),
+        ("hermes", '<tool_call>\n{"name": "find", "arguments": [1]}\n</tool_call>'),
+        ("hermes", '<tool_call>\n{"name": "find", "arguments": {"ratio": NaN}}\n</tool_call>'),
+        ("hermes", '<tool_call>\n{"name": "find", "arguments": {"text": "\\ud83d"}}\n</tool_call>'),
+        pytest.param("hermes", '<tool_call>{"name": "find", "arguments": ' + "[" * 5000, id="nested"),
+        ("hermes", "Write <tool_call> first."),
+        ("xml", "<tool_call>\n<function=find>\noops</function>\n</tool_call>"),
+        ("brackets", '[TOOL_CALLS]find[ARGS]{"text"}'),
+    ],
+    indirect=["name"],
+)
+def test_a_call_that_does_not_parse_stays_in_the_text_and_the_next_is_still_found(form, bad):
+    prompt, good = exchange(form, [ToolCall("find", {"count": 1})])
+    ids = form.encoder.encode(bad + "\n") + good
+    assert joined(streamed(form.reply(prompt), ids)) == ("", bad, [("find", {"count": 1})])
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("bare json", '{"name": "Ada", "parameters": {}}'),
+        ("bare json", '{"name": "find", "age": 3}'),
+        ("glm-4", "x\n{}"),
+    ],
+    indirect=["name"],
+)
+def test_an_answer_in_json_is_not_taken_for_a_call(form, text):
+    prompt, _ = exchange(form, [ToolCall("find", {})])
+    assert joined(streamed(form.reply(prompt), form.encoder.encode(text))) == ("", text, [])
+
+
+@pytest.mark.parametrize("name", ["hermes"], indirect=True)
+def test_text_and_calls_are_sent_as_soon_as_they_are_certain(form):
+    prompt, ids = exchange(form, [ToolCall("find", {"text": "上海"})])
+    reply = form.reply(prompt)
+    before = [delta for token in form.encoder.encode("Say <tool_call> ok\n") for delta in reply.add(token)]
+    assert all(isinstance(delta, TextDelta) for delta in before) and joined(before)[1] == "Say <tool_call> ok"
+    (call,) = [delta for token in ids for delta in reply.add(token)]
+    function = {"name": "find", "arguments": json.dumps({"text": "上海"}, ensure_ascii=False)}
+    assert call.as_openai() == {"id": call.id, "type": "function", "function": function}
+    assert reply.finish() == []
+
+
+@pytest.mark.parametrize("name", ["hermes"], indirect=True)
+def test_call_ids_differ_and_repeat_on_a_rerun(form):
+    prompt, ids = exchange(form, [ToolCall("find", {})] * 2)
+    first, again, other = ([call.id for call in form.reply(prompt, seed=seed).finish(ids)] for seed in (1, 1, 2))
+    assert first == again and len({*first, *other}) == 4
+    assert all(len(call_id) == 9 and call_id.isalnum() for call_id in first)
+
+
+@pytest.mark.parametrize(
+    ("name", "tools", "choice", "complaint"),
+    [
+        ("hermes", (), None, "there is no tool to call"),
+        ("hermes", TOOLS, "fnid", "did you mean find"),
+        ("hermes", (tool("f", {"x-guidance": {"lenient": True}}),), None, "x-guidance"),
+        ("xml", (tool("f", {"minProperties": 1}),), None, "`minProperties` in the schema of f "),
+        ("xml", (tool("f", {"properties": {"a": {"type": "string", "format": "ipv6"}}}),), None, "ipv6` in .* f.a "),
+        ("xml", (tool("f", {"properties": {"a": {"not": {"type": "string"}}}}),), None, "`not`"),
+    ],
+    indirect=["name"],
+)
+def test_a_tool_choice_that_cannot_be_enforced_is_refused_by_name(form, tools, choice, complaint):
+    with pytest.raises(InputError, match=complaint):
+        form.tool_grammar(form.prompt("q")._replace(tools=tools), choice)
+
+
+def test_calls_in_an_unknown_syntax_stay_text_and_cannot_be_required():
+    form = chat_format(THINKER)
+    prompt = form.prompt("q", tools=TOOLS)
+    assert joined(form.reply(prompt).finish(form.encoder.encode("<call>find{}"))) == ("", "<call>find{}", [])
+    with pytest.raises(InputError, match="cannot be parsed or enforced"):
+        form.tool_grammar(prompt)
