@@ -1,32 +1,28 @@
 """LoRA adapters in PEFT's format, and weights with one merged in."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import regex
 from safetensors.numpy import save
 
+from launcher.checkpoint.embedding import with_mean_rows
+from launcher.checkpoint.peft_config import ADAPTER_CONFIG, MERGE_WITH_PEFT, SAVE_AGAIN, PeftConfig
+from launcher.checkpoint.rounding import round_weights
 from launcher.checkpoint.tensor_file import write_tensors
-from launcher.checkpoint.weights import Weights, dtype_named
+from launcher.checkpoint.weights import Lookup, Weights, dtype_named
 from launcher.config import Config
 from launcher.config.sections.training import Lora
 from launcher.errors import InputError
-from launcher.files import read_json, write_json
-from launcher.models.spec import ModelSpec
+from launcher.files import write_json
+from launcher.models.spec import EMBEDDING, OUTPUT, ModelSpec
 
-SETTINGS, TENSORS = "adapter_config.json", "adapter_model.safetensors"
+SETTINGS, TENSORS = ADAPTER_CONFIG, "adapter_model.safetensors"
 PREFIX = "base_model.model."
-MAX_SETTING = 10**9
-SAVE_AGAIN = "save the adapter again"
-MERGE_WITH_PEFT = "merge it with PEFT's merge_and_unload(), and use the result as the model"
-# These make an adapter more than a scaled product added to the published weights, as do most use_* and *_config keys.
-VARIANTS = ("alora_invocation_tokens", "layer_replication", "lora_bias", "target_parameters", "trainable_token_indices")
-PLAIN = ("use_rslora", "eva_config", "megatron_config", "runtime_config")
-STARTS_THAT_KEEP_THE_WEIGHTS = (True, False, None, "gaussian", "eva", "orthogonal")
+TOKEN_ROWS = "token_adapter.trainable_tokens_delta"
+"""Despite PEFT's name for them, these rows replace the model's."""
 
 
 class Pair(NamedTuple):
@@ -45,10 +41,25 @@ class Pair(NamedTuple):
         return self.alpha / self.rank
 
 
+class TokenRows(NamedTuple):
+    """Rows that replace those of these ids in the embedding or the output matrix."""
+
+    ids: np.ndarray
+    values: np.ndarray
+
+
 @dataclass(frozen=True)
 class Adapter:
     pairs: Mapping[str, Pair]
     """In float32, by projection, such as model.layers.0.self_attn.q_proj."""
+    tokens: Mapping[str, TokenRows] = field(default_factory=dict)
+    """PEFT's trainable tokens, in float32, under EMBEDDING and OUTPUT."""
+    matrices: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """A whole EMBEDDING or OUTPUT, from PEFT's `modules_to_save`. It may have more or fewer rows than the model's."""
+    tied: bool = False
+    """Whether the changes to the embedding are those to the output matrix too."""
+    unties: bool = False
+    """Whether it changes the embedding and the output matrix of a tied model in different ways."""
 
     @classmethod
     def new(cls, spec: ModelSpec, lora: Lora, seed: int) -> Self:
@@ -58,117 +69,233 @@ class Adapter:
             if name.endswith(lora.target_modules):
                 a = random.uniform(-(inputs**-0.5), inputs**-0.5, (lora.rank, inputs)).astype(np.float32)
                 pairs[name] = Pair(a, np.zeros((outputs, lora.rank), np.float32), lora.alpha)
-        return cls(pairs)
+        return cls(pairs, tied=spec.tied)
 
     @classmethod
-    def read(cls, folder: Path, spec: ModelSpec) -> Self:
-        settings, tensors = _open(folder)
-        rank_of = _per_projection(settings, "r", "rank_pattern", folder / SETTINGS)
-        alpha_of = _per_projection(settings, "lora_alpha", "alpha_pattern", folder / SETTINGS)
-        pairs, unread = {}, set(tensors)
-        for name, (outputs, inputs) in _projections(spec).items():
-            keys = _keys(name)
-            if unread.isdisjoint(keys):
-                continue
-            rank, alpha = rank_of(name), alpha_of(name)
-            for key, shape in zip(keys, [(rank, inputs), (outputs, rank)], strict=True):
-                if tensors.shapes.get(key) != shape:
-                    found = f"has shape {list(tensors.shapes[key])}" if key in tensors else "is missing"
-                    cause = f"the adapter does not fit the model: {key} {found}, and should be {list(shape)}"
-                    raise InputError(cause, folder, _use_its_model(settings))
-            a, b = (np.array(tensors[key], np.float32) for key in keys)
-            if not (np.isfinite(a).all() and np.isfinite(b).all()):
-                raise InputError(f"{name} holds NaN or infinity", folder, "train again, at a lower learning rate")
-            pairs[name] = Pair(a, b, alpha * math.sqrt(rank) if settings.get("use_rslora") else alpha)
-            unread -= set(keys)
-        if unread and regex.search(r"_proj\.lora_[AB]\.weight$", min(unread)):
-            raise InputError(f"the model has no place for {min(unread)}", folder, _use_its_model(settings))
-        if unread:
-            cause = f"only LoRA matrices of the layers' projections are supported, and this adapter has {min(unread)}"
-            raise InputError(cause, folder, MERGE_WITH_PEFT)
-        if not pairs:
+    def read(cls, folder: Path, spec: ModelSpec, *, may_grow: bool = False) -> Self:
+        """With `may_grow`, the adapter may bring a larger vocabulary than the model has."""
+        reader = _Reader(folder, spec)
+        pairs, matrices = reader.pairs(), reader.matrices()
+        rows = max([spec.vocab_size, *map(len, matrices.values())])
+        tokens = reader.tokens(rows)
+        reader.refuse_unread()
+        if not (pairs or tokens or matrices):
             raise InputError("holds no tensors", folder / TENSORS, SAVE_AGAIN)
-        return cls(pairs)
+        if rows > spec.vocab_size and not may_grow:
+            cause = f"the adapter's vocabulary has {rows:,} rows, and the model's only {spec.vocab_size:,}"
+            raise InputError(cause, folder, "run `mindlaunch export merged`, which grows the model, and use the result")
+        if not spec.tied:
+            return cls(pairs, tokens, matrices)
+        if EMBEDDING in tokens:
+            tokens.setdefault(OUTPUT, tokens[EMBEDDING])
+        if _are_alike(tokens) and _are_alike(matrices):
+            tokens.pop(OUTPUT, None)
+            matrices.pop(OUTPUT, None)
+            return cls(pairs, tokens, matrices, tied=True)
+        return cls(pairs, tokens, matrices, unties=True)
 
-    def write(self, folder: Path, base_model: str = "", dropout: float = 0.0) -> None:
+    def with_tokens(self, ids: Iterable[int], spec: ModelSpec, weights: Weights) -> Self:
+        """With these tokens trainable too. Their rows start as the checkpoint's."""
+        tokens, wanted = dict(self.tokens), np.array(sorted(ids), np.int64)
+        for name in [EMBEDDING] if spec.tied else [EMBEDDING, OUTPUT]:
+            old = tokens.get(name) or TokenRows(wanted[:0], np.empty((0, spec.hidden_size), np.float32))
+            if len(new := np.setdiff1d(wanted, old.ids)):
+                values = weights.lookup(name)[new].astype(np.float32)
+                tokens[name] = TokenRows(np.concatenate([old.ids, new]), np.concatenate([old.values, values]))
+        return replace(self, tokens=tokens, tied=spec.tied)
+
+    def write(self, folder: Path, base_model: str = "", dropout: float = 0.0, revision: str | None = None) -> None:
+        assert not (self.matrices or self.unties), "such adapters are only read"
         first = next(iter(self.pairs.values()))
         kinds = sorted({name.rpartition(".")[2] for name in self.pairs})
-        layers = sorted({int(name.split(".")[2]) for name in self.pairs})
-        settings = {
+        layers = 1 + max(int(name.split(".")[2]) for name in self.pairs)
+        settings: dict[str, Any] = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
             "base_model_name_or_path": base_model or None,
+            "revision": revision,
             "r": first.rank,
             "lora_alpha": int(first.alpha) if first.alpha % 1 == 0 else first.alpha,
             "lora_dropout": dropout,
             "bias": "none",
-            "target_modules": kinds if len(self.pairs) == len(kinds) * len(layers) else list(self.pairs),
+            "target_modules": kinds if len(self.pairs) == len(kinds) * layers else list(self.pairs),
             "rank_pattern": {name: pair.rank for name, pair in self.pairs.items() if pair.rank != first.rank},
             "alpha_pattern": {name: pair.alpha for name, pair in self.pairs.items() if pair.alpha != first.alpha},
         }
-        tensors = {
-            key: np.ascontiguousarray(matrix, np.float32)
-            for name, pair in self.pairs.items()
-            for key, matrix in zip(_keys(name), (pair.a, pair.b), strict=True)
-        }
+        if self.tokens:
+            indices = {name.split(".")[-2]: rows.ids.tolist() for name, rows in self.tokens.items()}
+            settings["trainable_token_indices"] = indices
+        tensors = {_key(name, TOKEN_ROWS): rows.values for name, rows in self.tokens.items()}
+        for name, pair in self.pairs.items():
+            tensors |= {_key(name, "lora_A.weight"): pair.a, _key(name, "lora_B.weight"): pair.b}
+        tensors = {key: np.ascontiguousarray(values, np.float32) for key, values in tensors.items()}
         write_json(folder / SETTINGS, settings)
         (folder / TENSORS).write_bytes(save(tensors, metadata={"format": "pt"}))
 
     def flatten(self) -> np.ndarray:
-        """Every value in one vector: each pair's A and then its B, row by row."""
-        return np.concatenate([matrix.ravel() for pair in self.pairs.values() for matrix in (pair.a, pair.b)])
+        """Every trainable value in one vector, row by row: each pair's A and B, and then the tokens' rows."""
+        matrices = [matrix for pair in self.pairs.values() for matrix in (pair.a, pair.b)]
+        return np.concatenate([matrix.ravel() for matrix in (*matrices, *(r.values for r in self.tokens.values()))])
 
-    def unflatten(self, values: np.ndarray) -> "Adapter":
+    def unflatten(self, values: np.ndarray) -> Self:
         """An adapter of this shape, whose matrices are views of the vector."""
-        pairs = {}
-        for name, (a, b, alpha) in self.pairs.items():
-            own_a, own_b, values = np.split(values, [a.size, a.size + b.size])
-            pairs[name] = Pair(own_a.reshape(a.shape), own_b.reshape(b.shape), alpha)
-        return Adapter(pairs)
+
+        def take(like: np.ndarray) -> np.ndarray:
+            nonlocal values
+            own, values = values[: like.size], values[like.size :]
+            return own.reshape(like.shape)
+
+        pairs = {name: Pair(take(a), take(b), alpha) for name, (a, b, alpha) in self.pairs.items()}
+        tokens = {name: TokenRows(ids, take(rows)) for name, (ids, rows) in self.tokens.items()}
+        return replace(self, pairs=pairs, tokens=tokens)
 
     def merge(self, name: str, weight: np.ndarray) -> np.ndarray:
-        """The checkpoint's tensor of this name with the adapter's change, if it has one, and then in float32."""
-        pair = self.pairs.get(name.removesuffix(".weight"))
-        return weight if pair is None else weight.astype(np.float32) + (pair.b * np.float32(pair.scale)) @ pair.a
+        """The checkpoint's tensor of this name. If the adapter changes it, a changed copy in float32."""
+        if pair := self.pairs.get(name.removesuffix(".weight")):
+            return weight.astype(np.float32) + (pair.b * np.float32(pair.scale)) @ pair.a
+        name = EMBEDDING if name == OUTPUT and self.tied else name
+        if name not in self.matrices and name not in self.tokens:
+            return weight
+        saved = self.matrices.get(name, weight)
+        merged = np.concatenate([saved, weight[len(saved) :]], dtype=np.float32, casting="unsafe")
+        if rows := self.tokens.get(name):
+            merged[rows.ids] = rows.values
+        return merged
 
 
 class Merged(Mapping[str, np.ndarray]):
-    """Weights that take on an adapter as they are read."""
+    """Weights with an adapter, which is merged into each tensor as it is read."""
 
-    def __init__(self, weights: Mapping[str, np.ndarray], adapter: Adapter) -> None:
+    def __init__(self, weights: Weights, adapter: Adapter, dtype: str | None = None) -> None:
+        """If `dtype` is bfloat16 or float16, the tensors that change are rounded to it. Else they are float32."""
         self._weights, self._adapter = weights, adapter
+        self._dtype = dtype_named(dtype if dtype in ("bfloat16", "float16") else "float32")
+        self.shapes = dict(weights.shapes)
+        if adapter.unties:
+            self.shapes.setdefault(OUTPUT, self.shapes[EMBEDDING])
+        for saved in adapter.matrices.values():
+            for name in self.shapes.keys() & {EMBEDDING, OUTPUT}:
+                self.shapes[name] = max(self.shapes[name], saved.shape)
 
     def __getitem__(self, name: str) -> np.ndarray:
-        return self._adapter.merge(name, self._weights[name])
+        stored = self._weights[self._source(name)]
+        if missing := self.shapes[name][0] - len(stored):
+            stored = with_mean_rows(stored, missing, len(stored))
+        merged = self._adapter.merge(name, stored)
+        return stored if merged is stored else round_weights(merged, self._dtype, name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.shapes
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._weights)
+        return iter(self.shapes)
 
     def __len__(self) -> int:
-        return len(self._weights)
+        return len(self.shapes)
+
+    def dtype(self, name: str) -> np.dtype:
+        """The type that the checkpoint has it in."""
+        return self._weights.dtype(self._source(name))
+
+    def lookup(self, name: str) -> Lookup | np.ndarray:
+        return self[name] if self._adapter.tokens or self._adapter.matrices else self._weights.lookup(name)
+
+    def _source(self, name: str) -> str:
+        return EMBEDDING if name == OUTPUT and name in self and name not in self._weights else name
 
 
 def write_adapter(matrices: Mapping[str, tuple[np.ndarray, np.ndarray]], config: Config, folder: Path) -> None:
     """Save A and B of each projection, which MindFormers trained under the config's `lora` section."""
     assert config.lora
     pairs = {name: Pair(a, b, config.lora.alpha) for name, (a, b) in matrices.items()}
-    Adapter(pairs).write(folder, config.pretrained_model_dir, config.lora.dropout)
+    Adapter(pairs).write(folder, config.pretrained_model_dir, config.lora.dropout, config.revision)
 
 
-def write_merged(weights: Weights, adapter: Adapter, folder: Path, dtype: str | None = None) -> None:
+def write_merged(weights: Weights, adapter: Adapter | None, folder: Path, dtype: str | None = None) -> None:
     """Write model.safetensors, in `dtype` or each tensor's own."""
-    kinds = {name: dtype_named(dtype) if dtype else weights.dtype(name) for name in weights}
+    merged = Merged(weights, adapter or Adapter({}))
+    dtypes = {name: dtype_named(dtype) if dtype else merged.dtype(name) for name in merged}
 
-    def merged(name: str) -> np.ndarray:
-        stored = weights[name]
+    def rounded(name: str) -> np.ndarray:
         with np.errstate(over="ignore", invalid="ignore"):
-            values = adapter.merge(name, stored).astype(kinds[name], copy=False)
-        if values is not stored and not np.isfinite(values).all():
-            cause = f"{name} would hold NaN or infinity as {kinds[name]}"
+            exact = merged[name]
+            values = round_weights(exact, dtypes[name], name)
+        if (values is not exact or values.dtype == np.float32) and not np.isfinite(values).all():
+            cause = f"{name} would hold NaN or infinity as {dtypes[name]}"
             raise InputError(cause, weights.path, "check the adapter, or set model.model_config.compute_dtype: float32")
         return values
 
-    write_tensors(folder / "model.safetensors", weights.shapes, kinds, merged)
+    write_tensors(folder / "model.safetensors", merged.shapes, dtypes, rounded)
+
+
+class _Reader:
+    """Takes an adapter's tensors kind by kind, and refuses any that is left."""
+
+    def __init__(self, folder: Path, spec: ModelSpec) -> None:
+        self._folder, self._spec, self._config = folder, spec, PeftConfig.read(folder)
+        if not (folder / TENSORS).is_file():
+            raise InputError(f"there is no {TENSORS}", folder, "save the adapter with safe_serialization=True")
+        self._tensors = Weights(folder / TENSORS)
+        self._unread = set(self._tensors)
+
+    def pairs(self) -> dict[str, Pair]:
+        config, pairs = self._config, {}
+        for name, (outputs, inputs) in _projections(self._spec).items():
+            a, b = _key(name, "lora_A.weight"), _key(name, "lora_B.weight")
+            if self._unread.isdisjoint((a, b)):
+                continue
+            if key := config.key_that_excludes(name):
+                cause = f"{key} leaves out {name}, but {TENSORS} has LoRA matrices for it"
+                raise InputError(cause, self._folder / SETTINGS, "use the two files of one adapter")
+            rank = config.rank(name)
+            matrices = (self._take(a, (rank, inputs)), self._take(b, (outputs, rank)))
+            pairs[name] = Pair(matrices[0].astype(np.float32), matrices[1].astype(np.float32), config.alpha(name))
+        return pairs
+
+    def matrices(self) -> dict[str, np.ndarray]:
+        matrices = {}
+        for name in (EMBEDDING, OUTPUT):
+            for wrapper in ("", "token_adapter.base_layer."):
+                if (key := _key(name, f"{wrapper}weight")) in self._unread:
+                    matrices[name] = self._take(key, (*self._tensors.shapes[key][:1], self._spec.hidden_size))
+                    # save_embedding_layers also writes a copy of it, and the matrix that it replaces.
+                    copies = ("modules_to_save", "original_module")
+                    self._unread -= {_key(name, f"{wrapper}{copy}.weight") for copy in copies}
+        return matrices
+
+    def tokens(self, rows: int) -> dict[str, TokenRows]:
+        tokens: dict[str, TokenRows] = {}
+        for name in (EMBEDDING, OUTPUT):
+            ids, key = self._config.token_ids(name.removesuffix(".weight")), _key(name, TOKEN_ROWS)
+            if name == OUTPUT and self._spec.tied and EMBEDDING in tokens and ids in ([], list(tokens[EMBEDDING].ids)):
+                self._unread.discard(key)  # PEFT ties these to the embedding's
+            elif ids and max(ids) >= rows:
+                cause = f"trainable_token_indices has {max(ids)}, but the model has only {rows:,} tokens"
+                raise InputError(cause, self._folder / SETTINGS, self._config.use_its_model)
+            elif ids:
+                values = self._take(key, (len(ids), self._spec.hidden_size))
+                tokens[name] = TokenRows(np.array(ids, np.int64), values.astype(np.float32))
+        return tokens
+
+    def refuse_unread(self) -> None:
+        if (key := min(self._unread, default=None)) is None:
+            return
+        if key.endswith(("_proj.lora_A.weight", "_proj.lora_B.weight")):
+            raise InputError(f"the model has no place for {key}", self._folder, self._config.use_its_model)
+        supported = "LoRA on the layers' projections, trainable tokens, and a saved embedding or output matrix"
+        raise InputError(
+            f"the adapter has {key}, but only these are supported: {supported}", self._folder, MERGE_WITH_PEFT
+        )
+
+    def _take(self, key: str, shape: tuple[int, ...]) -> np.ndarray:
+        if self._tensors.shapes.get(key) != shape or not all(shape):
+            found = f"has shape {list(self._tensors.shapes[key])}" if key in self._tensors else "is missing"
+            cause = f"the adapter does not fit the model: {key} {found}, and should be {list(shape)}"
+            raise InputError(cause, self._folder, self._config.use_its_model)
+        self._unread.discard(key)
+        if not np.isfinite(values := self._tensors[key]).all():
+            raise InputError(f"{key} holds NaN or infinity", self._folder, "train again, at a lower learning rate")
+        return values
 
 
 def _projections(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
@@ -176,55 +303,12 @@ def _projections(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
     return {name.removesuffix(".weight"): shape for name, shape in shapes if name.endswith("_proj.weight")}
 
 
-def _keys(projection: str) -> list[str]:
-    return [f"{PREFIX}{projection}.lora_{letter}.weight" for letter in "AB"]
+def _key(module: str, tensor: str) -> str:
+    return f"{PREFIX}{module.removesuffix('.weight')}.{tensor}"
 
 
-def _open(folder: Path) -> tuple[dict[str, Any], Weights]:
-    if not (folder / SETTINGS).is_file():
-        near = [path for path in (folder / "adapter", folder.parent) if (path / SETTINGS).is_file()]
-        fix = f"give {near[0]}" if near else "give the folder that a fine-tuning run or PEFT's save_pretrained wrote"
-        raise InputError(f"there is no {folder / SETTINGS}", "adapter_dir", fix)
-    settings = read_json(folder / SETTINGS)
-    unsupported = [
-        key
-        for key, value in settings.items()
-        if value and key not in PLAIN and (key in VARIANTS or key.startswith("use_") or key.endswith("_config"))
-    ]
-    if settings.get("init_lora_weights") not in STARTS_THAT_KEEP_THE_WEIGHTS:
-        unsupported.append("init_lora_weights")
-    if settings.get("peft_type") != "LORA":
-        unsupported = ["peft_type"]
-    if unsupported:
-        cause = f"only plain LoRA is supported, and {unsupported[0]} is {settings.get(unsupported[0])!r:.80}"
-        raise InputError(cause, folder / SETTINGS, MERGE_WITH_PEFT)
-    if not (folder / TENSORS).is_file():
-        raise InputError(f"there is no {TENSORS}", folder, "save the adapter with safe_serialization=True")
-    return settings, Weights(folder / TENSORS)
-
-
-def _per_projection(settings: dict[str, Any], key: str, table: str, path: Path) -> Callable[[str], float]:
-    """A projection's rank or alpha is that of the first pattern to match the end of its name, or the common one."""
-    try:
-        patterns = [(regex.compile(rf"(.*\.)?({end})$"), value) for end, value in (settings.get(table) or {}).items()]
-    except (AttributeError, OverflowError, RecursionError, regex.error):
-        raise InputError(f"{table} must map regular expressions to numbers", path, SAVE_AGAIN) from None
-
-    def value_of(projection: str) -> float:
-        matches = (value for pattern, value in patterns if pattern.match(projection, timeout=1))
-        try:
-            value = next(matches, settings.get(key))
-        except TimeoutError:
-            raise InputError(f"a pattern in {table} takes over a second to match", path, "simplify it") from None
-        if not (isinstance(value, int | float) and 0 < value <= MAX_SETTING):
-            raise InputError(
-                f"{key} must be a positive number up to {MAX_SETTING:,}, not {value!r:.80}", path, SAVE_AGAIN
-            )
-        return value
-
-    return value_of
-
-
-def _use_its_model(settings: dict[str, Any]) -> str:
-    name = settings.get("base_model_name_or_path")
-    return "use the model that the adapter was trained on" + (f", {name}" if name else "")
+def _are_alike(changes: Mapping[str, Any]) -> bool:
+    """Whether the embedding and the output matrix get the same change, or none."""
+    embedding, output = changes.get(EMBEDDING), changes.get(OUTPUT)
+    are_matrices = isinstance(embedding, np.ndarray) and isinstance(output, np.ndarray)
+    return embedding is output or (are_matrices and np.array_equal(embedding, output))  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""The model that a job names, for the CPU decoder. That follows config.json, so the job may not describe another."""
+"""The model that a job names. Its shape comes from config.json, so the job's own keys must agree with that file."""
 
 from typing import Any
 
@@ -6,7 +6,8 @@ from launcher.checkpoint.folder import model_folder, weights_path
 from launcher.checkpoint.weights import Weights
 from launcher.config import Config
 from launcher.errors import InputError, raise_together
-from launcher.models.spec import FAMILIES, ModelSpec, read_settings
+from launcher.models.family import Target
+from launcher.models.spec import ModelSpec, read_settings
 
 # Each key of config.json that says what the model computes, then MindFormers' other names for it.
 SPELLINGS = """
@@ -23,18 +24,18 @@ SPELLINGS = """
 PUBLISHED_NAME = {name: names.split()[0] for names in SPELLINGS.replace("\n", ";").split(";") for name in names.split()}
 
 
-def open_model(config: Config) -> tuple[ModelSpec, Weights]:
+def open_model(config: Config, target: Target | None = "CPU") -> tuple[ModelSpec, Weights]:
     """The model's shape, and weights that fit it."""
-    spec, weights = read_spec(config), Weights(weights_path(config))
+    spec, weights = read_spec(config, target), Weights(weights_path(config))
     weights.check(spec)
     return spec, weights
 
 
-def read_spec(config: Config) -> ModelSpec:
+def read_spec(config: Config, target: Target | None = "CPU") -> ModelSpec:
     """The model's shape alone, for which no weights are downloaded."""
     folder = model_folder(config)
     published = read_settings(folder)
-    spec = ModelSpec.parse(published, folder / "config.json")
+    spec = ModelSpec.parse(published, folder / "config.json", target)
     actual = _implied(spec) | {key: value for key, value in published.items() if value is not None}
     problems = []
     for name, value in config.to_dict().get("model", {}).get("model_config", {}).items():
@@ -50,7 +51,7 @@ def read_spec(config: Config) -> ModelSpec:
 
 def _implied(spec: ModelSpec) -> dict[str, Any]:
     """The value in force for each key that config.json may leave out."""
-    family, rope = FAMILIES[spec.family], spec.rope
+    attention, rope = spec.layer_specs[0].attention, spec.rope
     return {
         "max_position_embeddings": spec.max_position_embeddings,
         "head_dim": spec.head_dim,
@@ -61,12 +62,12 @@ def _implied(spec: ModelSpec) -> dict[str, Any]:
         "normalization": "RMSNorm",
         "attention_bias": False,
         "mlp_bias": False,
-        "add_qkv_bias": family.qkv_bias or spec.attention_bias,
-        "qk_layernorm": family.qk_norm,
+        "add_qkv_bias": getattr(attention, "qkv_bias", False),
+        "qk_layernorm": getattr(attention, "qk_norm", False),
         "use_sliding_window": False,
         "rope_theta": rope.rope_theta,
         "rope_ratio": 1,
-        "partial_rotary_factor": 1,
+        "partial_rotary_factor": rope.partial_rotary_factor,
         "scaling_factor": rope.factor,
         "position_embedding_type": "rope" if rope.rope_type == "default" else rope.rope_type,
     }

@@ -1,5 +1,7 @@
-"""The tensors of a safetensors checkpoint, sharded or not, mapped from disk as they are asked for."""
+"""The tensors of a safetensors checkpoint, sharded or not, read from disk as they are asked for."""
 
+import os
+import weakref
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -9,6 +11,7 @@ import numpy as np
 import orjson
 from safetensors import SafetensorError, safe_open
 
+from launcher.checkpoint.unsupported import refuse_gguf
 from launcher.errors import InputError
 from launcher.files import DOWNLOAD_AGAIN, read_json, refuse_lfs_pointer
 from launcher.models.spec import EMBEDDING, OUTPUT
@@ -27,30 +30,83 @@ class HasTensors(Protocol):
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]: ...
 
 
+class _File:
+    """A file that is held open, so that replacing or deleting it changes nothing for us.
+
+    It is read and not memory-mapped: a map would show what another program writes into the file, and would kill the
+    process if the file were cut short.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._descriptor = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._opened = self._version()
+
+    def read_into(self, array: np.ndarray, offset: int) -> None:
+        """Call `check_unchanged` before trusting the values."""
+        rest = array.reshape(-1).view(np.uint8)
+        while len(rest) and (count := os.preadv(self._descriptor, [rest.data], offset)):
+            rest, offset = rest[count:], offset + count
+
+    def read(self, offset: int, size: int) -> bytes:
+        return os.pread(self._descriptor, size, offset)
+
+    def check_unchanged(self) -> None:
+        if self._version() != self._opened:
+            raise InputError(
+                "the file was overwritten while its weights were in use", self.path, "load the model again"
+            )
+
+    def _version(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
+
+
 class _Location(NamedTuple):
-    file: Path
+    file: _File
     offset: int
     dtype: str
     shape: tuple[int, ...]
 
 
+class Lookup:
+    """A matrix that stays on disk. `lookup[ids]` reads those rows."""
+
+    def __init__(self, location: _Location, dtype: np.dtype) -> None:
+        self._file, self._offset, _, self.shape = location
+        self.dtype = dtype
+
+    def __getitem__(self, ids: np.ndarray) -> np.ndarray:
+        size, numbers = self.shape[1] * self.dtype.itemsize, np.ravel(ids).tolist()
+        if numbers and not 0 <= min(numbers) <= max(numbers) < self.shape[0]:
+            raise IndexError(f"an id is outside the matrix's {self.shape[0]} rows")
+        rows = bytearray().join([self._file.read(self._offset + number * size, size) for number in numbers])
+        self._file.check_unchanged()
+        return np.frombuffer(rows, self.dtype).reshape(*np.shape(ids), self.shape[1])
+
+
 class Weights(Mapping[str, np.ndarray]):
-    """Opening reads only the headers. A tensor takes memory only while its array is alive."""
+    """Opening reads only the headers. Each `weights[name]` reads that tensor into a new array."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.files = _find_files(path)
+        self.renamed = False
+        """Whether `check` gave a tensor another name than it has in its file."""
         self._locations: dict[str, _Location] = {}
         for file in self.files:
             for name, location in _read_header(file).items():
                 if self._locations.setdefault(name, location) is not location:
-                    cause = f"{name} is in both {self._locations[name].file.name} and {file.name}"
+                    cause = f"{name} is in both {self._locations[name].file.path.name} and {file.name}"
                     raise InputError(cause, path, "keep the files of one checkpoint in the folder")
         self.shapes = {name: location.shape for name, location in self._locations.items()}
 
     def __getitem__(self, name: str) -> np.ndarray:
         file, offset, _, shape = self._locations[name]
-        return np.asarray(np.memmap(file, self.dtype(name), "r", offset, shape))
+        values = np.empty(shape, self.dtype(name))
+        file.read_into(values, offset)
+        file.check_unchanged()
+        return values
 
     def __contains__(self, name: object) -> bool:
         return name in self._locations
@@ -64,12 +120,21 @@ class Weights(Mapping[str, np.ndarray]):
     def dtype(self, name: str) -> np.dtype:
         file, _, dtype, _ = self._locations[name]
         if dtype not in DTYPES:
-            raise InputError(f"{name} is stored as {dtype}", file, "use weights in bfloat16, float16 or float32")
+            raise InputError(f"{name} is stored as {dtype}", file.path, "use weights in bfloat16, float16 or float32")
         return DTYPES[dtype]
 
+    def lookup(self, name: str) -> Lookup:
+        return Lookup(self._locations[name], self.dtype(name))
+
     def check(self, spec: HasTensors) -> None:
-        """Refuse tensors that are missing, misshapen, quantized or that the model has no place for."""
+        """Refuse tensors that are missing, misshapen, quantized or that the model has no place for.
+
+        A tied model may store its one matrix under either name. From here on it is the embedding.
+        """
         expected = spec.tensor_shapes()
+        if OUTPUT in self and EMBEDDING not in self and OUTPUT not in expected:
+            self._locations[EMBEDDING], self.shapes[EMBEDDING] = self._locations.pop(OUTPUT), self.shapes.pop(OUTPUT)
+            self.renamed = True
         if OUTPUT in self:
             expected[OUTPUT] = expected[EMBEDDING]
         causes = [f"{name} is missing" for name in expected if name not in self]
@@ -89,6 +154,7 @@ class Weights(Mapping[str, np.ndarray]):
 
 def _find_files(path: Path) -> list[Path]:
     if path.is_file():
+        refuse_gguf([path.name], path)
         return [path]
     if (path / "model.safetensors").exists():
         return [path / "model.safetensors"]
@@ -111,17 +177,18 @@ def _find_files(path: Path) -> list[Path]:
     )
 
 
-def _read_header(file: Path) -> dict[str, _Location]:
-    refuse_lfs_pointer(file)
+def _read_header(path: Path) -> dict[str, _Location]:
+    refuse_lfs_pointer(path)
+    file = _File(path)
     try:
-        safe_open(file, "numpy")  # checks the header against the file, but would hand out copies and not offsets
+        safe_open(path, "numpy")  # checks the header against the file, but does not give the offsets
     except SafetensorError as error:
-        raise InputError(f"not a safetensors file, or cut off ({error})", file, DOWNLOAD_AGAIN) from None
-    with file.open("rb") as stream:
-        size = int.from_bytes(stream.read(8), "little")
-        header = orjson.loads(stream.read(size))
+        raise InputError(f"not a safetensors file, or cut off ({error})", path, DOWNLOAD_AGAIN) from None
+    size = int.from_bytes(file.read(0, 8), "little")
+    header = file.read(8, size)
+    file.check_unchanged()
     return {
         name: _Location(file, 8 + size + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
-        for name, entry in header.items()
+        for name, entry in orjson.loads(header).items()
         if name != "__metadata__"
     }

@@ -4,14 +4,14 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from launcher.cli.options import add_config, config_from
-from launcher.cli.tokenizer import add_output_file, output_file
+from launcher.cli.tokenizer import add_model, add_output_file, output_file
 from launcher.files import atomic, exit_on_sigterm, user_path
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     own = commands.add_parser("gguf", help=gguf.__doc__, description=gguf.__doc__)
-    own.add_argument("folder", metavar="DIR", help="a model folder or a hub id")
+    add_model(own)
     add_output_file(own, "the .gguf file to write")
     own.add_argument("--type", type=str.lower, choices=("bf16", "q8_0"), default="bf16", help="default: bf16")
     own.set_defaults(handler=gguf)
@@ -31,7 +31,7 @@ def gguf(args: Namespace) -> None:
     from launcher.tokenizer.tools.gguf_vocabulary import add_vocabulary
     from launcher.vocab.special import stop_ids
 
-    folder = find_folder(args.folder, weights=True)
+    folder = find_folder(args.folder, weights=True, revision=args.revision)
     output = output_file(args, *(path for path in folder.iterdir() if path.suffix != ".gguf"))
     tokenizer, name = build_tokenizer(folder), Path(args.folder).resolve().name
     stops = stop_ids(folder, tokenizer)

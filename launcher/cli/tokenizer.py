@@ -25,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
     def command(handler: Callable[[Namespace], int | None], runs_code: bool = False) -> ArgumentParser:
         own = commands.add_parser(handler.__name__, help=handler.__doc__, description=handler.__doc__)
-        own.add_argument("folder", metavar="DIR", help="a model folder or a hub id")
+        add_model(own)
         own.set_defaults(handler=handler)
         if runs_code:
             _add_switch(own, "trust_remote_code", "let the folder's Python tokenizer run")
@@ -55,6 +55,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     own.add_argument("--output", type=Path, required=True, metavar="DIR", help="a new folder")
 
 
+def add_model(parser: ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR", help="a model folder or a hub id")
+    parser.add_argument("--revision", help="the branch, tag or commit of a hub model; default: main")
+
+
 def add_output_file(parser: ArgumentParser, meaning: str) -> None:
     parser.add_argument("--output", type=Path, required=True, metavar="FILE", help=meaning)
     _add_switch(parser, "overwrite", "replace the output if it exists")
@@ -76,7 +81,7 @@ def check(args: Namespace) -> int:
     from launcher.cli.tokenizer_display import print_report
     from launcher.tokenizer.tools.check import check_folder
 
-    report = check_folder(find_folder(args.folder), args.trust_remote_code)
+    report = check_folder(find_folder(args.folder, revision=args.revision), args.trust_remote_code)
     if args.json:
         print(json.dumps(report.to_dict(), ensure_ascii=False, indent=2))
     else:
@@ -125,7 +130,9 @@ def add(args: Namespace) -> None:
 
     flags = {name: getattr(args, name) for name in TOKEN_FLAGS}
     tokens = [AddedToken(text, special=not args.no_special, **flags) for text in args.tokens]
-    for text, number in add_tokens(find_folder(args.folder, weights=True), tokens, args.output).items():
+    for text, number in add_tokens(
+        find_folder(args.folder, weights=True, revision=args.revision), tokens, args.output
+    ).items():
         print(number, escape(text))
     log.info("Wrote %s", args.output)
 
@@ -136,7 +143,9 @@ def export(args: Namespace) -> None:
     from launcher.checkpoint.folder import find_folder
     from launcher.tokenizer.tools.export import export_tokenizer
 
-    print(f"{args.output}: {', '.join(export_tokenizer(find_folder(args.folder), args.output))}")
+    print(
+        f"{args.output}: {', '.join(export_tokenizer(find_folder(args.folder, revision=args.revision), args.output))}"
+    )
 
 
 def _add_switch(parser: ArgumentParser, name: str, meaning: str) -> None:
@@ -148,7 +157,7 @@ def _add_switch(parser: ArgumentParser, name: str, meaning: str) -> None:
 def _tokenizer(args: Namespace) -> Any:
     from launcher.tokenizer import build_tokenizer
 
-    return build_tokenizer(args.folder, trust_remote_code=args.trust_remote_code)
+    return build_tokenizer(args.folder, trust_remote_code=args.trust_remote_code, revision=args.revision)
 
 
 def _documents(path: Path, column: str) -> Iterator[str]:

@@ -7,21 +7,21 @@ from collections.abc import Callable
 from pathlib import Path
 
 import gguf
-import ml_dtypes
 import numpy as np
 from gguf import GGMLQuantizationType as Kind
 
 from launcher.checkpoint.folder import optional_json
-from launcher.checkpoint.weights import Weights
+from launcher.checkpoint.rounding import round_weights
+from launcher.checkpoint.weights import Weights, dtype_named
 from launcher.errors import InputError
+from launcher.models.registry import FAMILIES
 from launcher.models.rope import Rope
 from launcher.models.spec import OUTPUT, ModelSpec
 from launcher.progress import progress
 
 log = logging.getLogger(__name__)
 
-LLAMA = gguf.MODEL_ARCH.LLAMA
-ARCHITECTURES = {"llama": LLAMA, "mistral": LLAMA, "qwen2": gguf.MODEL_ARCH.QWEN2, "qwen3": gguf.MODEL_ARCH.QWEN3}
+ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
 TYPES = {"bf16": (Kind.BF16, gguf.LlamaFileType.MOSTLY_BF16), "q8_0": (Kind.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0)}
 ROWS_AT_ONCE = 4096
 MAX_INTEGER = 2**31 - 1
@@ -31,13 +31,13 @@ def write_gguf(
     folder: Path, path: Path, name: str, type_name: str, add_vocabulary: Callable[[gguf.GGUFWriter, int], None]
 ) -> None:
     """`add_vocabulary` is given the writer and the number of embedding rows."""
-    spec, weights = ModelSpec.read(folder), Weights(folder)
+    spec, weights = ModelSpec.read(folder, "GGUF"), Weights(folder)
     weights.check(spec)
-    architecture = ARCHITECTURES[spec.family]
-    _refuse_what_would_differ(spec, folder / "config.json")
+    architecture = str(FAMILIES[spec.family].gguf)
+    _refuse_what_would_differ(spec, architecture, folder / "config.json")
     matrix_kind, file_type = TYPES[type_name]
 
-    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
+    writer = gguf.GGUFWriter(path, architecture)
     writer.add_name(name)
     writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -45,7 +45,7 @@ def write_gguf(
     _add_sampling(writer, folder)
     add_vocabulary(writer, spec.vocab_size)
 
-    names = gguf.get_tensor_name_map(architecture, spec.layers)
+    names = gguf.get_tensor_name_map(ARCHITECTURES[architecture], spec.layers)
     tensors = [*spec.tensor_shapes(), *([OUTPUT] if OUTPUT in weights else [])]
     kinds = {tensor: _kind(weights.shapes[tensor], matrix_kind) for tensor in tensors}
     for tensor, kind in kinds.items():
@@ -63,9 +63,9 @@ def write_gguf(
         with progress("Writing tensors", len(kinds)) as bar:
             for tensor, kind in kinds.items():
                 values = weights[tensor]
-                if architecture == LLAMA and tensor.split(".")[-2] in ("q_proj", "k_proj"):
+                if architecture == "llama" and tensor.split(".")[-2] in ("q_proj", "k_proj"):
                     values = _interleave_pairs(values, spec.head_dim)
-                writer.write_tensor_data(_encode(values, kind))
+                writer.write_tensor_data(_encode(values, kind, tensor))
                 bar.advance()
         if divisors is not None:
             writer.write_tensor_data(divisors)
@@ -78,19 +78,19 @@ def write_gguf(
         writer.close()
 
 
-def _refuse_what_would_differ(spec: ModelSpec, path: Path) -> None:
-    rope, is_llama = spec.rope, ARCHITECTURES[spec.family] == LLAMA
+def _refuse_what_would_differ(spec: ModelSpec, architecture: str, path: Path) -> None:
+    rope, is_llama = spec.rope, architecture == "llama"
     plain_yarn = Rope(rope_type="yarn", factor=rope.factor, original_max_position_embeddings=1)
-    knobs = [(one.beta_fast, one.beta_slow, one.truncate, round(one.gain, 6)) for one in (rope, plain_yarn)]
-    lacks = {
+    settings = [(one.beta_fast, one.beta_slow, one.truncate, round(one.gain, 6)) for one in (rope, plain_yarn)]
+    unsupported = {
         "attention_bias or mlp_bias": not is_llama
-        and (spec.mlp_bias or (spec.attention_bias and spec.family != "qwen2")),
+        and (spec.mlp_bias or (spec.attention_bias and architecture != "qwen2")),
         "llama3 rope scaling": not is_llama and rope.rope_type == "llama3",
-        "YaRN with settings other than its factor": rope.rope_type == "yarn" and knobs[0] != knobs[1],
+        "YaRN with settings other than its factor": rope.rope_type == "yarn" and settings[0] != settings[1],
         f"a context above {MAX_INTEGER:,} tokens": spec.context_length > MAX_INTEGER,
-        "a head_dim of its own": spec.family == "qwen2" and spec.head_dim * spec.heads != spec.hidden_size,
+        "a head_dim of its own": architecture == "qwen2" and spec.head_dim * spec.heads != spec.hidden_size,
     }
-    for feature, is_used in lacks.items():
+    for feature, is_used in unsupported.items():
         if is_used:
             cause = f"GGUF export does not cover {spec.family} with {feature}"
             raise InputError(cause, path, "run this model with `mindlaunch run`")
@@ -133,7 +133,7 @@ def _add_sampling(writer: gguf.GGUFWriter, folder: Path) -> None:
         lowest = -1 if key == "top_k" else 0  # vLLM's way to write "all"
         if not (isinstance(value, int | float) and lowest <= value <= MAX_INTEGER):
             cause = f"{key} must be a number from {lowest} to {MAX_INTEGER:,}, not {value!r:.80}"
-            raise InputError(cause, folder / "generation_config.json", "mend or remove this key")
+            raise InputError(cause, folder / "generation_config.json", "fix or remove this key")
         add(value)
 
 
@@ -157,10 +157,10 @@ def _interleave_pairs(values: np.ndarray, head_dim: int) -> np.ndarray:
     return values.reshape(-1, 2, head_dim // 2, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
 
 
-def _encode(values: np.ndarray, kind: Kind) -> np.ndarray:
+def _encode(values: np.ndarray, kind: Kind, name: str) -> np.ndarray:
     if kind == Kind.Q8_0:
         starts = range(0, len(values), ROWS_AT_ONCE)
         return np.concatenate(
             [gguf.quantize(values[row : row + ROWS_AT_ONCE].astype(np.float32), kind) for row in starts]
         )
-    return values.astype(np.float32 if kind == Kind.F32 else ml_dtypes.bfloat16, copy=False).view(np.uint8)
+    return round_weights(values, dtype_named("float32" if kind == Kind.F32 else "bfloat16"), name).view(np.uint8)

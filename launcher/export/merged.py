@@ -3,34 +3,28 @@
 import logging
 from pathlib import Path
 
-from launcher.checkpoint.adapter import Adapter, write_merged
-from launcher.checkpoint.folder import model_folder, optional_json
+from launcher.checkpoint.adapter import Adapter
 from launcher.checkpoint.job_model import open_model
+from launcher.checkpoint.prompt_format import PROMPT_CONFIG
 from launcher.config import Config
+from launcher.data.trained_format import trained_format
 from launcher.errors import InputError
-from launcher.files import new_folder, read_json, write_json
-from launcher.tokenizer import build_tokenizer
-from launcher.tokenizer.tools.export import write_model_configs, write_tokenizer
-from launcher.vocab.special import stop_ids
+from launcher.files import new_folder
+from launcher.tokenizer.tools.model_folder import write_model_folder
 
 log = logging.getLogger(__name__)
 
 
 def export_merged(config: Config, output: Path) -> None:
-    adapter_dir, folder = _adapter_dir(config), model_folder(config)
-    spec, weights = open_model(config)
-    adapter, dtype = Adapter.read(adapter_dir, spec), config.model.settings.compute_dtype
-    tokenizer = build_tokenizer(config, padding_side=config.padding_side)
+    adapter_dir = _adapter_dir(config)
+    # An adapter from mindlaunch 0.1.0 does not record its format, but the config that trained it does.
+    lacks_format = config.mode.trains and config.train_dataset and not (adapter_dir / PROMPT_CONFIG).exists()
+    trained = trained_format(config) if lacks_format else None
+    config = config.override({"adapter_dir": str(adapter_dir)})
+    spec, weights = open_model(config, target=None)
+    adapter = Adapter.read(adapter_dir, spec, may_grow=True)
     with new_folder(output) as draft:
-        write_tokenizer(tokenizer, folder, draft)
-        write_model_configs(folder, draft)
-        if dtype:
-            settings = read_json(draft / "config.json")
-            write_json(draft / "config.json", settings | dict.fromkeys(("dtype", "torch_dtype"), dtype))
-        # Other programs stop only at the ids in this file, where we also ask the tokenizer and config.json.
-        stops = {"eos_token_id": sorted(stop_ids(folder, tokenizer))}
-        write_json(draft / "generation_config.json", optional_json(draft, "generation_config.json") | stops)
-        write_merged(weights, adapter, draft, dtype)
+        write_model_folder(config, weights, draft, adapter, trained)
     log.info("the model with %s merged in is in %s", adapter_dir, output)
 
 

@@ -48,16 +48,14 @@ class CustomCode:
             found = get_class_from_dynamic_module(self.reference, str(self.folder))
             return found.from_pretrained(str(self.folder), trust_remote_code=True)
 
-    def stand_in(self, failure: str | None = None) -> Definition:
+    def definition_from_data(self, failure: str | None = None) -> Definition:
         """The data files' tokenizer, where it is the one that the code would build. `failure` is why a run failed."""
         try:
             definition = read_definition(self.folder)
         except InputError as error:
             if any(family.vendor_class == self.class_name for family in FAMILIES):
                 raise
-            raise self._needed(
-                failure, f"cannot stand in for it ({Path(str(error.where)).name}: {error.cause})"
-            ) from None
+            raise self._needed(failure, f"cannot replace it ({Path(str(error.where)).name}: {error.cause})") from None
         vocabulary = definition.vocabulary
         if vocabulary.family and vocabulary.family.vendor_class == self.class_name:
             return definition

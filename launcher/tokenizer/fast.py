@@ -1,4 +1,4 @@
-"""A definition as a transformers tokenizer, with the few methods mended that give wrong ids in silence."""
+"""A definition as a transformers tokenizer, with fixes for the few methods that silently give wrong ids."""
 
 from functools import cached_property
 from typing import Any
@@ -6,7 +6,10 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from launcher.errors import InputError
+from launcher.tokenizer.messages import apply_template
+from launcher.tokenizer.tensors import with_mindspore_tensors
 from launcher.vocab.definition import Definition, copy_backend, surrounding_ids
+from launcher.vocab.encoder import Encoder
 from launcher.vocab.library import import_transformers, quiet_transformers
 from launcher.vocab.literal import MARK
 
@@ -14,12 +17,15 @@ _Base: Any = import_transformers().PreTrainedTokenizerFast
 _PADDING_OPTIONS = {"padding", "max_length", "pad_to_multiple_of", "padding_side", "return_attention_mask"}
 
 
+@with_mindspore_tensors
 class PreTrainedTokenizerFast(_Base):
     """It has its base's name because `save_pretrained` records that, and stock transformers must load the result."""
 
     model_input_names = ["input_ids", "attention_mask"]  # noqa: RUF012
     allowed_special_tokens: tuple[str, ...] = ()
     """Added tokens that keep their meaning when a user types them into a chat."""
+    stop_tokens: tuple[str, ...] = ()
+    """Tokens that fine-tuning taught the model to end with."""
 
     def encode(
         self, text: Any, text_pair: Any = None, add_special_tokens: bool = True, *args: Any, **options: Any
@@ -57,8 +63,6 @@ class PreTrainedTokenizerFast(_Base):
             return adds and any(self._has_prefix(text, options) for text in texts)
 
     def apply_chat_template(self, conversation: Any, tools: Any = None, *args: Any, **options: Any) -> Any:
-        from launcher.tokenizer.messages import apply_template
-
         return apply_template(self, super().apply_chat_template, conversation, tools, *args, **options)
 
     @property
@@ -84,8 +88,6 @@ class PreTrainedTokenizerFast(_Base):
         **options: Any,
     ) -> Any:
         """For texts that need different handling within one batch, or that hold disguised tokens."""
-        from launcher.vocab.encoder import Encoder
-
         if unsupported := [key for key, value in options.items() if value and key not in _PADDING_OPTIONS]:
             cause = "not available for texts of which only some start with BOS, or chats that spell control tokens"
             raise InputError(cause, unsupported[0], "leave the option out, or encode one text at a time")
@@ -105,7 +107,7 @@ class PreTrainedTokenizerFast(_Base):
             return self.pad(batch, return_tensors=return_tensors, **options)
 
 
-class _Handover:
+class _Uncopied:
     """transformers deep-copies the backend that it is given, which writes and parses the whole vocabulary again."""
 
     def __init__(self, backend: Tokenizer) -> None:
@@ -118,7 +120,7 @@ class _Handover:
 def fast_tokenizer(definition: Definition) -> PreTrainedTokenizerFast:
     backend = copy_backend(definition.backend)
     tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=_Handover(backend),
+        tokenizer_object=_Uncopied(backend),
         add_prefix_space=getattr(backend.pre_tokenizer, "add_prefix_space", False),
         **definition.options(),
     )

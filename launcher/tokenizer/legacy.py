@@ -7,7 +7,7 @@ from typing import Any
 from launcher.config import Config
 from launcher.errors import InputError, suggest
 from launcher.files import user_path
-from launcher.vocab.formats import checked_bytes
+from launcher.vocab.files import check_file
 from launcher.vocab.library import import_mindformers, quiet_mindformers, set_register_path
 
 KEY = "processor.tokenizer"
@@ -45,5 +45,5 @@ def _vocabulary_file(config: Config, settings: dict[str, Any]) -> Path:
     path = user_path(str(given)) if given else Path(config.pretrained_model_dir, "tokenizer.model")
     if not path.is_file():
         raise InputError(f"there is no file {path}", config.where(f"{KEY}.vocab_file"), "name the tokenizer.model")
-    checked_bytes(path)
+    check_file(path)
     return path

@@ -1,16 +1,22 @@
 """Choosing the way to load a tokenizer: from its data files, from its Python code, or through MindFormers."""
 
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
 from launcher.checkpoint.folder import find_folder, model_folder
+from launcher.checkpoint.prompt_format import prompt_format, read_prompt_format
 from launcher.config import Config
 from launcher.errors import InputError
+from launcher.files import read_text
 from launcher.tokenizer.custom import find_custom_code
 from launcher.tokenizer.legacy import legacy_tokenizer
 from launcher.tokenizer.slow import slow_tokenizer
+from launcher.tokenizer.tensors import add_mindspore_tensors
 from launcher.vocab.definition import Definition, read_definition
+from launcher.vocab.formats import vocabulary_files
+from launcher.vocab.settings import declared_ids, read_settings
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +27,7 @@ def build_tokenizer(
     trust_remote_code: bool | None = None,
     padding_side: str | None = None,
     use_fast: bool | None = None,
+    revision: str | None = None,
 ) -> Any:
     """A transformers tokenizer for a config, a model folder or a hub id. The keywords overrule the config's keys."""
     if padding_side not in (None, "left", "right"):
@@ -29,18 +36,34 @@ def build_tokenizer(
         if not isinstance(value, bool | None):  # the text "False" is true
             raise InputError(f"expected True or False, not {value!r}", key)
 
-    if not isinstance(source, Config):
-        tokenizer, way = load_folder(find_folder(source), bool(trust_remote_code), use_fast is not False)
-    elif source.use_legacy:
-        tokenizer = legacy_tokenizer(source)
-        way = f"MindFormers' {type(tokenizer).__name__}, from processor.tokenizer"
+    if isinstance(source, Config):
+        config = source.override({"revision": revision}) if revision else source
+        if config.use_legacy:
+            tokenizer = legacy_tokenizer(config)
+            way = f"MindFormers' {type(tokenizer).__name__}, from processor.tokenizer"
+        else:
+            trusted = config.trust_remote_code if trust_remote_code is None else trust_remote_code
+            folder = tokenizer_folder(config)
+            tokenizer, way = load_folder(folder, trusted, config.use_fast if use_fast is None else use_fast)
+            way += ", in the adapter's folder" * (folder != model_folder(config))
+        trained = prompt_format(config)
     else:
-        trusted = source.trust_remote_code if trust_remote_code is None else trust_remote_code
-        tokenizer, way = load_folder(model_folder(source), trusted, source.use_fast if use_fast is None else use_fast)
-        tokenizer.allowed_special_tokens = source.allowed_special_tokens
+        folder = find_folder(source, revision=revision)
+        tokenizer, way = load_folder(folder, bool(trust_remote_code), use_fast is not False)
+        trained = read_prompt_format(folder)
+    tokenizer.allowed_special_tokens, tokenizer.stop_tokens = trained.allowed_special_tokens, trained.stop_tokens
     tokenizer.padding_side = padding_side or _padding_side(source)
+    if isinstance(source, Config):
+        _take_template_and_stops(tokenizer, config)
     log.info("Tokenizer: %s", way)
     return tokenizer
+
+
+def tokenizer_folder(config: Config) -> Path:
+    """The adapter's folder if a tokenizer was saved there, since that may have more tokens. Else the model's."""
+    if config.adapter_dir and vocabulary_files(Path(config.adapter_dir)):
+        return Path(config.adapter_dir)
+    return model_folder(config)
 
 
 def load_folder(folder: Path, trust_remote_code: bool = False, use_fast: bool = True) -> tuple[Any, str]:
@@ -57,8 +80,8 @@ def load_folder(folder: Path, trust_remote_code: bool = False, use_fast: bool = 
         else:
             if tokenizer.pad_token is None:
                 tokenizer.pad_token = tokenizer.eos_token
-            return tokenizer, f"{code.class_name}, run from {code.path.name} (trust_remote_code)"
-    tokenizer, way = _from_data(code.stand_in(failure), use_fast)
+            return add_mindspore_tensors(tokenizer), f"{code.class_name}, run from {code.path.name} (trust_remote_code)"
+    tokenizer, way = _from_data(code.definition_from_data(failure), use_fast)
     reason = "is missing" if code.is_missing else f"failed ({failure})" if failure else "was not run"
     return tokenizer, f"{way}; {code.path.name} {reason}, and the data files give the same ids"
 
@@ -77,17 +100,39 @@ def _from_data(definition: Definition, use_fast: bool) -> tuple[Any, str]:
         way += f" ({vocabulary.format})"
     if not use_fast:
         if (slow := slow_tokenizer(definition)) is not None:
-            return slow, f"{way}, as transformers' pure Python {type(slow).__name__}"
+            return add_mindspore_tensors(slow), f"{way}, as transformers' pure Python {type(slow).__name__}"
         log.warning("use_fast is False, but no pure Python tokenizer gives this model's ids, so the fast one is used")
     from launcher.tokenizer.fast import fast_tokenizer  # imports transformers, which a bad folder need not wait for
 
     return fast_tokenizer(definition), way
 
 
+def _take_template_and_stops(tokenizer: Any, config: Config) -> None:
+    """The template is the config's, else the adapter's, else the model's. An adapter's end tokens join the model's."""
+    if config.adapter_dir:
+        folder = Path(config.adapter_dir)
+        settings = read_settings(folder)
+        tokenizer.chat_template = settings.chat_template or tokenizer.chat_template
+        if not (tokenizer.chat_template or config.use_legacy):
+            tokenizer.chat_template = read_settings(model_folder(config)).chat_template
+        ids = {number for listed in declared_ids(folder, "eos_token_id").values() for number in listed}
+        added = tokenizer.added_tokens_decoder.items()
+        ends = (str(token) for number, token in added if number in ids or str(token) == settings.roles.get("eos_token"))
+        tokenizer.stop_tokens = (*tokenizer.stop_tokens, *ends)
+    if config.chat_template:
+        path = Path(config.chat_template)
+        if not os.path.lexists(path):
+            cause = f"there is no file {config.chat_template:.80}"
+            raise InputError(cause, config.where("chat_template"), "give the path of a Jinja file")
+        if not (template := read_text(path)).strip():
+            raise InputError("the file is empty", path, "write the template in it, or remove chat_template")
+        tokenizer.chat_template = template
+
+
 def _padding_side(source: Config | str | Path) -> str:
     if not isinstance(source, Config):
         return "left"
-    if not source.mode.generates:
+    if source.mode.reads_training_data:
         return "right"
     if source.use_legacy and "padding_side" not in source.model_fields_set:
         return (source.tokenizer_settings or {}).get("padding_side", source.padding_side)

@@ -5,7 +5,7 @@ from typing import Any
 from launcher.errors import InputError
 from launcher.vocab.definition import Definition, surrounding_ids
 from launcher.vocab.families import PROBES
-from launcher.vocab.formats import checked_bytes
+from launcher.vocab.files import check_file
 from launcher.vocab.library import import_transformers, quiet_transformers
 
 
@@ -25,7 +25,7 @@ def slow_tokenizer(definition: Definition) -> Any:
     for name, files in candidates.items():
         try:
             for path in files.values():
-                checked_bytes(path)
+                check_file(path)
             with quiet_transformers():
                 tokenizer = getattr(transformers, name)(
                     **{key: str(path) for key, path in files.items()},

@@ -1,4 +1,4 @@
-"""The tokenizer that a folder's data files define, put right where the files are known to mislead."""
+"""The tokenizer that a folder's data files define, corrected where the files are known to mislead."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -8,10 +8,12 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, processors
 
+from launcher.checkpoint.prompt_format import NAMED_TEMPLATES
 from launcher.errors import InputError
-from launcher.vocab.formats import COPY_TOKENIZER, Vocabulary, read_vocabulary
+from launcher.vocab.files import COPY_TOKENIZER
+from launcher.vocab.formats import Vocabulary, read_vocabulary
 from launcher.vocab.sentence_piece import keep_leading_space, mark_only_the_start
-from launcher.vocab.settings import FLAGS, NAMED_TEMPLATES, Settings, declared_ids, embedding_rows, read_settings
+from launcher.vocab.settings import FLAGS, Settings, declared_ids, embedding_rows, read_settings
 
 PAD_TOKENS = ("<|finetune_right_pad_id|>", "<pad>", "[PAD]", "<|pad|>")
 MAX_UNUSED_IDS = 65536
@@ -71,7 +73,7 @@ def _define(folder: Path, stamps: object) -> Definition:
     """`stamps` is here for the cache, which then misses once any file has changed."""
     vocabulary = read_vocabulary(folder)
     settings = read_settings(folder)
-    _mend_pipeline(vocabulary, settings)
+    _correct_pipeline(vocabulary, settings)
     tokens = _added_tokens(vocabulary, settings)
     roles = _roles(vocabulary, settings, tokens)
     _mark_special(vocabulary.backend, tokens, {*roles.values(), *settings.other_special_tokens})
@@ -85,7 +87,7 @@ def _define(folder: Path, stamps: object) -> Definition:
     return Definition(vocabulary, settings, backend, roles)
 
 
-def _mend_pipeline(vocabulary: Vocabulary, settings: Settings) -> None:
+def _correct_pipeline(vocabulary: Vocabulary, settings: Settings) -> None:
     """Undo what transformers' Llama class does to a tokenizer that it saves, and honour its `legacy` key."""
     backend, family = vocabulary.backend, vocabulary.family
     step = backend.pre_tokenizer

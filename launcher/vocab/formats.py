@@ -2,18 +2,18 @@
 
 import binascii
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import orjson
-from tokenizers import Tokenizer, decoders, models
+from tokenizers import Tokenizer, models
 
 from launcher.errors import InputError
-from launcher.files import DOWNLOAD_AGAIN, read_bytes, read_json, read_text, refuse_lfs_pointer
+from launcher.files import DOWNLOAD_AGAIN, read_json, read_text
+from launcher.vocab.bpe import merges_by_rank
 from launcher.vocab.families import FAMILIES, Family, recognise
+from launcher.vocab.files import COPY_TOKENIZER, check_file
+from launcher.vocab.sentence_piece import read_model, read_sentence_piece
 
-COPY_TOKENIZER = "copy tokenizer.json and tokenizer_config.json from the model that this one was made from"
 TIKTOKEN_LINE = re.compile(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/]+=* \d+\r?\n")
 
 # Byte-level BPE spells a byte as itself where that is visible, and as the next code point from 256 up where not.
@@ -48,56 +48,30 @@ def read_vocabulary(folder: Path) -> Vocabulary:
     if path is None:
         cause = "no vocabulary: it needs tokenizer.json, or vocab.json with merges.txt, or tokenizer.model"
         raise InputError(cause, folder, COPY_TOKENIZER)
-    content = checked_bytes(path)
+    check_file(path)
     if path.name == "tokenizer.json":
         return _read_tokenizer_json(path)
     if path.name == "vocab.json":
         return _read_vocab_and_merges(path)
-    if TIKTOKEN_LINE.match(content):
+    if _is_tiktoken(path):
         return _read_tiktoken(path)
-    from launcher.vocab.sentence_piece import read_sentence_piece
-
     backend, roles = read_sentence_piece(path)
     return Vocabulary(backend, path, "SentencePiece", recognise(backend), roles)
 
 
 def read_pieces(path: Path) -> dict[str, int]:
     """Just the pieces and ids of a vocab.json, a tiktoken file or a SentencePiece file."""
-    content = checked_bytes(path)
+    check_file(path)
     if path.name == "vocab.json":
         return _read_vocab(path)
-    if TIKTOKEN_LINE.match(content):
+    if _is_tiktoken(path):
         return _read_ranks(path)
-    from launcher.vocab.sentence_piece import read_model
-
     return {piece.piece: number for number, piece in enumerate(read_model(path)[0].pieces)}
 
 
-def merges_of(backend: Tokenizer) -> list[list[str]]:
-    """The library shows a model's merges only in its JSON."""
-    return orjson.loads(backend.to_str())["model"].get("merges", [])
-
-
-def is_byte_level(backend: Tokenizer) -> bool:
-    return isinstance(backend.model, models.BPE) and isinstance(backend.decoder, decoders.ByteLevel)
-
-
-def checked_bytes(path: Path) -> bytes:
-    """A file's content, unless it is what a failed download leaves: nothing, or an LFS pointer."""
-    refuse_lfs_pointer(path)
-    if not (content := read_bytes(path)):
-        raise InputError("the file is empty", path, DOWNLOAD_AGAIN)
-    return content
-
-
-def merges_by_rank(pieces: dict[str, int], rank: Callable[[str], float]) -> list[tuple[str, str]]:
-    """tiktoken and SentencePiece join whichever neighbours make the best-ranked piece, so each split is a merge."""
-    return [
-        (left, right)
-        for piece in sorted(pieces, key=rank)
-        for cut in range(1, len(piece))
-        if (left := piece[:cut]) in pieces and (right := piece[cut:]) in pieces
-    ]
+def _is_tiktoken(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(TIKTOKEN_LINE.match(file.readline(1024)))
 
 
 def _read_tokenizer_json(path: Path) -> Vocabulary:
@@ -152,7 +126,7 @@ def _parse_merges(path: Path, lines: list[str], pieces: dict[str, int]) -> list[
 def merge_lines(path: Path) -> list[str]:
     if not path.exists():
         raise InputError("merges.txt is missing, and vocab.json is no use without it", path.parent, COPY_TOKENIZER)
-    checked_bytes(path)
+    check_file(path)
     return read_text(path).split("\n")
 
 

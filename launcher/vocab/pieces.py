@@ -11,7 +11,7 @@ import numpy as np
 from launcher.errors import InputError
 from launcher.vocab.definition import MAX_UNUSED_IDS
 from launcher.vocab.encoder import Encoder
-from launcher.vocab.formats import COPY_TOKENIZER
+from launcher.vocab.files import COPY_TOKENIZER
 
 LINE_BREAKS = "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"
 """What `str.splitlines`, and so some reader or other, takes for the end of a line."""

@@ -7,8 +7,9 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from launcher.errors import InputError
 from launcher.files import DOWNLOAD_AGAIN, read_bytes
+from launcher.vocab.bpe import merges_by_rank
 from launcher.vocab.families import PROBES
-from launcher.vocab.formats import COPY_TOKENIZER, merges_by_rank
+from launcher.vocab.files import COPY_TOKENIZER
 
 SPACE = "▁"
 

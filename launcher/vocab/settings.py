@@ -7,14 +7,14 @@ from typing import Any
 from tokenizers import AddedToken
 
 from launcher.checkpoint.folder import optional_json
+from launcher.checkpoint.prompt_format import NAMED_TEMPLATES, TEMPLATE
 from launcher.errors import InputError
 from launcher.files import DOWNLOAD_AGAIN, read_text
-from launcher.vocab.formats import checked_bytes
+from launcher.vocab.files import check_file
 
 ROLES = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
 FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 MODEL_CONFIGS = ("generation_config.json", "config.json")
-NAMED_TEMPLATES = "additional_chat_templates"
 _KINDS: dict[str, tuple[type, ...]] = {
     "add_bos_token": (bool,),
     "add_eos_token": (bool,),
@@ -51,6 +51,11 @@ def read_settings(folder: Path) -> Settings:
     others = list(dict.fromkeys(_token_text(token, path) for token in others))
     added = _added_tokens(folder, given.get("added_tokens_decoder", {}))
     return Settings(path, given, roles, others, added, _chat_template(folder, given.get("chat_template")))
+
+
+def read_template(path: Path) -> str:
+    check_file(path)
+    return read_text(path)
 
 
 def declared_ids(folder: Path, key: str) -> dict[str, list[int]]:
@@ -90,7 +95,7 @@ def _read(path: Path) -> dict[str, Any]:
     for key, kinds in _KINDS.items():
         if key in content and not isinstance(content[key], kinds):
             expected = " or ".join(kind.__name__ for kind in kinds)
-            raise InputError(f"{key} must be a {expected}", path, f"mend that key, or {DOWNLOAD_AGAIN}")
+            raise InputError(f"{key} must be a {expected}", path, f"fix that key, or {DOWNLOAD_AGAIN}")
     return content
 
 
@@ -102,7 +107,7 @@ def _added_tokens(folder: Path, listed: dict[str, Any]) -> dict[int, AddedToken]
     tokens = {}
     for number, token in listed.items():
         if not number.isdecimal() or len(number) > 40:
-            raise InputError(f"{number!r:.60} is not the id of an added token", path, f"mend it, or {DOWNLOAD_AGAIN}")
+            raise InputError(f"{number!r:.60} is not the id of an added token", path, f"fix it, or {DOWNLOAD_AGAIN}")
         flags = {flag: bool(token[flag]) for flag in FLAGS if flag in token} if isinstance(token, dict) else {}
         tokens[int(number)] = AddedToken(_token_text(token, path), **{"normalized": False} | flags)
     return tokens
@@ -110,11 +115,9 @@ def _added_tokens(folder: Path, listed: dict[str, Any]) -> dict[int, AddedToken]
 
 def _chat_template(folder: Path, inline: Any) -> str | dict[str, str] | None:
     files = {path.stem: path for path in sorted((folder / NAMED_TEMPLATES).glob("*.jinja"))}
-    if (default := folder / "chat_template.jinja").exists() or default.is_symlink():
+    if (default := folder / TEMPLATE).exists() or default.is_symlink():
         files["default"] = default
-    for path in files.values():
-        checked_bytes(path)
-    templates: Any = {name: read_text(path) for name, path in files.items()}
+    templates: Any = {name: read_template(path) for name, path in files.items()}
     templates = templates or inline or optional_json(folder, "chat_template.json").get("chat_template")
     if not templates or isinstance(templates, str):
         return templates or None

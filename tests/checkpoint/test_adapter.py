@@ -66,11 +66,18 @@ def test_a_new_adapter_changes_nothing_and_follows_the_seed(spec):
         ({"alora_invocation_tokens": [5]}, "alora_invocation_tokens"),
         ({"peft_type": "IA3"}, "peft_type is 'IA3'"),
         ({"r": 5}, r"has shape \[4, 64\], and should be \[5, 64\]"),
-        ({"lora_alpha": "16"}, "lora_alpha must be a positive number"),
-        ({"lora_alpha": 1e300}, "lora_alpha must be a positive number up to"),
-        ({"rank_pattern": {"(": 2}}, "rank_pattern must map regular expressions"),
-        ({"rank_pattern": {"(.|.|..)*[0-9]{9}": 2}}, "takes over a second"),
-        ({"alpha_pattern": [1]}, "alpha_pattern must map regular expressions"),
+        ({"lora_alpha": "16"}, "lora_alpha is '16'"),
+        ({"lora_alpha": 1e300}, "lora_alpha is 1e.300"),
+        ({"rank_pattern": {"(": 2}}, "rank_pattern .*regular expression"),
+        ({"task_type": "SEQ_CLS"}, "task_type is 'SEQ_CLS'"),
+        ({"from_a_later_peft": 3}, "from_a_later_peft is 3"),
+        ({"target_modules": ["k_proj"]}, "target_modules leaves out .*q_proj"),
+        ({"target_modules": ".*mlp.*"}, "target_modules leaves out .*q_proj"),
+        ({"exclude_modules": ["q_proj"]}, "exclude_modules leaves out .*q_proj"),
+        ({"target_modules": list(Lora().target_modules), "layers_to_transform": 1}, "layers_to_transform leaves out"),
+        ({"trainable_token_indices": [5]}, "trainable_tokens_delta is missing"),
+        ({"trainable_token_indices": [320]}, "the model has only 320 tokens"),
+        ({"alpha_pattern": [1]}, "alpha_pattern is .1."),
     ],
 )
 def test_settings_that_would_give_other_answers_than_peft_are_refused(folder, spec, changes, message):
@@ -85,7 +92,8 @@ def test_settings_that_would_give_other_answers_than_peft_are_refused(folder, sp
         ({f"{Q}.lora_B.weight": None}, "lora_B.weight is missing"),
         ({f"{Q}.lora_A.weight": np.full((4, 64), np.nan, np.float32)}, "NaN"),
         ({f"{Q.replace('.0.', '.7.')}.lora_A.weight": np.ones((4, 64), np.float32)}, "no place for .*layers.7"),
-        ({"base_model.model.lm_head.weight": np.ones((320, 64), np.float32)}, "has base_model.model.lm_head.weight"),
+        ({"base_model.model.model.norm.weight": np.ones(64, np.float32)}, "has base_model.model.model.norm.weight"),
+        ({"base_model.model.lm_head.weight": np.ones((330, 64), np.float32)}, "export merged`, which grows"),
     ],
 )
 def test_no_tensor_is_left_out_in_silence(folder, spec, changes, message):

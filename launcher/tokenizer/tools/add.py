@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenizers import AddedToken
 
-from launcher.checkpoint.embedding import grow_embedding, vocabulary_tensors
+from launcher.checkpoint.embedding import grow_embedding, listed_untrained_ids, vocabulary_tensors, write_untrained_ids
 from launcher.checkpoint.weights import Weights
 from launcher.errors import InputError
 from launcher.files import new_folder
@@ -31,7 +31,7 @@ def add_tokens(folder: Path, tokens: Sequence[AddedToken], output: Path) -> dict
     setattr(tokenizer, key, list(dict.fromkeys([*getattr(tokenizer, key), *special])))
 
     weights = Weights(folder) if any(folder.glob("*.safetensors")) else None
-    rows = len(weights[vocabulary_tensors(weights)[0]]) if weights else embedding_rows(folder)
+    rows = weights.shapes[vocabulary_tensors(weights)[0]][0] if weights else embedding_rows(folder)
     grows = rows is not None and len(tokenizer) > rows
     weight_files = _matching(folder, WEIGHT_FILES)
     if grows and weight_files and not weights:
@@ -44,6 +44,7 @@ def add_tokens(folder: Path, tokens: Sequence[AddedToken], output: Path) -> dict
         replaced = _matching(folder, (*TOKENIZER_FILES, *MODEL_CONFIGS)) | (weight_files if grows else set())
         for path in _matching(folder, ["*"]) - replaced:
             shutil.copyfile(path, draft / path.name)
+        write_untrained_ids(draft, [*listed_untrained_ids(folder), *range(old_size, len(tokenizer))])
         if grows and weights:
             grow_embedding(weights, len(tokenizer), old_size, draft)
             log.info("The embedding grew from %s to %s rows, which are untrained", f"{rows:,}", f"{len(tokenizer):,}")

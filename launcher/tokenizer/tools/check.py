@@ -22,7 +22,7 @@ from launcher.tokenizer.tools.report import Report
 from launcher.vocab.definition import Definition, read_definition
 from launcher.vocab.encoder import Encoder
 from launcher.vocab.families import PROBES
-from launcher.vocab.formats import COPY_TOKENIZER
+from launcher.vocab.files import COPY_TOKENIZER
 from launcher.vocab.pieces import all_pieces, line_break_ids
 from launcher.vocab.settings import declared_ids, is_rounded_up
 from launcher.vocab.special import stop_ids

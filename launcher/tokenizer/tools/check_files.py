@@ -9,15 +9,9 @@ from launcher.checkpoint.folder import optional_json
 from launcher.checkpoint.weights import Weights
 from launcher.errors import InputError
 from launcher.tokenizer.tools.report import Report, Severity
+from launcher.vocab.bpe import is_byte_level, merges_of
 from launcher.vocab.definition import Definition
-from launcher.vocab.formats import (
-    is_byte_level,
-    merge_lines,
-    merges_of,
-    read_pieces,
-    refuse_cut_merges,
-    vocabulary_files,
-)
+from launcher.vocab.formats import merge_lines, read_pieces, refuse_cut_merges, vocabulary_files
 from launcher.vocab.settings import MODEL_CONFIGS, embedding_rows
 
 CONFIGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", *MODEL_CONFIGS)

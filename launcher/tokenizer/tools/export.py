@@ -10,8 +10,9 @@ from launcher.checkpoint.folder import optional_json
 from launcher.errors import InputError
 from launcher.files import new_folder, write_json
 from launcher.tokenizer.load import build_tokenizer, is_from_data
+from launcher.vocab.bpe import is_byte_level
 from launcher.vocab.definition import copy_backend, surrounding_ids
-from launcher.vocab.formats import is_byte_level, read_pieces
+from launcher.vocab.formats import read_pieces
 from launcher.vocab.pieces import all_pieces
 from launcher.vocab.settings import FLAGS, MODEL_CONFIGS, ROLES
 from launcher.vocab.special import stop_ids

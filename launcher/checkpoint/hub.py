@@ -1,0 +1,131 @@
+"""Downloading a model from the Hugging Face hub: all of its files, and all from one commit.
+
+The hub is asked once which commit a revision is and which files that has. We keep the list, so later runs start
+without the network, stay on that commit, and can tell a finished download from an unfinished one.
+"""
+
+import logging
+import os
+import re
+from contextlib import suppress
+from fnmatch import fnmatch
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+
+from launcher.checkpoint.unsupported import refuse_gguf
+from launcher.errors import InputError
+from launcher.files import atomic, cache_folder, read_json, user_path, write_json
+
+log = logging.getLogger(__name__)
+
+SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
+WEIGHT_FILES = ["model*.safetensors"]
+TIMEOUT = 15
+REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
+COMMIT = re.compile(r"[0-9a-f]{40}")
+FIXES = {
+    401: "check the id; for a gated or private model, log in with `hf auth login`",
+    403: "for a gated model, accept its terms on the hub and log in with `hf auth login`",
+    404: "check the id, and the revision if one is set",
+    429: "wait a few minutes and run the same command again",
+}
+
+
+def download(name: str, key: str, weights: bool, revision: str | None = None) -> Path:
+    """The snapshot folder of a hub model, with its small files and, if asked for, its weights."""
+    from huggingface_hub import snapshot_download
+
+    if revision and not REVISION.fullmatch(revision):
+        raise InputError(f"{revision!r:.80} is not the name of a branch, a tag or a commit", "revision")
+    patterns = SMALL_FILES + WEIGHT_FILES * weights
+    snapshot, files = _resolve(name, key, revision or "main")
+    if files is None and weights and not any(snapshot.glob("*.safetensors")):
+        files = _ask_hub(name, key, snapshot.name)[1]
+    refuse_gguf(files or [], name)
+    wanted = [file for file in files or [] if any(fnmatch(file, pattern) for pattern in patterns)]
+
+    def missing() -> list[str]:
+        return [file for file in wanted if not (snapshot / file).exists()]
+
+    if missing():
+        _ask_hub(name, key, snapshot.name)  # the download has no timeout, and hides the hub's refusals
+        try:
+            snapshot_download(name, revision=snapshot.name, allow_patterns=patterns)
+        except Exception as error:  # the client's errors share no base class across its versions
+            raise _hub_error(error, name, key, next(iter(missing()), "its files")) from None
+        if missing():
+            raise InputError(f"the download of {name} lacks {missing()[0]}", key, "run the same command again")
+    if not snapshot.is_dir():
+        raise InputError(f"{name} has no config.json and no tokenizer", key, "give a model in transformers' format")
+    return snapshot
+
+
+@cache
+def _resolve(name: str, key: str, revision: str) -> tuple[Path, list[str] | None]:
+    """The revision's snapshot and its files, which are unknown if another tool cached it and the hub is unreachable."""
+    repository, cached = _repository(name), None
+    reference = repository / "refs" / revision
+    with suppress(OSError):
+        cached = repository / "snapshots" / (revision if COMMIT.fullmatch(revision) else reference.read_text().strip())
+    if cached and not cached.is_dir():
+        cached = None
+    if cached and _file_list(cached).exists():
+        return cached, read_json(_file_list(cached)).get("files")
+    # mindlaunch 0.1.0 left this mark on a finished download. Its jobs must stay on that commit in order to resume.
+    is_pinned = cached and _file_list(cached).with_name(_digest(f"{cached} False")).exists()
+    try:
+        snapshot, files = _ask_hub(name, key, cached.name if cached and is_pinned else revision)
+    except InputError:
+        if not cached or any(repository.glob("blobs/*.incomplete")):
+            raise
+        log.info("The hub did not serve %s, so its cached files are used as they are", name)
+        return cached, None
+    if not COMMIT.fullmatch(revision):
+        with suppress(OSError), atomic(reference) as draft:  # the client writes this only if it is given the branch
+            draft.write_text(snapshot.name)
+    return snapshot, files
+
+
+def _ask_hub(name: str, key: str, revision: str) -> tuple[Path, list[str]]:
+    from huggingface_hub import model_info
+
+    try:
+        info = model_info(name, revision=None if revision == "main" else revision, timeout=TIMEOUT)
+        snapshot, files = _repository(name) / "snapshots" / info.sha, [file.rfilename for file in info.siblings]  # type: ignore[operator, union-attr]
+    except Exception as error:
+        raise _hub_error(error, name, key, "it" if revision == "main" else f"its revision {revision}") from None
+    with suppress(OSError):
+        write_json(_file_list(snapshot), {"files": files})
+    return snapshot, files
+
+
+def _hub_error(error: BaseException, name: str, key: str, what: str) -> InputError:
+    status, link = None, error
+    while link and not (status := getattr(getattr(link, "response", None), "status_code", None)):
+        link = link.__cause__  # type: ignore[assignment]
+    reason = f"HTTP {status}" if status else getattr(error, "strerror", None) or type(error).__name__
+    fix = FIXES.get(status or 0, "check the network and the disk, and run the same command again")
+    fix += "; or set HF_ENDPOINT to a mirror; or give a local model folder"
+    cache = user_path(os.environ.get("MODELSCOPE_CACHE") or "~/.cache/modelscope/hub")
+    # ModelScope has had each of these layouts, and spells a dot in a name as three underscores.
+    copies = [cache / layout / name.replace(".", "___") for layout in ("models", "hub/models", "hub", "")]
+    if copy := next((path for path in copies if (path / "config.json").is_file()), None):
+        fix = f"ModelScope has downloaded this model: give its folder, {copy}"
+    else:
+        fix += f", such as the DIR of `modelscope download --model {name} --local_dir DIR`"
+    return InputError(f"{name} is not a local folder, and the hub did not serve {what} ({reason})", key, fix)
+
+
+def _repository(name: str) -> Path:
+    from huggingface_hub import constants
+
+    return user_path(constants.HF_HUB_CACHE).resolve() / "--".join(["models", *name.split("/")])
+
+
+def _file_list(snapshot: Path) -> Path:
+    return cache_folder() / "downloads" / f"{_digest(str(snapshot))}.json"
+
+
+def _digest(text: str) -> str:
+    return sha256(text.encode()).hexdigest()

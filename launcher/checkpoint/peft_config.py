@@ -1,0 +1,121 @@
+"""PEFT's adapter_config.json. Each key is honoured, is known to change no answer, or is refused."""
+
+import math
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, StrictBool, ValidationError
+
+from launcher.errors import InputError
+from launcher.files import read_json
+
+ADAPTER_CONFIG = "adapter_config.json"
+SAVE_AGAIN = "save the adapter again"
+MERGE_WITH_PEFT = "merge it with PEFT's merge_and_unload(), and use the result as the model"
+NO_EFFECT = {
+    # These describe the file, or only matter in training. The last three are ms-swift's.
+    *("auto_mapping", "peft_version", "inference_mode", "runtime_config", "megatron_config", "megatron_core"),
+    *("lora_dropout", "eva_config", "qalora_group_size", "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"),
+    # What these select is stored as tensors, each of which is used or refused.
+    *("bias", "modules_to_save", "modules_to_tie", "target_modules_to_tie", "ensure_weight_tying"),
+    # PEFT turns this off for linear layers.
+    "fan_in_fan_out",
+}
+
+Rank = Annotated[int, Field(ge=0, strict=True)]
+Alpha = Annotated[float, Field(ge=0, le=1e9, strict=True)]
+Modules = list[str] | re.Pattern[str] | None
+"""The ends of module names, or a regular expression for the whole name."""
+
+
+class PeftConfig(BaseModel):
+    model_config = ConfigDict(extra="allow", defer_build=True)
+
+    peft_type: Literal["LORA"]
+    task_type: Literal["CAUSAL_LM"] | None = None
+    init_lora_weights: StrictBool | Literal["gaussian", "eva", "orthogonal"] | None = True
+    """The other initializations, such as PiSSA, change the base weights."""
+    base_model_name_or_path: str | None = None
+    revision: str | None = None
+    r: Rank
+    lora_alpha: Alpha
+    use_rslora: bool | None = False
+    rank_pattern: dict[re.Pattern[str], Rank] | None = None
+    alpha_pattern: dict[re.Pattern[str], Alpha] | None = None
+    target_modules: Modules = None
+    exclude_modules: Modules = None
+    layers_to_transform: list[int] | int | None = None
+    layers_pattern: list[str] | str | None = None
+    trainable_token_indices: list[NonNegativeInt] | dict[str, list[NonNegativeInt]] | None = None
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / ADAPTER_CONFIG
+        if not path.is_file():
+            near = [other for other in (folder / "adapter", folder.parent) if (other / ADAPTER_CONFIG).is_file()]
+            fix = (
+                f"give {near[0]}" if near else "give the folder that a fine-tuning run or PEFT's save_pretrained wrote"
+            )
+            raise InputError(f"there is no {path}", "adapter_dir", fix)
+        given = read_json(path)
+        try:
+            config = cls.model_validate(given)
+        except ValidationError as error:
+            detail = error.errors()[0]
+            key = str(detail["loc"][0])
+            if key in ("peft_type", "task_type", "init_lora_weights"):
+                raise _unsupported(path, key, given.get(key)) from None
+            raise InputError(f"{key} is {given.get(key)!r:.80}: {detail['msg']}", path, SAVE_AGAIN) from None
+        for key, value in (config.model_extra or {}).items():
+            if value and key not in NO_EFFECT:
+                raise _unsupported(path, key, value)
+        return config
+
+    def rank(self, module: str) -> int:
+        return _first_match(self.rank_pattern, module, self.r)
+
+    def alpha(self, module: str) -> float:
+        """The alpha that gives this module's scale when it is divided by the rank."""
+        alpha = _first_match(self.alpha_pattern, module, self.lora_alpha)
+        return alpha * math.sqrt(self.rank(module)) if self.use_rslora else alpha
+
+    def key_that_excludes(self, module: str) -> str | None:
+        """The key, if any, under which PEFT would put no LoRA on this module."""
+        targets, layers = self.target_modules, self.layers_to_transform
+        if self.exclude_modules and _names(self.exclude_modules, module):
+            return "exclude_modules"
+        if targets and targets != re.compile("all-linear") and not _names(targets, module):
+            return "target_modules"
+        if layers in (None, []) or not isinstance(targets, list) or module in targets:
+            return None
+        if self.layers_pattern and "layers" not in self.layers_pattern:
+            return "layers_pattern"
+        layers = layers if isinstance(layers, list) else [layers]
+        return None if int(module.split(".")[2]) in layers else "layers_to_transform"
+
+    def token_ids(self, module: str) -> list[int]:
+        """The trainable tokens of the embedding or the output layer. A plain list is the embedding's."""
+        indices = self.trainable_token_indices or {}
+        by_module = {"embed_tokens": indices} if isinstance(indices, list) else indices
+        return next((ids for name, ids in by_module.items() if module.endswith(name)), [])
+
+    @property
+    def use_its_model(self) -> str:
+        name = self.base_model_name_or_path
+        return "use the model that the adapter was trained on" + (f", {name}" if name else "")
+
+
+def _first_match(table: dict[re.Pattern[str], Any] | None, module: str, default: Any) -> Any:
+    matches = (value for end, value in (table or {}).items() if re.match(rf"(.*\.)?({end.pattern})$", module))
+    return next(matches, default)
+
+
+def _names(modules: list[str] | re.Pattern[str], module: str) -> bool:
+    if isinstance(modules, list):
+        return any(f".{module}".endswith(f".{name}") for name in modules)
+    return bool(modules.fullmatch(module))
+
+
+def _unsupported(path: Path, key: str, value: object) -> InputError:
+    return InputError(f"only plain LoRA is supported, and {key} is {value!r:.80}", path, MERGE_WITH_PEFT)

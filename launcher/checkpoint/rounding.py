@@ -1,0 +1,27 @@
+"""Rounding weights to 16 bits without losing a fine-tune."""
+
+import zlib
+
+import ml_dtypes
+import numpy as np
+
+VALUES_AT_ONCE = 1 << 18
+
+
+def round_weights(values: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
+    """`values` as `dtype`, by stochastic rounding. The tensor's name is the seed, so the result repeats.
+
+    A fine-tune moves most weights by less than half a bfloat16 step, and rounding to the nearest value would move them
+    back. Here a value goes up or down with the probability that keeps its mean. One that `dtype` holds is unchanged.
+    """
+    dropped_bits = np.finfo(np.float32).nmant - ml_dtypes.finfo(dtype).nmant
+    if values.dtype == dtype or not dropped_bits:
+        return values.astype(dtype, copy=False)
+    random, dropped = np.random.PCG64(zlib.crc32(name.encode())), np.uint32((1 << dropped_bits) - 1)
+    flat, rounded = values.ravel(), np.empty(values.size, dtype)
+    for start in range(0, len(flat), VALUES_AT_ONCE):
+        bits = flat[start : start + VALUES_AT_ONCE].astype(np.float32).view(np.uint32)
+        bits += random.random_raw(len(bits) // 4 + 1).view(np.uint16)[: len(bits)] & dropped
+        bits &= ~dropped
+        rounded[start : start + VALUES_AT_ONCE] = bits.view(np.float32)
+    return rounded.reshape(values.shape)

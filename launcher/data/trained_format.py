@@ -1,0 +1,57 @@
+"""The prompt format that a training job teaches, and saving an adapter with it."""
+
+from pathlib import Path
+
+from launcher.chat.format import ChatFormat
+from launcher.chat.template import PLAIN
+from launcher.checkpoint.adapter import Adapter
+from launcher.checkpoint.folder import model_folder, optional_json
+from launcher.checkpoint.prompt_format import PromptFormat, parse_prompt_format, prompt_format
+from launcher.config import Config
+from launcher.config.sections.handlers import TextHandler
+from launcher.data.plan import Plan, data_loader
+from launcher.data.source import local_files
+from launcher.tokenizer.load import build_tokenizer, tokenizer_folder
+from launcher.tokenizer.template_defaults import with_defaults
+from launcher.tokenizer.tools.export import write_tokenizer
+from launcher.vocab.special import stop_ids
+
+
+def save_adapter(config: Config, adapter: Adapter, folder: Path) -> None:
+    """Write the job's adapter with its prompt format and, if that is not the model's own, its tokenizer."""
+    assert config.lora
+    adapter.write(folder, config.pretrained_model_dir or config.load_checkpoint, config.lora.dropout, config.revision)
+    trained_format(config).write(folder)
+    own = Plan.of(config).config if data_loader(config).is_ours else config
+    if not config.use_legacy and tokenizer_folder(own) != model_folder(config):
+        write_tokenizer(build_tokenizer(own), tokenizer_folder(own), folder)
+
+
+def trained_format(config: Config) -> PromptFormat:
+    """For prepared rows, the format that `preprocess` recorded beside them. If there is none, the config's."""
+    loader = data_loader(config)
+    if loader.is_ours and loader.tokenizing:
+        return format_of(Plan.of(config))
+    if loader.is_ours and (files := local_files(loader)):
+        summary = files.paths[0].with_name("summary.json")
+        if recorded := optional_json(summary.parent, summary.name).get("prompt_format"):
+            return parse_prompt_format(recorded, summary)
+    is_own = config.chat_template or config.adapter_dir
+    template = build_tokenizer(config).chat_template if is_own else None
+    return prompt_format(config).model_copy(update={"chat_template": template})
+
+
+def format_of(plan: Plan) -> PromptFormat:
+    """The format in which the plan's handler turns rows into tokens."""
+    config, tokenizer = plan.config, plan.tokenizer
+    given, template = prompt_format(config), tokenizer.chat_template
+    if isinstance(handler := plan.loader.tokenizing, TextHandler):
+        end = handler.eod_token or tokenizer.eos_token
+        return PromptFormat(raw=True, stop_tokens=sorted({*given.stop_tokens, end}), chat_template=template)
+    chat = ChatFormat(tokenizer, config, stop_ids(plan.folder, tokenizer))
+    if not template or config.apply_chat_template is False:
+        template = with_defaults(
+            PLAIN, {"start_of_text": "".join(tokenizer.convert_ids_to_tokens(chat.encoder.prefix))}
+        )
+    stops = {*given.stop_tokens, *(chat.encoder.added[number] for number in chat.end_ids)}
+    return given.model_copy(update={"raw": False, "stop_tokens": tuple(sorted(stops)), "chat_template": template})

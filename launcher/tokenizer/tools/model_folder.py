@@ -1,0 +1,47 @@
+"""Writing a trained model as an ordinary Hugging Face folder, which other programs prompt as training did."""
+
+from pathlib import Path
+
+from launcher.checkpoint.adapter import Adapter, Merged, write_merged
+from launcher.checkpoint.embedding import listed_untrained_ids, write_untrained_ids
+from launcher.checkpoint.folder import model_folder, optional_json
+from launcher.checkpoint.prompt_format import PromptFormat, prompt_format
+from launcher.checkpoint.weights import Weights
+from launcher.config import Config
+from launcher.files import write_json
+from launcher.models.spec import EMBEDDING
+from launcher.tokenizer.load import build_tokenizer, tokenizer_folder
+from launcher.tokenizer.template_defaults import with_defaults
+from launcher.tokenizer.tools.export import write_model_configs, write_tokenizer
+from launcher.vocab.special import stop_ids
+
+
+def write_model_folder(
+    config: Config, weights: Weights, folder: Path, adapter: Adapter | None = None, trained: PromptFormat | None = None
+) -> None:
+    """`trained` is the format that the weights were trained in. Left out, it is the config's and its adapter's."""
+    source, trained = model_folder(config), trained or prompt_format(config)
+    tokenizer = build_tokenizer(config, padding_side=config.padding_side)
+    tokenizer.stop_tokens = trained.stop_tokens
+    if template := trained.chat_template or tokenizer.chat_template:
+        template = tokenizer.chat_template = with_defaults(
+            template, trained.chat_template_kwargs, trained.system_prompt
+        )
+    write_tokenizer(tokenizer, tokenizer_folder(config), folder)
+    trained.model_copy(update={"chat_template": template}).write(folder)
+
+    merged = Merged(weights, adapter or Adapter({}))
+    write_model_configs(source, folder, merged.shapes[EMBEDDING][0] if adapter and adapter.matrices else None)
+    dtype = config.model.settings.compute_dtype or merged.dtype(EMBEDDING).name
+    changes: dict[str, object] = {"dtype": dtype, "torch_dtype": dtype}
+    if adapter and adapter.unties:
+        changes["tie_word_embeddings"] = False
+    write_json(folder / "config.json", optional_json(folder, "config.json") | changes)
+    # Other programs stop only at the ids in this file, where we also ask the tokenizer and config.json.
+    stops = {"eos_token_id": sorted(stop_ids(source, tokenizer))}
+    write_json(folder / "generation_config.json", optional_json(folder, "generation_config.json") | stops)
+
+    if adapter and not adapter.matrices:
+        learnt = {number for rows in adapter.tokens.values() for number in rows.ids.tolist()}
+        write_untrained_ids(folder, set(listed_untrained_ids(source)) - learnt)
+    write_merged(weights, adapter, folder, config.model.settings.compute_dtype)
