@@ -1,86 +1,189 @@
 """run_mode: chat. A conversation in the terminal, or with the lines of standard input."""
 
-import io
+import json
 import logging
-import signal
+import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
-from typing import TextIO
+import time
+from contextlib import closing
+from pathlib import Path
+from typing import Any, TextIO
 
 from launcher.chat.conversation import Conversation, Message, as_text
-from launcher.config import Config
-from launcher.errors import InputError
+from launcher.config import Config, GenerationConfig
+from launcher.config.command_line import read_overrides
+from launcher.config.hints import OUR_NAME
+from launcher.errors import InputError, JobError, suggest
+from launcher.files import atomic, user_path
 from launcher.llm import LLM, Completion, Prompt
+from launcher.modes.chat_input import FENCE, read_entries
 from launcher.workers import Worker
 
 log = logging.getLogger(__name__)
 
-FENCE = '"""'
-MAX_CHARACTERS = 10_000_000
-HELP = (
-    f"/clear starts afresh, /exit or Ctrl-D leaves, Ctrl-C stops an answer, and {FENCE} opens and closes a long message"
-)
-
-
-class _Stopped(Exception):
-    """Someone pressed Ctrl-C during an answer."""
+HELP = f"""\
+/system TEXT     set the system message; alone, show it
+/set KEY VALUE   change a setting, such as temperature, max_tokens or enable_thinking; alone, show the changes
+/retry           answer the last message again
+/save FILE       save the conversation as a row of JSON Lines
+/clear           start a new conversation
+/exit, Ctrl-D    leave
+Ctrl-C           stop an answer, or discard what you have typed
+Alt-Enter        start a new line; text between {FENCE} and {FENCE} is also one message"""
+EXITS = ("/exit", "/quit", "/bye")
+UNUSED_KEYS = ("logprobs", "top_logprobs")
+SETTINGS = {name: f"generation_config.{name}" for name in GenerationConfig.model_fields}
+SETTINGS |= {name: key for name, key in OUR_NAME.items() if key.startswith(("generation_config.", "chat_template_k"))}
+SETTINGS |= {"seed": "seed"}
+"""The config key of each name that /set takes."""
 
 
 def run(config: Config) -> int:
     if Worker.from_environment().count > 1:
         raise InputError("chat runs in one process", config.where("run_mode"), "start it alone, or use predict")
-    if (config.generation_config.num_return_sequences or 1) > 1:
-        raise InputError("chat gives one answer", config.where("generation_config.num_return_sequences"), "remove it")
-    if config.generation_config.logprobs:
-        log.info("not used in a chat: generation_config.logprobs")
+    _check_settings(config)
     if not config.apply_chat_template:
         log.info("not used in a chat, which always needs the template: apply_chat_template")
     return converse(LLM(config))
 
 
 def converse(llm: LLM) -> int:
-    """Answer messages until the input ends. At a terminal a bad message costs nothing; from a pipe it ends the run."""
-    is_typed = sys.stdin.isatty()
-    if is_typed:
-        log.info(HELP)
-    history: tuple[Message, ...] = ()
-    for text in _messages(is_typed):
-        command = text.strip().lower()
-        if command in ("/exit", "/quit", "/bye"):
-            break
-        if command == "/clear":
-            history = ()
-        elif command == "/help":
-            log.info(HELP)
-        elif command:
-            try:
-                asked = (*history, Message("user", as_text(text, "the message")))
-                with _gentle_interrupt(is_typed) as check:
-                    answer = print_answer(llm, Conversation(asked), check)
-                history = (*asked, Message("assistant", answer.text, answer.reasoning or ""))
-            except _Stopped:
-                log.info("stopped; that exchange is forgotten")
-            except InputError as error:
-                if not is_typed:
-                    raise
-                log.error("%s%s", error, "\n  or: /clear forgets the conversation so far" * bool(history))
+    """Answer messages until the input ends. At a terminal an error is shown and the chat goes on; in a pipe it ends."""
+    is_terminal, chat = sys.stdin.isatty(), Chat(llm)
+    commands = {
+        "/system": chat.set_system,
+        "/set": chat.change_setting,
+        "/retry": chat.retry,
+        "/save": chat.save,
+        "/clear": chat.clear,
+        "/help": lambda _: log.info(HELP),
+    }
+    if is_terminal:
+        log.info("/help lists the commands, and /exit or Ctrl-D leaves")
+    for command, text in read_entries():
+        try:
+            if command is None:
+                chat.send(text)
+            elif command not in commands and command not in EXITS:
+                fix = suggest(command, [*commands, *EXITS]) or f"see /help; to send it, put {FENCE} around it"
+                raise InputError(f"there is no command {command}, and nothing was sent", fix=fix)
+            elif text and command not in ("/system", "/set", "/save"):
+                raise InputError(f"{command} takes no argument", fix=f"to send this as text, put {FENCE} around it")
+            elif command in EXITS:
+                break
+            else:
+                commands[command](text)
+        except (InputError, JobError, KeyboardInterrupt) as problem:
+            if not is_terminal:
+                raise
+            if isinstance(problem, KeyboardInterrupt):
+                print(flush=True)
+                log.info("stopped; the conversation is as it was, and /retry asks again")
+            else:
+                is_full = command in (None, "/retry") and chat.history
+                log.error("%s%s", problem, "\n  or: /clear forgets the conversation so far" if is_full else "")
     return 0
 
 
-def print_answer(llm: LLM, prompt: Prompt, check: Callable[[], None] = lambda: None) -> Completion:
-    """Stream an answer to standard output, and its reasoning to standard error. `check` runs before each piece."""
+class Chat:
+    """A conversation, with a method for each command."""
+
+    def __init__(self, llm: LLM) -> None:
+        self.llm, self.config, self.system = llm, llm.config, llm.config.system_prompt
+        self.history: tuple[Message, ...] = ()
+        self._request: tuple[Message, ...] = ()
+        """The conversation up to the last message that was sent, whether or not it was answered."""
+        self._retries = 0
+        self._changes: dict[str, Any] = {}
+        self._saved: set[Path] = set()
+
+    def send(self, text: str) -> None:
+        self._request, self._retries = (*self.history, Message("user", as_text(text, "the message"))), 0
+        self._answer()
+
+    def retry(self, _: str) -> None:
+        if not self._request:
+            raise InputError("there is no message to answer again")
+        earlier = self.history
+        self._retries += 1
+        self._answer()
+        if self.history == earlier:
+            log.info("the answer is the same; for another, try /set do_sample true and /set temperature 1")
+
+    def clear(self, _: str) -> None:
+        self.history = self._request = ()
+
+    def set_system(self, text: str) -> None:
+        if text:
+            self.system = as_text(text, "the system message")
+        else:
+            log.info("%s", self.system or "there is no system message but the template's own")
+
+    def change_setting(self, text: str) -> None:
+        """`KEY VALUE` or `KEY=VALUE`. The value null undoes the change."""
+        if not text:
+            log.info("%s", "\n".join(f"{key} {value}" for key, value in self._changes.items()) or "nothing is changed")
+            return
+        name, *value = re.split(r"\s*[=:]\s*|\s+", text, maxsplit=1)
+        name = name.removeprefix("generation_config.").replace("-", "_")
+        key = name if name.startswith("chat_template_kwargs.") else SETTINGS.get(name.lower())
+        if key is None:
+            fix = suggest(name, SETTINGS) or "use seed, enable_thinking or a key of generation_config"
+            raise InputError("not a setting that a chat can change", name, fix)
+        if not any(value):
+            raise InputError("has no value", name, f"write /set {name} VALUE")
+        changes = self._changes | read_overrides([(key, value)])
+        if value == ["null"]:
+            del changes[key]
+        config = self.llm.config.override(changes)
+        _check_settings(config)
+        self.config, self._changes = config, changes
+
+    def save(self, name: str) -> None:
+        """In OpenAI's format, which prompt files and training data take. Only this chat's own file is replaced."""
+        path = user_path(name.strip("\"'") or time.strftime("chat-%Y%m%d-%H%M%S.jsonl"))
+        if not self.history:
+            raise InputError("there is nothing to save yet")
+        messages = [
+            {"role": role, "content": content} | ({"reasoning_content": reasoning} if reasoning else {})
+            for role, content, reasoning, *_ in self._with_system(self.history)
+        ]
+        try:
+            if path.exists() and path not in self._saved:
+                raise InputError("already exists", path, "choose another name")
+            with atomic(path) as draft:
+                draft.write_text(json.dumps({"messages": messages}, ensure_ascii=False) + "\n", encoding="utf-8")
+        except OSError as error:
+            raise InputError(f"cannot be written: {error.strerror}", path, "choose another name") from None
+        self._saved.add(path)
+        log.info("saved %s", path)
+
+    def _answer(self) -> None:
+        changed = {key.split(".")[1] for key in self._changes if key.startswith("generation_config.")}
+        settings = self.config.generation_config.model_dump(include=changed, exclude_none=True)
+        # The same conversation and seed always give the same answer, so each retry takes the next seed.
+        settings["seed"] = (self.config.seed + self._retries) % 2**63
+        if self.config.chat_template_kwargs != self.llm.config.chat_template_kwargs:
+            settings["chat_template_kwargs"] = self.config.chat_template_kwargs
+        answer = print_answer(self.llm, Conversation(self._with_system(self._request)), **settings)
+        self.history = (*self._request, Message("assistant", answer.text, answer.reasoning or ""))
+
+    def _with_system(self, messages: tuple[Message, ...]) -> tuple[Message, ...]:
+        return (Message("system", self.system), *messages) if self.system else messages
+
+
+def print_answer(llm: LLM, prompt: Prompt, **settings: Any) -> Completion:
+    """Stream an answer to standard output, and its reasoning to standard error."""
     is_thinking = False
 
     def show(piece: str, file: TextIO) -> None:
         nonlocal is_thinking
-        check()
         if is_thinking and file is sys.stdout:
             print("\n", file=sys.stderr, flush=True)
         is_thinking = file is sys.stderr
         print(f"\x1b[2m{piece}\x1b[0m" if is_thinking and file.isatty() else piece, end="", file=file, flush=True)
 
-    with closing(llm.stream(prompt, on_reasoning=lambda piece: show(piece, sys.stderr))) as stream:
+    with closing(llm.stream(prompt, on_reasoning=lambda piece: show(piece, sys.stderr), **settings)) as stream:
         for piece in stream:
             show(piece, sys.stdout)
     show("\n", sys.stdout)
@@ -90,56 +193,8 @@ def print_answer(llm: LLM, prompt: Prompt, check: Callable[[], None] = lambda: N
     return stream.completion
 
 
-def _messages(is_typed: bool) -> Iterator[str]:
-    if is_typed:
-        with suppress(ImportError):  # gives input() line editing and history, on the systems that have it
-            import readline  # noqa: F401
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(encoding="utf-8" if is_typed else "utf-8-sig", errors="surrogateescape")
-    while (text := _line("> ")) is not None:
-        if text.startswith(FENCE):
-            lines, size = [text.removeprefix(FENCE)], len(text)
-            while not lines[-1].endswith(FENCE) and (line := _line("… ", size)) is not None:
-                lines.append(line)
-                size += len(line) + 1
-            text = "\n".join(lines).removesuffix(FENCE).strip("\n")
-        yield text
-
-
-def _line(cue: str, size_so_far: int = 0) -> str | None:
-    """A line of a message without its ending, or None at the end of the input."""
-    if not sys.stdin.isatty():
-        line = sys.stdin.readline(MAX_CHARACTERS + 1)
-        if size_so_far + len(line) > MAX_CHARACTERS:
-            raise InputError(f"a message is longer than {MAX_CHARACTERS:,} characters", "standard input", "shorten it")
-        return line.removesuffix("\n").removesuffix("\r") if line else None
-    if not sys.stdout.isatty():  # input() would write the cue among the answers
-        print(cue, end="", file=sys.stderr, flush=True)
-        cue = ""
-    try:
-        return input(cue).removesuffix("\r")
-    except EOFError:
-        return None
-
-
-@contextmanager
-def _gentle_interrupt(is_typed: bool) -> Iterator[Callable[[], None]]:
-    """Ctrl-C takes effect between pieces, since a model interrupted mid-step is unusable. A second one quits."""
-    pressed = False
-
-    def press(number: int, frame: object) -> None:
-        nonlocal pressed
-        if pressed or not is_typed:
-            raise KeyboardInterrupt
-        pressed = True
-
-    def check() -> None:
-        if pressed:
-            print(flush=True)
-            raise _Stopped
-
-    previous = signal.signal(signal.SIGINT, press)
-    try:
-        yield check
-    finally:
-        signal.signal(signal.SIGINT, previous)
+def _check_settings(config: Config) -> None:
+    if (config.generation_config.num_return_sequences or 1) > 1:
+        raise InputError("chat gives one answer", config.where("generation_config.num_return_sequences"), "remove it")
+    if unused := [f"generation_config.{key}" for key in UNUSED_KEYS if getattr(config.generation_config, key)]:
+        log.info("not used in a chat: %s", ", ".join(unused))

@@ -1,20 +1,18 @@
 import io
-import signal
+import json
 
 import pytest
 
 from launcher.config import load_config
 from launcher.errors import InputError
-from launcher.modes import chat
+from launcher.modes import chat, chat_input
 from tests.llm.scripted import saying
 
 
 @pytest.fixture
 def typing(monkeypatch):
-    def typing(data, is_terminal=False):
-        stdin = io.TextIOWrapper(io.BytesIO(data))
-        stdin.isatty = lambda: is_terminal
-        monkeypatch.setattr("sys.stdin", stdin)
+    def typing(data):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data)))
 
     return typing
 
@@ -38,35 +36,80 @@ def test_reasoning_goes_to_standard_error(tiny_model, capsys):
     assert capsys.readouterr() == ("ok\n", "hmm\n\n")
 
 
-@pytest.mark.parametrize(("message", "complaint"), [(b"x" * 200, "too long"), (b"caf\xe9", "not valid Unicode")])
-def test_a_bad_message_is_skipped_at_a_terminal_and_ends_a_pipe(tiny_model, typing, caplog, message, complaint):
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        (b"x" * 200, "too long"),
+        (b"caf\xe9", "not valid Unicode"),
+        (b"/sytem be brief", "did you mean /system"),
+        (b"/clear the table", "takes no argument"),
+        (b"/retry", "no message to answer again"),
+        (b"/save", "nothing to save"),
+        (b"/set temprature 1", "did you mean temperature"),
+        (b"/set temperature hot", "expected a number"),
+        (b"/set temperature", "has no value"),
+        (b"/set n 2", "chat gives one answer"),
+        (b"/set pretrained_model_dir other", "not a setting that a chat can change"),
+    ],
+)
+def test_a_bad_line_ends_a_pipe_and_sends_nothing(tiny_model, typing, line, complaint):
     llm = saying(tiny_model, "ok")
-    typing(message + b"\nshort\n", is_terminal=True)
-    assert chat.converse(llm) == 0
-    assert complaint in caplog.text and turns_sent(llm) == [["short"]]
-    typing(message)
+    typing(line + b"\nnever\n")
     with pytest.raises(InputError, match=complaint):
         chat.converse(llm)
+    assert turns_sent(llm) == []
+
+
+def test_a_path_or_fenced_text_is_no_command(tiny_model, typing):
+    llm = saying(tiny_model, "ok")
+    typing(b'/etc/hosts?\n/clear\n"""/exit"""\n')
+    chat.converse(llm)
+    assert turns_sent(llm) == [["/etc/hosts?"], ["/exit"]]
+
+
+def test_a_new_system_message_keeps_the_conversation(tiny_model, typing):
+    llm = saying(tiny_model, "ok", system_prompt="s")
+    typing("a\n/system 简短\nb\n".encode())
+    chat.converse(llm)
+    assert turns_sent(llm) == [["s", "a"], ["简短", "a", "ok", "b"]]
+
+
+def test_a_setting_holds_until_it_is_undone(tiny_model, typing):
+    llm = saying(tiny_model, "ok", generation_config={"max_new_tokens": 9})
+    typing(b"/set max_tokens 5\n/set temperature=0.5\na\nb\n/set max_new_tokens null\nc\n")
+    chat.converse(llm)
+    used = [(request.sampling.max_new_tokens, request.sampling.temperature) for request in llm.backend.submitted]
+    assert used == [(5, 0.5), (5, 0.5), (9, 0.5)]
+
+
+def test_a_retry_replaces_the_last_answer_and_samples_anew(tiny_model, typing):
+    answers = iter("1234")
+    llm = saying(tiny_model, lambda prompt: next(answers), generation_config={"do_sample": True})
+    typing(b"a\n/retry\n/retry\nb\n")
+    chat.converse(llm)
+    assert turns_sent(llm) == [["a"], ["a"], ["a"], ["a", "3", "b"]]
+    assert len({request.seed for request in llm.backend.submitted[:3]}) == 3
+
+
+def test_a_saved_chat_is_a_row_of_messages_and_replaces_no_other_file(tiny_model, typing, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.jsonl").write_text("mine")
+    typing("/system s\n你好\n/save my chat.jsonl\n/retry\n/save my chat.jsonl\n/save mine.jsonl\n".encode())
+    with pytest.raises(InputError, match="already exists"):
+        chat.converse(saying(tiny_model, "<think>hmm</think>ok"))
+    assert (tmp_path / "mine.jsonl").read_text() == "mine"
+    assert json.loads((tmp_path / "my chat.jsonl").read_text(encoding="utf-8"))["messages"] == [
+        {"role": "system", "content": "s"},
+        {"role": "user", "content": "你好"},
+        {"role": "assistant", "content": "ok", "reasoning_content": "hmm"},
+    ]
 
 
 @pytest.mark.parametrize("start", [b"", b'"""\n'])
-def test_a_piped_message_that_never_ends_is_refused(typing, start):
-    typing(start + b"a" * chat.MAX_CHARACTERS + b"\n")
+def test_a_piped_message_that_never_ends_is_refused(tiny_model, typing, start):
+    typing(start + b"a" * chat_input.MAX_CHARACTERS + b"\n")
     with pytest.raises(InputError, match="longer than 10,000,000 characters"):
-        chat.converse(None)
-
-
-def test_ctrl_c_stops_the_answer_and_not_the_chat(tiny_model, typing, capsys):
-    def answer(prompt):
-        if "one" in prompt:
-            signal.raise_signal(signal.SIGINT)
-        return "ok"
-
-    llm = saying(tiny_model, answer)
-    typing(b"one\ntwo\n", is_terminal=True)
-    assert chat.converse(llm) == 0
-    assert ("cancel", 0) in llm.backend.calls and turns_sent(llm) == [["one"], ["two"]]
-    assert capsys.readouterr().out == "\nok\n"
+        chat.converse(saying(tiny_model))
 
 
 def test_several_answers_at_once_are_refused_before_the_model_loads():
@@ -75,8 +118,8 @@ def test_several_answers_at_once_are_refused_before_the_model_loads():
 
 
 @pytest.mark.parametrize(("key", "value"), [("generation_config.logprobs", True), ("apply_chat_template", False)])
-def test_a_setting_that_a_chat_does_not_use_is_named(monkeypatch, typing, caplog, key, value):
-    monkeypatch.setattr(chat, "LLM", lambda config: None)
+def test_a_setting_that_a_chat_does_not_use_is_named(tiny_model, monkeypatch, typing, caplog, key, value):
+    monkeypatch.setattr(chat, "LLM", lambda config: saying(tiny_model))
     caplog.set_level("INFO")
     typing(b"")
     assert chat.run(load_config(None, {key: value})) == 0

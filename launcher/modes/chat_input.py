@@ -1,0 +1,107 @@
+"""Reading a chat's messages, from a terminal with line editing or from a pipe."""
+
+import io
+import logging
+import re
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from launcher.errors import InputError
+
+if TYPE_CHECKING:
+    from prompt_toolkit.key_binding import KeyPressEvent
+
+log = logging.getLogger(__name__)
+
+FENCE = '"""'
+MAX_CHARACTERS = 10_000_000
+COMMAND = re.compile(r"\s*(/[\w?-]*)(?:\s+(.*))?", re.DOTALL)
+"""A slash and one word. A path such as /etc/hosts is not one."""
+
+
+class Entry(NamedTuple):
+    command: str | None
+    text: str
+    """The command's argument, or the message."""
+
+
+def read_entries() -> Iterator[Entry]:
+    """What the user enters, until the input ends."""
+    is_terminal = sys.stdin.isatty()
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8" if is_terminal else "utf-8-sig", errors="surrogateescape")
+    read = _line_editor() if is_terminal else _piped_line
+    while True:
+        try:
+            text = read("> ")
+            if text.startswith(FENCE):
+                entry = Entry(None, _read_fenced(text, read))
+            elif match := COMMAND.fullmatch(text):
+                entry = Entry(match[1].lower(), (match[2] or "").strip())
+            else:
+                entry = Entry(None, text)
+        except EOFError:
+            return
+        except KeyboardInterrupt:
+            if not is_terminal:
+                raise
+            log.info("the conversation is kept; /exit or Ctrl-D leaves")
+            continue
+        if entry.command or entry.text.strip():
+            yield entry
+
+
+def _read_fenced(first: str, read: Callable[[str], str]) -> str:
+    lines, size = [first.removeprefix(FENCE)], len(first)
+    while not lines[-1].rstrip().endswith(FENCE):
+        try:
+            lines.append(read("… "))
+        except EOFError:
+            return "\n".join(lines).strip("\n")
+        _check_length(size := size + len(lines[-1]) + 1)
+    return "\n".join(lines).rstrip().removesuffix(FENCE).strip("\n")
+
+
+def _piped_line(prompt: str) -> str:
+    if not (line := sys.stdin.readline(MAX_CHARACTERS + 1)):
+        raise EOFError
+    _check_length(len(line))
+    return line.removesuffix("\n").removesuffix("\r")
+
+
+def _check_length(characters: int) -> None:
+    if characters > MAX_CHARACTERS:
+        raise InputError(f"a message is longer than {MAX_CHARACTERS:,} characters", "standard input", "shorten it")
+
+
+def _line_editor() -> Callable[[str], str]:
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings
+    from prompt_toolkit.output import create_output
+
+    keys = KeyBindings()
+    keys.add("enter")(_enter)
+    keys.add("c-j")(_enter)
+    keys.add("tab")(lambda event: event.current_buffer.insert_text("\t"))
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    session: PromptSession[str] = PromptSession(
+        multiline=True,
+        prompt_continuation="… ",
+        key_bindings=keys,
+        enable_suspend=True,
+        output=create_output(always_prefer_tty=True),  # standard error, if the answers go to a file
+    )
+    return lambda prompt: session.prompt(prompt).rstrip("\n")
+
+
+def _enter(event: "KeyPressEvent") -> None:
+    """Send the message, unless more text came with this key: that is a paste, in a terminal that does not mark one."""
+    waiting, buffer = event.key_processor.input_queue, event.current_buffer
+    if event.data == "\r" and waiting and waiting[0].data == "\n":
+        waiting.popleft()
+    following = next((press.data for press in waiting if not press.data.isspace()), "")
+    if following[:1].isprintable() and following and not COMMAND.fullmatch(buffer.text):
+        buffer.insert_text("\n")
+    else:
+        buffer.validate_and_handle()
