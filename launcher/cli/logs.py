@@ -17,7 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_output_dir(parser)
     parser.add_argument("--worker", help="one worker's number; or `launch`, for the output of what starts them")
     parser.add_argument("--tail", type=int, metavar="LINES", help="only the last lines of each log")
-    parser.add_argument("-f", "--follow", action="store_true", help="go on until the job ends")
+    parser.add_argument("-f", "--follow", action="store_true", help="keep printing until the job ends")
     parser.set_defaults(handler=run)
 
 

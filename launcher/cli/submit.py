@@ -48,7 +48,7 @@ def _wait(job: Submission) -> None:
             if current.is_active and current != shown:
                 log.info("%s", shown := current)
     except KeyboardInterrupt:
-        log.info("\nthe job goes on: `mindlaunch cancel %s` stops it", shlex.quote(str(job.output_dir)))
+        log.info("\nthe job keeps running: `mindlaunch cancel %s` stops it", shlex.quote(str(job.output_dir)))
         raise
     if current.state == "cancelled":
         raise JobError("the job was cancelled")

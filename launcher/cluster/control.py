@@ -41,14 +41,14 @@ def find_submission(output_dir: Path) -> Submission:
     while job := Submission.latest(user_path(output_dir)):
         if job.id:
             return job
-        if not is_locked(job.handover_lock):
+        if not is_locked(job.submit_lock):
             return Submission.read(job.folder)  # its id may have come just now
         time.sleep(TICK_SECONDS)
     raise InputError("no job was submitted here", output_dir, "give the output_dir of a job from `mindlaunch submit`")
 
 
 def status(job: Submission) -> Status:
-    """The scheduler knows whether the job is over, and the job's own files know best how it ended."""
+    """Whether the job is over comes from the scheduler, and how it ended from the job's own files."""
     if not job.id:
         return job.outcome() or Status("failed", "submit was killed before the scheduler answered")
     try:

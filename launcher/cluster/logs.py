@@ -29,7 +29,7 @@ class LogReader:
 
 
 def main_process(job: Submission) -> str:
-    """The process whose log tells most: the one that failed, else the first worker, else what should start it."""
+    """The process whose log to show: the one that failed, else worker 0, else the launcher."""
     if (failure := job.failure()) and job.log(failure.process).exists():
         return failure.process
     return "worker-0" if job.log("worker-0").exists() else "launch"

@@ -18,7 +18,12 @@ from launcher.errors import InputError
 
 MSRUN = "from mindspore.parallel.cluster.run import main; main()"
 # msrun runs only a `python` from PATH, which need not be ours. This takes a directory and a command to run in it.
-HAND_OVER = ["python3", "-I", "-c", "import os, sys; os.chdir(sys.argv[1]); os.execvp(sys.argv[2], sys.argv[2:])"]
+EXEC_IN_DIRECTORY = [
+    "python3",
+    "-I",
+    "-c",
+    "import os, sys; os.chdir(sys.argv[1]); os.execvp(sys.argv[2], sys.argv[2:])",
+]
 CLUSTER_TIMEOUT_SECONDS = 7200  # the other nodes may still be pulling an image
 
 
@@ -33,7 +38,7 @@ def run_node(job: Submission, rank: str, address: str, port: str | None = None) 
         "cluster_time_out": CLUSTER_TIMEOUT_SECONDS,
         "join": True,  # without it, msrun exits 0 at once
     }
-    worker = [*HAND_OVER, str(Path.cwd()), *job.module("launcher.cluster.supervisor"), str(job.folder)]
+    worker = [*EXEC_IN_DIRECTORY, str(Path.cwd()), *job.module("launcher.cluster.supervisor"), str(job.folder)]
     path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
     variables = {"PATH": path, "MINDLAUNCH_NODE": rank, "MS_LOCAL_WORKER": str(job.workers_per_node)}
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(TERMINATED))

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def freeze(config: Config) -> Config:
-    """The config as the workers get it, with nothing left for them to decide differently."""
+    """The config for the workers, with absolute outputs and a fixed device, so that they all agree."""
     changes: dict[str, str] = {"output_dir": _absolute(config.output_dir)}
     if config.mode.reads_prompts:  # nobody reads a worker's standard output
         changes["save_file"] = _absolute(config.save_file or Path(config.output_dir) / "results.jsonl")
@@ -87,8 +87,8 @@ def submit(job: Submission, config: Config) -> Submission:
             job.config_file.write_text(config.to_yaml(), encoding="utf-8")
             if job.has_secrets:
                 write_private(job.secret_file, with_secrets)
-            with job.handover_lock.open("a") as handing_over:
-                fcntl.flock(handing_over, fcntl.LOCK_EX)
+            with job.submit_lock.open("a") as submitting:
+                fcntl.flock(submitting, fcntl.LOCK_EX)
                 job.save()  # the workers may start before the scheduler answers
                 SCHEDULERS[job.scheduler].start(job, config.cluster)
                 job.save()
@@ -116,7 +116,7 @@ def _still_active(output_dir: Path) -> Submission | None:
 
 
 def _join(earlier: Submission, config: Config) -> Submission:
-    """Add this machine to a local job on several nodes. Any other job that is still active is in the way."""
+    """Add this machine to a local job on several nodes. Any other job that is still active is an error."""
     fix = f"wait for it, use another folder, or run `mindlaunch cancel {shlex.quote(str(earlier.output_dir))}`"
     if earlier.scheduler != "local" or config.cluster.local.node_rank not in local.missing_nodes(earlier):
         raise InputError(f"{earlier.scheduler} job {earlier.id} is still active here", "output_dir", fix)

@@ -109,7 +109,7 @@ def poll(job: Submission) -> Status | None:
         return Status("cancelled")
     if state in ENDED:
         hint = "" if job.log("launch").exists() else f", and left no log: do the nodes see {job.output_dir}?"
-        return Status("failed", detail + hint)  # the job's own files override this, and tell success
+        return Status("failed", detail + hint)  # `control.status` reads success from the job's own files
     if state in ("RUNNING", "COMPLETING"):
         return Status("running")
     return Status("pending", detail)

@@ -114,7 +114,7 @@ class Submission:
         return self.folder / "cancelled"
 
     @property
-    def handover_lock(self) -> Path:
+    def submit_lock(self) -> Path:
         """Held by `submit` until the scheduler has answered."""
         return self.folder / "submit.lock"
 

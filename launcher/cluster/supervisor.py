@@ -1,4 +1,4 @@
-"""Stands between a scheduler and one worker: keeps its log, records its end, and stops it when the job is over.
+"""Runs one worker for a scheduler: keeps its log, records how it ended, and stops it when the job is over.
 
 Run as `python -m launcher.cluster.supervisor SUBMISSION_FOLDER`.
 """

@@ -147,12 +147,14 @@ _KEYS = {
 }
 KEYS = {section: set(names.split()) for section, names in _KEYS.items()}
 
-# These are typed in our sections, because the Ascend backend reads them too, or their type decides how they are read.
+# Keys that our sections declare, although only a run on Ascend uses them.
 TYPED_KEYS = (
     "context.device_id",
-    *(f"train_dataset.{name}" for name in _KEYS["train_dataset"].split()),
-    "train_dataset.data_loader.auto_register",
-    "train_dataset.data_loader.use_broadcast_data",
+    *(
+        f"{section}.{name}"
+        for section in ("train_dataset", "eval_dataset")
+        for name in (*_KEYS["train_dataset"].split(), "data_loader.auto_register", "data_loader.use_broadcast_data")
+    ),
 )
 
 # The arguments of the classes that nearly every training job names with `type`.

@@ -186,8 +186,8 @@ class Config(Section):
         """The given sections and keys that a CPU run does not use."""
         names = [*self._unused, *(f"runner_wrapper.{name}" for name in self.runner_wrapper.model_extra or ())]
         names += [name for name in mindformers.TYPED_KEYS if lookup(self._given, split(name)) not in (ABSENT, None)]
-        if self.mode.generates:  # these modes ignore train_dataset on every device
-            names = [name for name in names if not name.startswith("train_dataset.")]
+        ignored = {"train_dataset", "eval_dataset"} - self.mode.keys  # on every device, and named by `run` as a whole
+        names = [name for name in names if name.partition(".")[0] not in ignored]
         return [name for name in names if not (name == "processor" and self.use_legacy)]
 
     @property

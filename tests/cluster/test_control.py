@@ -54,7 +54,7 @@ def test_a_job_is_found_once_its_scheduler_has_answered(tmp_path, monkeypatch):
         job.save()
 
     monkeypatch.setattr(control.time, "sleep", answer)
-    with job.handover_lock.open("a") as lock:
+    with job.submit_lock.open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         assert control.find_submission(tmp_path).id == "7"
 
