@@ -3,86 +3,114 @@
 from dataclasses import asdict, dataclass
 from typing import Self
 
-from launcher.backends.ascend.batching import Capacity
-from launcher.backends.ascend.families import Settings
-from launcher.backends.ascend.model import Model
+from launcher.backends.ascend.model import USE_ANOTHER, Model
 from launcher.backends.ascend.parallel import Degrees
-from launcher.backends.ascend.settings import common_settings, in_model, overlay
+from launcher.backends.ascend.settings import Settings, common_settings, given_settings, in_model, overlay
 from launcher.config import Config
 from launcher.errors import InputError, raise_together
 
-BATCH_SIZE = 64
+MAX_NUM_SEQS = 64
 BLOCK_SIZE = 32
-CACHE_TOKENS = 32768
+FIXED_CACHE_TOKENS = 32768
+"""The KV cache that MindFormers allocates by itself: for a legacy model, or from an exported config."""
+NUM_BLOCKS = "model.model_config.num_blocks"
 
 
 @dataclass(frozen=True)
 class InferencePlan:
     model: Model
     degrees: Degrees
-    capacity: Capacity
     settings: Settings
+    max_num_seqs: int
+    block_size: int
+    num_blocks: int | None
+    """None if the KV cache takes the card's free memory."""
+    seq_length: int | None
+    """The context that the job asks for. None is as much of the model's as the KV cache holds."""
 
     @classmethod
     def make(cls, config: Config, cards: int) -> Self:
         model, degrees = Model.read(config), Degrees.read(config, cards)
+        raise_together(
+            model_problems(model)
+            + degrees.inference_problems(cards)
+            + degrees.model_problems(model, training=False)
+            + setting_problems(config)
+        )
         if config.use_legacy:
             defaults = in_model(use_past=True, is_dynamic=True, use_flash_attention=True)
+            settings = common_settings(config, model, defaults)
         else:
             defaults = {"parallel": {"parallel_mode": "MANUAL_PARALLEL", "full_batch": False}}
-        settings = common_settings(config, model, defaults)
-        raise_together(
-            degrees.inference_problems(cards) + degrees.model_problems(model, training=False) + _refusals(settings)
-        )
-        capacity = _capacity(config, model, settings)
-        if not config.use_legacy:
+            settings = common_settings(config, model, defaults)
             dtype = settings["model"]["model_config"]["compute_dtype"]
             settings = overlay(in_model(params_dtype=dtype, rotary_dtype=dtype), settings)
-        # Replicas on one card each are separate programs, and MindFormers need not know of the others.
+        keys, asked = settings["model"]["model_config"], config.model.settings.seq_length
+        seq_length = asked and min(asked, model.context_length)
+        block_size = keys.get("block_size", BLOCK_SIZE)
+        num_blocks = keys.get("num_blocks", blocks_for(max(FIXED_CACHE_TOKENS, seq_length or 0), block_size))
+        if (seq_length or 0) > num_blocks * block_size:
+            cause = f"{num_blocks} blocks of {block_size} cannot hold one text of seq_length {seq_length}"
+            raise InputError(cause, NUM_BLOCKS, "raise it, or leave it out")
+        context_length = seq_length or min(num_blocks * block_size, model.context_length)
         fixed = {
             "run_mode": "predict",
+            # Replicas on one card each are separate programs, and MindFormers need not know of the others.
             "use_parallel": degrees.model_parallel > 1,
             "parallel_config": asdict(degrees) | {"data_parallel": 1},
-            **in_model(
-                seq_length=_whole_blocks(capacity.context_length, capacity.block_size),
-                block_size=capacity.block_size,
-                num_blocks=capacity.num_blocks,
-            ),
+            # MindFormers' block tables have no place for a last block that is partly past `seq_length`.
+            **in_model(seq_length=blocks_for(context_length, block_size) * block_size),
         }
-        return cls(model, degrees, capacity, overlay(settings, fixed))
+        settings = overlay(settings, fixed, in_model(block_size=block_size, num_blocks=num_blocks))
+        is_fixed = config.use_legacy or "num_blocks" in keys
+        max_num_seqs = settings.get("predict_batch_size", MAX_NUM_SEQS)
+        return cls(model, degrees, settings, max_num_seqs, block_size, num_blocks if is_fixed else None, seq_length)
+
+    @property
+    def max_context_length(self) -> int:
+        return self.seq_length or self.model.context_length
+
+    def context_length(self, num_blocks: int) -> int:
+        return min(self.max_context_length, num_blocks * self.block_size)
 
 
-def _refusals(settings: Settings) -> list[InputError]:
-    """Both would hand a logits processor the rows one by one, with nothing to tell them apart, or not at all."""
-    places = {"postprocess_use_numpy": settings, "context.postprocess_use_numpy": settings["context"]}
-    places["model.model_config.is_sample_acceleration"] = settings["model"]["model_config"]
-    return [
+def blocks_for(tokens: int, block_size: int) -> int:
+    return -(-tokens // block_size)
+
+
+def setting_problems(config: Config) -> list[InputError]:
+    """What is wrong with the job's inference keys, whatever its model."""
+    given = overlay({"context": {}} | in_model(), given_settings(config))
+    sections = {"": given, "context.": given["context"], "model.model_config.": given["model"]["model_config"]}
+    values = {prefix + key: value for prefix, section in sections.items() for key, value in section.items()}
+    problems = [
         InputError("not supported, since mindlaunch chooses the tokens itself", key, "remove this key")
-        for key, section in places.items()
-        if section.get(key.rpartition(".")[2])
+        for key in (
+            "postprocess_use_numpy",
+            "context.postprocess_use_numpy",
+            "model.model_config.is_sample_acceleration",
+        )
+        if values.get(key)
     ]
+    problems += [
+        InputError(f"expected a whole number above 0, not {values[key]!r}", key)
+        for key in ("predict_batch_size", "model.model_config.block_size", NUM_BLOCKS)
+        if key in values and (type(values[key]) is not int or values[key] < 1)
+    ]
+    if not config.use_legacy and not values.get(key := "model.model_config.use_flash_attention", True):
+        problems.append(InputError("MindFormers' other attention has no KV cache", key, "remove this key"))
+    return problems
 
 
-def _capacity(config: Config, model: Model, settings: Settings) -> Capacity:
-    keys = settings["model"]["model_config"]
-    block_size = _count(keys, "model.model_config.block_size", BLOCK_SIZE)
-    asked = config.model.settings.seq_length
-    cache_tokens = max(CACHE_TOKENS, min(asked or 0, model.context_length))
-    num_blocks = _count(keys, "model.model_config.num_blocks", _whole_blocks(cache_tokens, block_size) // block_size)
-    context_length = min(asked or num_blocks * block_size, model.context_length)
-    if context_length > num_blocks * block_size:
-        cause = f"{num_blocks} blocks of {block_size} cannot hold one text of seq_length {context_length}"
-        raise InputError(cause, "model.model_config.num_blocks", "raise it, or leave it out")
-    return Capacity(context_length, _count(settings, "predict_batch_size", BATCH_SIZE), num_blocks, block_size)
-
-
-def _count(section: Settings, key: str, default: int) -> int:
-    value = section.get(key.rpartition(".")[2], default)
-    if type(value) is not int or value < 1:
-        raise InputError(f"expected a whole number above 0, not {value!r}", key)
-    return value
-
-
-def _whole_blocks(tokens: int, block_size: int) -> int:
-    """MindFormers' block tables have no place for a last block that is partly past `seq_length`."""
-    return -(-tokens // block_size) * block_size
+def model_problems(model: Model) -> list[InputError]:
+    """What MindFormers' inference network has built in, and does not take from config.json."""
+    keys, causes = model.settings, []
+    if model.spec and model.family == "deepseek_v3":
+        if keys["kv_lora_rank"] != 512 or keys["v_head_dim"] != keys["qk_nope_head_dim"]:
+            causes.append("MindFormers' attention needs kv_lora_rank 512, and v_head_dim equal to qk_nope_head_dim")
+        if not keys.get("norm_topk_prob", True):
+            causes.append("MindFormers computes a model with norm_topk_prob: False wrongly")
+    groups = keys.get("topk_group")
+    if groups and groups != keys.get("n_group") and keys.get("num_experts_per_tok", 8) != 2 * groups:
+        causes.append("MindFormers ranks groups of experts correctly only if num_experts_per_tok is twice topk_group")
+    return [InputError(cause, "pretrained_model_dir", USE_ANOTHER) for cause in causes]

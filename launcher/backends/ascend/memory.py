@@ -4,14 +4,17 @@ import math
 import re
 from dataclasses import dataclass
 
-from launcher.backends.ascend.families import Settings, head_dim
 from launcher.backends.ascend.inference_plan import InferencePlan
 from launcher.backends.ascend.model import Model
+from launcher.backends.ascend.settings import ALL_MEMORY, Settings
 from launcher.backends.ascend.training_plan import TrainingPlan
 from launcher.errors import InputError
 
 GIB = 1 << 30
-DEFAULT_LIMIT = "58GB"
+USUAL_CARD = 58 * GIB
+"""What MindSpore can use of a 64 GB card. `check` assumes it, unless the job sets `max_device_memory`."""
+MEMORY_UTILIZATION = 0.9
+"""The share of a card that inference fills. The rest is for the driver, collectives and fragmentation."""
 
 
 @dataclass(frozen=True)
@@ -19,39 +22,50 @@ class Estimate:
     parts: dict[str, float]
     """Bytes that the job cannot do without. Activations and workspace come on top."""
     limit: float
+    note: str = ""
 
     def __str__(self) -> str:
         parts = ", ".join(f"{name} {size / GIB:.1f}" for name, size in self.parts.items())
-        return f"{sum(self.parts.values()) / GIB:.1f} of {self.limit / GIB:g} GB before activations ({parts})"
+        total = sum(self.parts.values())
+        return f"{total / GIB:.1f} of {self.limit / GIB:g} GB before activations ({parts}){self.note}"
 
     def check(self) -> None:
         if sum(self.parts.values()) > self.limit:
-            fix = "split the model over more cards with parallel_config, or raise this limit if the cards are larger"
+            fix = "split the model over more cards with parallel_config, or set this key if the cards are larger"
             raise InputError(f"each card would need {self}", "context.max_device_memory", fix)
+
+
+def memory_limit(settings: Settings, default: float = math.inf) -> float:
+    """`context.max_device_memory` in bytes."""
+    limit = settings.get("context", {}).get("max_device_memory", ALL_MEMORY)
+    if not re.fullmatch(r"\d+(\.\d+)?GB", str(limit)):
+        raise InputError(f"expected a size such as 58GB, not {limit!r}", "context.max_device_memory")
+    return default if limit == ALL_MEMORY else float(limit.removesuffix("GB")) * GIB
 
 
 def estimate_memory(plan: InferencePlan | TrainingPlan) -> Estimate | None:
     """None where only MindFormers knows the model's tensors."""
+    limit = memory_limit(plan.settings, USUAL_CARD)
     if not plan.model.shapes:
         return None
-    parts = _inference(plan) if isinstance(plan, InferencePlan) else _training(plan)
-    limit = plan.settings["context"].get("max_device_memory", DEFAULT_LIMIT)
-    if not re.fullmatch(r"\d+(\.\d+)?GB", str(limit)):
-        raise InputError(f"expected a size such as {DEFAULT_LIMIT}, not {limit!r}", "context.max_device_memory")
-    return Estimate(parts, float(limit.removesuffix("GB")) * GIB)
+    return _inference(plan, limit) if isinstance(plan, InferencePlan) else Estimate(_training(plan), limit)
 
 
-def _inference(plan: InferencePlan) -> dict[str, float]:
+def _inference(plan: InferencePlan, limit: float) -> Estimate:
     model, keys, ways = plan.model.settings, plan.settings["model"]["model_config"], plan.degrees.model_parallel
-    if plan.model.family == "deepseek_v3":  # latent attention keeps one vector for all heads, whole on every card
-        per_token = model["kv_lora_rank"] + model["qk_rope_head_dim"]
+    if "kv_lora_rank" in model:  # latent attention keeps one vector for all heads, whole on every card
+        per_layer = model["kv_lora_rank"] + model["qk_rope_head_dim"]
     else:
-        per_token = 2 * max(model["num_key_value_heads"] // ways, 1) * head_dim(model)
-    tokens = plan.capacity.num_blocks * plan.capacity.block_size
-    return {
-        "weights": _count(plan.model) / ways * _width(keys, "params_dtype"),
-        "KV cache": tokens * model["num_hidden_layers"] * per_token * _width(keys, "compute_dtype"),
-    }
+        per_layer = 2 * max(model["num_key_value_heads"] // ways, 1) * model["head_dim"]
+    per_token = model["num_hidden_layers"] * per_layer * _width(keys, "compute_dtype")
+    parts = {"weights": _count(plan.model) / ways * _width(keys, "params_dtype")}
+    if plan.num_blocks:
+        return Estimate(parts | {"KV cache": plan.num_blocks * plan.block_size * per_token}, limit)
+    if plan.seq_length:
+        parts["KV cache of one text"] = plan.seq_length * per_token
+    most_useful = plan.max_num_seqs * plan.max_context_length
+    tokens = min(int(MEMORY_UTILIZATION * limit - parts["weights"]) // per_token, most_useful)
+    return Estimate(parts, limit, f", with room for a KV cache of up to {tokens:,} tokens" if tokens > 0 else "")
 
 
 def _training(plan: TrainingPlan) -> dict[str, float]:

@@ -2,31 +2,36 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from launcher.backends.ascend import families
-from launcher.backends.ascend.families import Settings, Shapes
 from launcher.checkpoint.folder import model_folder, weights_path
 from launcher.checkpoint.weights import Weights
 from launcher.config import Config
-from launcher.errors import InputError
-from launcher.files import read_json
-from launcher.models.spec import FAMILIES, MAX_LAYERS, ModelSpec, rope_settings
+from launcher.errors import InputError, raise_together
+from launcher.models.family import Family
+from launcher.models.keys import MAX_LAYERS
+from launcher.models.layers import Shapes
+from launcher.models.registry import FAMILIES
+from launcher.models.rope import Rope
+from launcher.models.spec import ModelSpec, family_of, read_settings
 
-MAX_EXPERTS = 1024
-ANOTHER = "use another model of the family"
-RESTORE = "restore the model's own config.json"
-# MindFormers' config classes skip these keys or misread them, so what they say is restated under others.
+Settings = dict[str, Any]
+
+USE_ANOTHER = "use another model of the family"
+ROPE_KEYS = {"rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor"}
+# MindFormers' config classes skip these keys or misread them, so what they say is restated under other keys.
 RESTATED = {"rope_parameters", "rope_scaling", "dtype", "layer_types", "sliding_window", "use_sliding_window"}
+RESTATED |= {"original_max_position_embeddings"}
 # MindFormers builds its model as if these keys had these values. With use_qk_norm it never loads the norms' weights.
 ASSUMED = {
     "mlp_only_layers": [],
     "decoder_sparse_step": 1,
-    "use_sliding_window": False,
     "use_qk_norm": False,
     "scoring_func": "sigmoid",
     "rope_interleave": True,
 }
+YARN_KEYS = {"factor", "original_max_position_embeddings", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"}
+"""The keys of YaRN that MindFormers reads."""
 LEGACY_NAMES = {
     "num_heads": "num_attention_heads",
     "n_kv_heads": "num_key_value_heads",
@@ -40,8 +45,12 @@ class Model:
     settings: Settings
     """A config.json that MindFormers reads correctly, with `model.model_config` laid over it."""
     context_length: int
+    spec: ModelSpec | None = None
+    """None where only MindFormers knows the model, as for a legacy one."""
     shapes: Shapes = field(default_factory=dict)
-    """Empty where only MindFormers knows them, as for a legacy model."""
+    """The tensors of `spec`."""
+    rope: Rope | None = None
+    """Rope scaling that MindFormers cannot compute. `settings` then has none, and we replace the network's tables."""
 
     @classmethod
     def read(cls, config: Config) -> Self:
@@ -54,81 +63,40 @@ class Model:
             settings = {LEGACY_NAMES.get(key, key): value for key, value in given.items()}
             return cls(settings, config.model.settings.seq_length or 2048)
 
-        from_scratch = "model_type" in given and not config.pretrained_model_dir
-        path = Path("model.model_config") if from_scratch else model_folder(config) / "config.json"
-        published = {"max_position_embeddings": given.get("seq_length", 4096)} if from_scratch else read_json(path)
+        if from_scratch := "model_type" in given and not config.pretrained_model_dir:
+            path, published = Path("model.model_config"), {"max_position_embeddings": given.get("seq_length", 4096)}
+        else:
+            path, published = model_folder(config) / "config.json", read_settings(model_folder(config))
+        if "num_local_experts" in published:  # transformers 5 renamed it
+            published["num_experts"] = published.pop("num_local_experts")
         settings = published | given
         if isinstance(settings.get("architectures"), str):
             settings["architectures"] = [settings["architectures"]]
-        if quantization := settings.get("quantization_config"):
-            raise InputError(f"quantized weights are not supported: {quantization!r:.80}", path, "use bfloat16 weights")
-        family = str(settings.get("model_type"))
-        if family not in FAMILIES and family not in families.LAYERS:
-            fix = f"use one of {', '.join([*FAMILIES, *families.LAYERS])}, or a legacy config"
-            raise InputError(f"model_type {family} is not supported on Ascend", path, fix)
-        if from_scratch and family not in FAMILIES:  # MindFormers' classes have defaults for what the YAML leaves out
-            return cls(settings | {"torch_dtype": None}, settings["max_position_embeddings"])
-        try:
-            return cls._dense(settings, path) if family in FAMILIES else cls._other(settings, path)
-        except KeyError as error:
-            raise InputError(f"{error.args[0]} is missing", path, RESTORE) from None
-        except (TypeError, ZeroDivisionError) as error:
-            raise InputError(f"a size is not a positive whole number ({error})", path, RESTORE) from None
-
-    @classmethod
-    def _dense(cls, settings: Settings, path: Path) -> Self:
         if settings.get("hidden_act") in ("swiglu", "fusedswiglu"):  # MindFormers' names for the same gate
             settings["hidden_act"] = "silu"
-        try:
-            spec = ModelSpec.parse(settings, path)
-        except InputError as error:  # its advice is to run on Ascend
-            cause = error.cause.replace("the CPU decoder", "MindFormers").replace(", or run on Ascend", "")
-            raise InputError(cause, error.where, error.fix and RESTORE) from None
-        settings = FAMILIES[spec.family].defaults | settings
-        for key in ("attention_bias", "mlp_bias"):
-            if getattr(spec, key) and spec.family != "qwen2":
-                raise InputError(f"MindFormers would leave out the biases of {key}", path, "run this model on a CPU")
-        restated = {
-            "num_key_value_heads": spec.kv_heads,
-            "head_dim": spec.head_dim,
-            "max_position_embeddings": spec.max_position_embeddings,
-            "hidden_act": "silu",
-            "architectures": ["Qwen3ForCausalLM"],
-        }
-        if spec.family != "qwen3":
-            # MindFormers has only a legacy Llama, but Llama and Mistral are Qwen2 without the biases.
-            restated |= {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
-            restated["add_qkv_bias"] = spec.family == "qwen2"
-            settings = {key: value for key, value in settings.items() if key != "attention_bias"}
+        # A class that the user registers owns its keys, and MindFormers' own classes have defaults for what a YAML file
+        # leaves out. Only a family that the CPU runs too can be checked from such a description.
+        known_family = FAMILIES.get(str(settings.get("model_type")))
+        if "auto_register" in given or (from_scratch and not (known_family and known_family.cpu)):
+            length = given.get("seq_length") or settings.get("max_position_embeddings", 4096)
+            return cls({"torch_dtype": None} | settings, length)
+        family = family_of(settings, path, "Ascend")
+        if "kv_lora_rank" in settings:  # latent attention has no KV heads of its own
+            settings["num_key_value_heads"] = settings.get("num_attention_heads")
+
+        # The other keys of model.model_config are MindFormers' own, such as rotary_dtype.
+        known = {*published, *ROPE_KEYS, "torch_dtype"}
+        known |= {key.alias or name for name, key in family.keys.model_fields.items()}
+        spec = ModelSpec.parse({key: value for key, value in settings.items() if key in known}, path, "Ascend")
+        raise_together(_unsupported(settings, spec, path))
+        rope = None if _mindformers_computes_rope(spec, family) else spec.rope
         # MindFormers ignores sliding windows, which changes nothing while a text is no longer than the window.
         context_length = min([spec.context_length, *filter(None, spec.windows)])
-        return cls(_restate(settings | restated, path), context_length, spec.tensor_shapes())
-
-    @classmethod
-    def _other(cls, settings: Settings, path: Path) -> Self:
-        if "num_local_experts" in settings:  # transformers 5 renamed it
-            settings["num_experts"] = settings.pop("num_local_experts")
-        if settings["num_hidden_layers"] > MAX_LAYERS or expert_count(settings) > MAX_EXPERTS:
-            raise InputError(f"more than {MAX_LAYERS} layers or {MAX_EXPERTS} experts", path, RESTORE)
-        for key, assumed in ASSUMED.items():
-            if settings.get(key) not in (None, assumed):
-                raise InputError(f"MindFormers computes a model with {key}: {settings[key]} wrongly", path, ANOTHER)
-        settings = _restate(settings, path)
-        if settings["model_type"] == "deepseek_v3":
-            # transformers 5 saves these two, which follow from other keys, and MindFormers takes them for a conflict.
-            settings = {key: value for key, value in settings.items() if key not in ("head_dim", "qk_head_dim")}
-            yarn = settings.get("rope_scaling", {})
-            if not yarn.get("mscale") or yarn["mscale"] != yarn.get("mscale_all_dim"):
-                cause = "MindFormers scales this model's attention rightly only for yarn with mscale = mscale_all_dim"
-                raise InputError(cause, path, ANOTHER)
-        shapes, context_length = families.tensor_shapes(settings), settings["max_position_embeddings"]
-        for size in {context_length}.union(*shapes.values()):
-            if type(size) is not int or size < 1:
-                raise TypeError(f"{size!r:.40}")
-        return cls(settings, context_length, shapes)
+        return cls(_restate(settings, spec, family), context_length, spec, spec.tensor_shapes(), rope)
 
     @property
     def family(self) -> str:
+        """The `model_type` that MindFormers sees."""
         return self.settings.get("model_type", "legacy")
 
     def tensor_shapes(self) -> Shapes:
@@ -150,13 +118,9 @@ class Model:
         if training and self.family == "deepseek_v3":
             fix = "convert them with MindFormers' toolkit, and name the result in load_checkpoint"
             raise InputError("MindFormers cannot train DeepSeek-V3 from Hugging Face weights", path, fix)
-        # Layers past the last guess further tokens in training. They are optional.
-        first, spare = self.settings["num_hidden_layers"], self.settings.get("num_nextn_predict_layers") or 0
-        if spare not in range(MAX_LAYERS + 1):
-            raise InputError(
-                f"num_nextn_predict_layers is {spare!r:.40}", model_folder(config) / "config.json", RESTORE
-            )
-        prefixes = tuple(f"model.layers.{first + number}." for number in range(int(spare)))
+        # The layers for multi-token prediction come after the last ordinary layer, and are optional.
+        first, extra = self.settings["num_hidden_layers"], self.settings.get("num_nextn_predict_layers") or 0
+        prefixes = tuple(f"model.layers.{first + number}." for number in range(int(extra)))
         optional = {name: shape for name, shape in weights.shapes.items() if name.startswith(prefixes)}
         weights.check(replace(self, shapes=self.shapes | optional))
         return weights
@@ -176,22 +140,61 @@ def is_training_checkpoint(path: Path) -> bool:
     return any((path / name).exists() for name in ("rank_0", "common.json", "latest_checkpointed_iteration.txt"))
 
 
-def _restate(settings: Settings, path: Path) -> Settings:
-    """The keys of transformers 4. MindFormers ignores `rope_parameters`, and takes `rope_theta` to be 10000."""
-    rope = rope_settings(settings)
-    if not isinstance(rope, dict):
-        raise InputError("rope_scaling and rope_parameters must be objects", path, RESTORE)
-    restated = {key: value for key, value in settings.items() if key not in RESTATED}
-    restated["torch_dtype"] = settings.get("dtype") or settings.get("torch_dtype")
-    restated |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
-    kind = rope.pop("rope_type", "default")
-    if kind == "default":
-        return restated
-    if kind != "yarn" or "attention_factor" in rope or rope.pop("truncate", True) is False:
-        raise InputError(
-            f"MindFormers does not compute this {kind} rope_scaling as transformers does",
-            path,
-            "run on a CPU; for Llama 3, a legacy config with extend_method: LLAMA3 runs on Ascend",
-        )
-    scaling = {"beta_fast": 32, "beta_slow": 1} | rope | {"type": "yarn", "factor": rope["factor"]}
-    return restated | {"rope_scaling": scaling}
+def _unsupported(settings: Settings, spec: ModelSpec, path: Path) -> list[InputError]:
+    causes = [
+        f"MindFormers computes a model with {key}: {settings[key]} wrongly"
+        for key, assumed in ASSUMED.items()
+        if settings.get(key) not in (None, assumed)
+    ]
+    if (extra := settings.get("num_nextn_predict_layers") or 0) not in range(MAX_LAYERS + 1):
+        causes.append(f"num_nextn_predict_layers is {extra!r:.40}, and at most {MAX_LAYERS} are supported")
+    has_equal_scales = spec.rope.mscale and spec.rope.mscale == spec.rope.mscale_all_dim
+    if spec.family == "deepseek_v3" and not (_is_plain_yarn(spec) and has_equal_scales):
+        causes.append("MindFormers scales this model's attention correctly only for yarn with mscale = mscale_all_dim")
+    problems = [InputError(cause, path, USE_ANOTHER) for cause in causes]
+    tensors = spec.layer_specs[0].shapes(spec.hidden_size)
+    for key, name in {"attention_bias": "self_attn.o_proj.bias", "mlp_bias": "mlp.down_proj.bias"}.items():
+        if name in tensors:
+            fix = "run this model on a CPU" if FAMILIES[spec.family].cpu else USE_ANOTHER
+            problems.append(InputError(f"MindFormers would leave out the biases of {key}", path, fix))
+    return problems
+
+
+def _is_plain_yarn(spec: ModelSpec) -> bool:
+    """Whether MindFormers reads every key of this YaRN, and its tables reach the end of the context."""
+    rope = spec.rope
+    others = rope.model_dump(exclude_defaults=True, exclude=YARN_KEYS | ROPE_KEYS | {"finetuned"})
+    table_length = rope.factor * rope.original_max_position_embeddings
+    return others == {"rope_type": "yarn"} and table_length >= spec.context_length
+
+
+def _mindformers_computes_rope(spec: ModelSpec, family: Family) -> bool:
+    """Its YaRN rotates whole heads, and its Llama 3 scaling crashes."""
+    return spec.rope.rope_type == "default" or (_is_plain_yarn(spec) and not family.partial_rope)
+
+
+def _restate(settings: Settings, spec: ModelSpec, family: Family) -> Settings:
+    """The keys of transformers 4. MindFormers ignores `rope_parameters`, and would take `rope_theta` to be 10000."""
+    network = FAMILIES[str(family.mindformers)]
+    restated = {key: value for key, value in (family.defaults | settings).items() if key not in RESTATED}
+    restated |= {
+        "model_type": network.model_type,
+        "architectures": [network.architecture],
+        "torch_dtype": spec.dtype,
+        "num_key_value_heads": spec.kv_heads,
+        "head_dim": spec.head_dim,
+        "hidden_act": "silu",
+        "rope_theta": spec.rope.rope_theta,
+    }
+    if family.partial_rope:
+        restated["partial_rotary_factor"] = spec.rope.partial_rotary_factor
+    if not _mindformers_computes_rope(spec, family):
+        restated["max_position_embeddings"] = spec.context_length
+    elif spec.rope.rope_type == "yarn":
+        restated["rope_scaling"] = {"type": "yarn"} | spec.rope.model_dump(include=YARN_KEYS, exclude_none=True)
+    if network.model_type == "qwen2":
+        restated.pop("attention_bias", None)
+        restated["add_qkv_bias"] = spec.layer_specs[0].attention.qkv_bias
+    if network.model_type == "deepseek_v3":  # these two follow from other keys, and MindFormers reports a conflict
+        restated = {key: value for key, value in restated.items() if key not in ("head_dim", "qk_head_dim")}
+    return restated

@@ -1,4 +1,4 @@
-"""Starting MindFormers: its logs, its context and its model. Importing it takes seconds, so that happens in here."""
+"""Starting MindFormers: its logs and its context. Importing it takes seconds, so only these functions do."""
 
 import logging
 import os
@@ -13,11 +13,11 @@ from typing import Any
 import yaml
 
 from launcher.backends.ascend import host
-from launcher.backends.ascend.families import Settings
 from launcher.backends.ascend.parallel import Degrees
+from launcher.backends.ascend.settings import Settings, in_model, overlay
 from launcher.backends.ascend.staging import digest
 from launcher.config import Config
-from launcher.errors import JobError
+from launcher.errors import InputError, JobError
 from launcher.files import atomic
 from launcher.machine import uninterrupted
 from launcher.vocab.library import import_mindformers, set_register_path
@@ -55,11 +55,9 @@ def started(config: Config, settings: Settings, doing: str) -> Iterator[Any]:
     # Without these, importing it makes ./output. It keeps a logger for each log path, so this holds even where a
     # legacy tokenizer has imported it already.
     os.environ |= {"LOG_MF_PATH": str(logs), "LOCAL_DEFAULT_PATH": str(folder.parent)}
+    # MindFormers would pin this worker by its global rank, over all of the machine's CPUs, whichever it may use.
+    os.environ.setdefault("CPU_AFFINITY", "False")
     set_register_path(config)
-    if "DEVICE_ID" in os.environ:  # the launcher's choice of card
-        settings = settings | {"context": settings["context"] | {"device_id": int(os.environ["DEVICE_ID"])}}
-    # Only a config that is read from a file gets MindFormers' defaults and checks.
-    write_settings(settings, path := folder / f"config-{digest(settings)}.yaml")
     log.info("starting MindFormers, whose logs are in %s", logs)
 
     # MindFormers gives the root logger a handler, which would repeat each line that ours has shown.
@@ -73,13 +71,30 @@ def started(config: Config, settings: Settings, doing: str) -> Iterator[Any]:
 
             logger = get_logger()
             logger.handlers = [handler for handler in logger.handlers if isinstance(handler, logging.FileHandler)]
+        settings = _for_this_card(settings)
+        # Only a config that is read from a file gets MindFormers' defaults and checks.
+        write_settings(settings, path := folder / f"config-{digest(settings)}.yaml")
         try:
             with _diverted(STDERR, printed):
                 theirs = mindformers.MindFormerConfig(str(path))
                 mindformers.build_context(theirs)
             yield theirs
+        except (InputError, JobError):
+            raise
         except Exception as error:
             raise failure(doing, error) from error
+
+
+def _for_this_card(settings: Settings) -> Settings:
+    from mindformers import version_control
+
+    if "DEVICE_ID" in os.environ:  # the launcher's choice of card
+        settings = overlay(settings, {"context": {"device_id": int(os.environ["DEVICE_ID"])}})
+    keys = settings["model"]["model_config"]
+    if version_control.is_310p() and (names := [name for name in keys if keys[name] in ("bfloat16", "bf16")]):
+        log.warning("a 310P has no bfloat16, so these are float16: %s", ", ".join(names))
+        settings = overlay(settings, in_model(**dict.fromkeys(names, "float16")))
+    return settings
 
 
 @contextmanager
@@ -100,43 +115,15 @@ def _diverted(descriptor: int, path: Path) -> Iterator[None]:
         point_to(original)
 
 
-def load_network(config: Config, settings: Settings) -> Any:
-    with started(config, settings, "loading the model") as theirs:
-        if config.use_legacy:
-            return _load_legacy(theirs)
-        from mindformers import AutoModel
-        from mindspore.nn.utils import no_init_parameters
-
-        with no_init_parameters():
-            network = AutoModel.from_config(theirs)
-        network.load_weights(theirs.load_checkpoint)
-        network.init_parameters_data()
-        return network
-
-
-def _load_legacy(theirs: Any) -> Any:
-    """A legacy model has no `load_weights`: its checkpoint is converted and split by the trainer's functions."""
-    import numpy as np
-    from mindformers import AutoModel, build_parallel_config
-    from mindformers.trainer.utils import convert_checkpoint_config, transform_and_load_checkpoint
-    from mindformers.utils.load_checkpoint_utils import get_load_path_after_hf_convert
-    from mindspore import Model
-
-    build_parallel_config(theirs)
-    convert_checkpoint_config(theirs)
-    network = AutoModel.from_config(theirs, download_checkpoint=False, moe_config=theirs.moe_config)
-    theirs.checkpoint.load_path = get_load_path_after_hf_convert(theirs, network)
-    shape = network.config.batch_size, network.config.seq_length
-    layout = network.prepare_inputs_for_predict_layout(np.ones(shape)) if theirs.use_parallel else None
-    transform_and_load_checkpoint(theirs, Model(network), network, layout, do_predict=True)
-    return network
+def workers_per_replica(config: Config) -> int:
+    """In inference, how many workers hold one copy of the model between them."""
+    return Degrees.read(config, host.worker_count()).model_parallel
 
 
 def introduce_workers(config: Config) -> None:
     """In msrun's scheduler process: serve the workers that will talk to each other, until they are done."""
-    workers = host.worker_count()
-    is_split = config.mode.generates and Degrees.read(config, workers).model_parallel > 1
-    if is_split or (config.mode.trains and workers > 1):
+    is_split = config.mode.runs_inference and workers_per_replica(config) > 1
+    if is_split or (config.mode.trains and host.worker_count() > 1):
         import mindspore
         from mindspore.communication import init
 

@@ -2,12 +2,14 @@
 
 from typing import Any
 
-from launcher.backends.ascend.families import Settings
 from launcher.backends.ascend.model import Model
+from launcher.backends.ascend.model import Settings as Settings
 from launcher.config import Config, mindformers
 
 # Our tokenizer and our runtime read these two.
 HANDED_OVER = (mindformers.KEYS[""] - {"processor", "register_path"}) | {"context", "model"}
+ALL_MEMORY = "1024GB"
+"""MindSpore's value for whatever the card has. MindFormers' default is 58GB, with which a smaller card fails."""
 
 
 def overlay(*layers: Settings) -> Settings:
@@ -32,7 +34,7 @@ def given_settings(config: Config) -> Settings:
 
 def common_settings(config: Config, model: Model, defaults: Settings) -> Settings:
     base: Settings = {"trainer": {"type": "CausalLanguageModelingTrainer", "model_name": model.family}}
-    base["context"] = {"ascend_config": {"precision_mode": "must_keep_origin_dtype"}}
+    base["context"] = {"max_device_memory": ALL_MEMORY, "ascend_config": {"precision_mode": "must_keep_origin_dtype"}}
     if not config.use_legacy:
         dtype = "float16" if model.settings["torch_dtype"] == "float16" else "bfloat16"
         base |= in_model(compute_dtype=dtype, layernorm_compute_dtype="float32", softmax_compute_dtype="float32")

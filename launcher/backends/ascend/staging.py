@@ -7,15 +7,16 @@ from pathlib import Path
 import orjson
 from filelock import FileLock
 
-from launcher.backends.ascend.families import Settings
-from launcher.backends.ascend.model import Model
+from launcher.backends.ascend.model import Model, Settings
 from launcher.checkpoint.adapter import Adapter, write_merged
-from launcher.checkpoint.folder import model_folder, weights_path
+from launcher.checkpoint.folder import weights_path
 from launcher.checkpoint.weights import INDEX, Weights
 from launcher.config import Config
 from launcher.errors import InputError
 from launcher.files import atomic, write_json
-from launcher.models.spec import FAMILIES, ModelSpec
+from launcher.models.registry import FAMILIES, families_for
+
+NEEDS_WEIGHTS = "an adapter is merged into Hugging Face weights only"
 
 
 def stage_model(config: Config, model: Model, parent: Path) -> Settings:
@@ -31,10 +32,12 @@ def stage_model(config: Config, model: Model, parent: Path) -> Settings:
 def write_model(config: Config, model: Model, folder: Path) -> None:
     folder.mkdir()
     weights, adapter = model.open_weights(config), read_adapter(config, model)
+    if adapter and not weights:
+        raise InputError(NEEDS_WEIGHTS, "adapter_dir", "name those in pretrained_model_dir or load_checkpoint")
     if weights and adapter:
         write_merged(weights, adapter, folder)
     elif weights:
-        _link(weights, folder)
+        link_weights(weights, folder)
     write_json(folder / "config.json", model.settings)
 
 
@@ -63,10 +66,11 @@ def own_checkpoint(config: Config) -> Path | None:
 def read_adapter(config: Config, model: Model) -> Adapter | None:
     if not config.adapter_dir:
         return None
-    if model.family not in FAMILIES or model.open_weights(config) is None:
-        cause = f"an adapter is merged into the Hugging Face weights of {', '.join(FAMILIES)} only"
+    if not (model.spec and FAMILIES[model.spec.family].cpu):
+        families = ", ".join(family.model_type for family in families_for("CPU"))
+        cause = f"an adapter is merged into the Hugging Face weights of {families} only"
         raise InputError(cause, "adapter_dir", "use those with use_legacy: False, or merge it with PEFT")
-    return Adapter.read(Path(config.adapter_dir), ModelSpec.read(model_folder(config)))
+    return Adapter.read(Path(config.adapter_dir), model.spec)
 
 
 def make_once(path: Path, write: Callable[[Path], None]) -> None:
@@ -86,7 +90,7 @@ def _adapter_files(config: Config) -> list[Path]:
     return sorted(Path(config.adapter_dir).glob("adapter_*")) if config.adapter_dir else []
 
 
-def _link(weights: Weights, folder: Path) -> None:
+def link_weights(weights: Weights, folder: Path) -> None:
     """MindFormers loads every .safetensors file of a folder, and knows a Hugging Face one by these names."""
     if len(weights.files) == 1:
         (folder / "model.safetensors").symlink_to(weights.files[0].resolve())

@@ -9,11 +9,9 @@ import runpy
 import socket
 import subprocess
 import sys
-from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from tests.commands import environment
@@ -26,7 +24,7 @@ def without_a_card(function, folder, /, workers=1, **arguments):
     (folder / "call.pickle").write_bytes(pickle.dumps((function.__code__.co_filename, function.__name__, arguments)))
     command = [sys.executable, __file__] if workers == 1 else [*msrun(workers), __file__]
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    variables = environment({"PATH": path, "CPU_AFFINITY": "False"})
+    variables = environment({"PATH": path})
     process = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, timeout=900)
     assert process.returncode == 0, (process.stderr or process.stdout)[-2500:]
     results = [pickle.loads((folder / f"result_{rank}.pickle").read_bytes()) for rank in range(workers)]
@@ -51,47 +49,6 @@ def pretend_to_have_a_card():
     mindspore.set_device = op_precision.precision_mode = lambda *_, **__: None
     mindspore.runtime.set_cpu_affinity = lambda *_, **__: None  # on two cores, pinned threads starve each other
     mindspore.mint.argmax = lambda logits, axis: mindspore.Tensor(logits.asnumpy().argmax(axis))
-
-
-class PagedDecoder:
-    """Stands in for the compiled graph. Our CPU decoder gives the logits.
-
-    It knows a row's history only as a card does, through the slots and block tables that MindFormers hands over, so a
-    fault in padding, lengths or the cache's size changes the answers.
-    """
-
-    def __init__(self, engine):
-        self.logits = cache(lambda history: list(engine.logits(history))[-1][-1])
-        self.slots, self.batches = {}, []
-
-    def install(self):
-        from mindformers.generation.text_generator import GenerationMixin
-
-        def forward(network, model_inputs, prefill, **_):
-            return self.forward(network.config.block_size, model_inputs, prefill)
-
-        def legacy_forward(network, model_inputs, prefill, current_index, **_):
-            if not prefill:
-                network.slice_incremental_inputs(model_inputs, current_index)
-            return forward(network, model_inputs, prefill)
-
-        GenerationMixin._incremental_infer_mcore, GenerationMixin._incremental_infer = forward, legacy_forward
-
-    def forward(self, block_size, inputs, prefill):
-        from mindspore import Tensor
-
-        ids, slots, lengths, tables = (
-            np.asarray(value.asnumpy() if isinstance(value := inputs[name], Tensor) else value)
-            for name in ("input_ids", "slot_mapping", "batch_valid_length", "block_tables")
-        )
-        self.slots |= zip(slots.ravel().tolist(), ids.ravel().tolist(), strict=True)
-        if prefill:
-            self.batches.append(lengths.ravel().tolist())
-        rows = []
-        for length, table in zip(lengths.ravel(), tables, strict=True):
-            history = [self.slots[table[at // block_size] * block_size + at % block_size] for at in range(length)]
-            rows.append(self.logits(tuple(history)))
-        return Tensor(np.stack(rows))
 
 
 if __name__ == "__main__":

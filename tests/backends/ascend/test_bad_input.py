@@ -7,8 +7,8 @@ from tests.commands import refusal
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"num_hidden_layers": 10**9}, "more than 1024 layers"),
-        ({"n_routed_experts": 10**9}, "1024 experts"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"n_routed_experts": 10**9}, "n_routed_experts"),
         ({"num_nextn_predict_layers": 10**9}, "num_nextn_predict_layers is 1000000000"),
     ],
 )

@@ -8,10 +8,8 @@ from launcher.backends.ascend.staging import stage_model
 from launcher.checkpoint.adapter import Adapter, Pair
 from launcher.checkpoint.weights import Weights
 from launcher.models.spec import ModelSpec
-from tests.backends.ascend.checkpoints import SAVED, write_family
+from tests.backends.ascend.checkpoints import LLAMA3, SAVED, YARN, write_family
 from tests.models import random_tensor, write_model
-
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "rope_theta": 5e5}
 
 
 def job(folder, **keys):
@@ -31,13 +29,15 @@ def test_the_tensors_are_those_that_transformers_saves(tmp_path, family):
 @pytest.mark.parametrize(
     ("family", "changes", "named"),
     [
-        ("llama", {"rope_parameters": LLAMA3}, "llama3 rope_scaling"),
+        ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ("llama", {"mlp_bias": True}, "mlp_bias"),
+        ("qwen3_moe", {"attention_bias": True}, "attention_bias"),
         ("llama", {"attention_bias": True}, "attention_bias"),
         ("llama", {"model_type": "gemma"}, "model_type gemma"),
         ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
-        ("qwen3_moe", {"hidden_size": "wide"}, "not a positive whole number"),
-        ("glm4", {"num_attention_heads": 0}, "not a positive whole number"),
-        ("glm4", {"rope_parameters": "yarn"}, "must be objects"),
+        ("qwen3_moe", {"hidden_size": "wide"}, "hidden_size"),
+        ("glm4", {"num_attention_heads": 0}, "num_attention_heads"),
+        ("glm4", {"rope_parameters": "yarn"}, "rope_parameters"),
         ("glm4_moe", {"use_qk_norm": True}, "use_qk_norm"),
         ("deepseek_v3", {"rope_parameters": {"rope_theta": 1e4}}, "mscale"),
         ("deepseek_v3", {"quantization_config": {"quant_method": "fp8"}}, "fp8"),
@@ -47,6 +47,32 @@ def test_a_model_that_mindformers_would_run_wrongly_is_refused(tmp_path, family,
     with pytest.raises(InputError, match=named) as refusal:
         Model.read(job(write_family(tmp_path, family, **changes)))
     assert refusal.value.where == tmp_path / "config.json"
+
+
+@pytest.mark.parametrize(
+    ("family", "rope"),
+    [
+        ("llama", LLAMA3),
+        ("qwen3", YARN | {"attn_factor": 0.8782}),
+        ("qwen3", YARN | {"original_max_position_embeddings": 64}),  # MindFormers' tables would end at 256 of 512
+        ("glm4", YARN),
+    ],
+)
+def test_scaling_that_mindformers_cannot_compute_is_kept_from_it(tmp_path, family, rope):
+    model = Model.read(job(write_family(tmp_path, family, rope_parameters=rope)))
+    assert model.rope.factor == rope["factor"]
+    assert "rope_scaling" not in model.settings
+
+
+def test_mindformers_own_keys_are_not_taken_for_those_of_config_json(tiny_model):
+    keys = {"rotary_dtype": "float32", "apply_rope_fusion": True, "rope_theta": 1e6}
+    assert Model.read(job(tiny_model, **{"model.model_config": keys})).spec.rope.rope_theta == 1e6
+
+
+def test_a_family_that_only_mindformers_knows_can_be_described_in_the_yaml():
+    keys = {"model_type": "telechat3", "architectures": ["TeleChat3ForCausalLM"], "seq_length": 128}
+    model = Model.read(load_config(None, {"run_mode": "train", "model.model_config": keys}))
+    assert (model.family, model.context_length, model.shapes) == ("telechat3", 128, {})
 
 
 def test_a_sliding_window_becomes_the_context(tmp_path):

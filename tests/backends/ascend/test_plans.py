@@ -70,6 +70,7 @@ def test_tensor_parallel_joins_the_workers_and_replicas_do_not(plan):
         (InferencePlan, 1, {"parallel_config.model_parallel": "two"}, "whole number"),
         (InferencePlan, 1, {"postprocess_use_numpy": True}, "postprocess_use_numpy"),
         (InferencePlan, 1, {"model.model_config": {"seq_length": 500, "num_blocks": 2}}, "num_blocks"),
+        (InferencePlan, 1, {"model.model_config.use_flash_attention": False}, "no KV cache"),
         (InferencePlan, 1, {"predict_batch_size": 0}, "predict_batch_size"),
         (InferencePlan, 1, {"parallel": "yes"}, "parallel: expected keys"),
         (TrainingPlan, 8, {"parallel_config": {"data_parallel": 2, "model_parallel": 2}}, "is 4, and the job has 8"),
@@ -112,11 +113,26 @@ def test_warm_up_steps_are_not_lost_to_a_ratio_of_zero(plan):
 
 
 def test_memory_is_weights_and_cache_over_the_cards(plan, qwen3_8b):
-    estimate = estimate_memory(
-        plan(InferencePlan, 2, pretrained_model_dir=qwen3_8b, parallel_config={"model_parallel": 2})
-    )
+    keys = {"pretrained_model_dir": qwen3_8b, "parallel_config.model_parallel": 2}
+    estimate = estimate_memory(plan(InferencePlan, 2, **keys, **{"model.model_config.num_blocks": 1024}))
     assert estimate.parts["weights"] == pytest.approx(8.19e9, rel=1e-3)  # 8.19 billion parameters, 2 bytes, 2 cards
     assert estimate.parts["KV cache"] == 2.25 * GIB  # 144 kB a token, 32,768 tokens, 2 cards
+    assert "KV cache of up to 649," in str(estimate_memory(plan(InferencePlan, 2, **keys)))  # 90% of 58 GB, less 7.6
+
+
+def test_a_card_of_any_size_starts_unless_the_job_sets_a_limit(plan):
+    assert plan(InferencePlan).settings["context"]["max_device_memory"] == "1024GB"
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [({"kv_lora_rank": 24}, "kv_lora_rank 512"), ({"num_experts_per_tok": 1}, "twice topk_group")],
+)
+def test_sizes_that_mindformers_has_built_in_must_be_the_models(plan, tmp_path, changes, named):
+    with pytest.raises(InputError, match=named):
+        plan(
+            InferencePlan, pretrained_model_dir=write_family(tmp_path, "deepseek_v3", **{"kv_lora_rank": 512} | changes)
+        )
 
 
 def test_the_example_fits_its_cards_and_would_not_fit_one(qwen3_8b):
@@ -159,6 +175,7 @@ def test_every_stock_qwen_glm4_and_deepseek_file_makes_a_plan(tmp_path):
         "n_routed_experts": 32,
         "num_hidden_layers": 4,
         "layer_types": None,
+        "kv_lora_rank": 512,
     }
     assert len(stock_files()) == 16
     for file in stock_files():

@@ -1,10 +1,10 @@
 """One call of MindFormers' `generate`, advanced a token at a time, with each token chosen by us.
 
 `generate` blocks until a whole batch is done, so it runs in a thread that pauses in a logits processor. The two threads
-take turns and never run together, which keeps the workers of a tensor-parallel model in step.
+take turns.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import count
 from queue import SimpleQueue
 from threading import Thread
@@ -69,6 +69,18 @@ class Generation:
         self._one_hot.fill(0)
         self._one_hot[np.arange(len(tokens)), tokens] = 1
         return Tensor.from_numpy(self._one_hot)
+
+
+def replay(network: Any, messages: Iterable[list[Any]]) -> None:
+    """On a tensor-parallel follower: repeat the calls that rank 0 makes to its `Generation`."""
+    for action, *arguments in messages:
+        if action == "start":
+            generation = Generation(network, *arguments)
+        elif action == "choose":
+            generation.logits()
+            generation.choose(*arguments)
+        else:
+            generation.close()
 
 
 def pad_right(prompts: Sequence[Sequence[int]]) -> tuple[np.ndarray, int]:

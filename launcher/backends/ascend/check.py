@@ -1,0 +1,97 @@
+"""What `mindlaunch check` says of an Ascend job. A problem under one heading does not hide those under another."""
+
+from collections.abc import Callable, Iterator
+from math import prod
+from typing import TypeVar
+
+from launcher.backends.ascend import host, inference_plan
+from launcher.backends.ascend.inference_plan import InferencePlan
+from launcher.backends.ascend.memory import estimate_memory, memory_limit
+from launcher.backends.ascend.model import Model
+from launcher.backends.ascend.parallel import Degrees
+from launcher.backends.ascend.settings import given_settings
+from launcher.backends.ascend.staging import own_checkpoint, read_adapter
+from launcher.backends.ascend.training_plan import TrainingPlan
+from launcher.backends.interface import Finding, finding
+from launcher.config import Config
+from launcher.errors import InputError
+from launcher.workers import Worker
+
+T = TypeVar("T")
+
+
+def findings(config: Config, has_weights: bool) -> Iterator[Finding]:
+    # Workers that run under another interpreter or in a container have packages of their own.
+    runs_here = config.cluster.scheduler != "kubernetes" and not config.cluster.python
+    if runs_here and (problem := host.package_problem()):
+        yield Finding("packages", problem)
+
+    trains = config.mode.trains
+    cards = max(config.cluster.nodes * config.cluster.workers_per_node, Worker.from_environment().count)
+    problems: dict[str, list[InputError]] = {"model": [], "cards": [], "settings": []}
+    model = _attempt(lambda: Model.read(config), problems["model"])
+    degrees = _attempt(lambda: Degrees.read(config, cards), problems["cards"])
+    if model and not trains:
+        problems["model"] += inference_plan.model_problems(model)
+    if degrees:
+        problems["cards"] += degrees.training_problems(cards) if trains else degrees.inference_problems(cards)
+    if model and degrees:
+        problems["cards"] += degrees.model_problems(model, trains)
+    if not trains:
+        problems["settings"] += inference_plan.setting_problems(config)
+    plan = None
+    if not any(problems.values()):
+        plan = _attempt(lambda: (TrainingPlan if trains else InferencePlan).make(config, cards), problems["settings"])
+
+    if model and not problems["model"]:
+        yield Finding("model", _summary(model))
+    yield from (Finding("model", problem) for problem in problems["model"])
+    if model:
+        yield finding("weights", lambda: _weights(config, model, has_weights))
+        if config.adapter_dir:
+            yield finding("adapter", lambda: _adapter(config, model))
+    if degrees and not problems["cards"]:
+        each = degrees.cards_per_replica
+        yield Finding("cards", f"{cards // each} x {each} (replicas x cards for each)")
+    for subject in ("cards", "settings"):
+        yield from (Finding(subject, problem) for problem in problems[subject])
+    yield finding("memory", lambda: _memory(config, plan))
+
+
+def _attempt(make: Callable[[], T], problems: list[InputError]) -> T | None:
+    try:
+        return make()
+    except InputError as problem:
+        problems.append(problem)
+        return None
+
+
+def _summary(model: Model) -> str:
+    if not model.spec:
+        return f"{model.family}, as model.model_config describes it"
+    parameters = sum(map(prod, model.shapes.values()))
+    return f"{model.spec.family}, {parameters / 1e6:,.1f} million parameters, a context of {model.context_length:,}"
+
+
+def _weights(config: Config, model: Model, has_weights: bool) -> str:
+    if not has_weights:
+        return "not checked: `run` or `submit` will download them"
+    if weights := model.open_weights(config):
+        return f"{len(weights)} tensors fit config.json"
+    own = own_checkpoint(config)
+    return f"not checked: only MindFormers reads {own}" if own else "none, so training starts from random numbers"
+
+
+def _adapter(config: Config, model: Model) -> str:
+    read_adapter(config, model)
+    return "fits the model"
+
+
+def _memory(config: Config, plan: InferencePlan | TrainingPlan | None) -> str:
+    memory_limit(given_settings(config))
+    if plan is None:
+        return "not estimated until the problems above are fixed"
+    if (estimate := estimate_memory(plan)) is None:
+        return "not estimated: only MindFormers knows this model's tensors"
+    estimate.check()
+    return f"each card needs {estimate}"

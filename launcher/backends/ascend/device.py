@@ -1,0 +1,39 @@
+"""Ascend as a device. See `launcher.backends.interface.Device`."""
+
+from collections.abc import Iterator
+
+from launcher.backends.ascend import runtime
+from launcher.backends.ascend.check import findings
+from launcher.backends.interface import Finding, Trained, TrainingRun
+from launcher.config import Config
+from launcher.engine.types import Backend
+from launcher.machine import uninterrupted
+
+
+def check(config: Config, *, has_weights: bool) -> Iterator[Finding]:
+    return findings(config, has_weights)
+
+
+def load(config: Config, vocab_limit: int) -> Backend:
+    """On a tensor-parallel rank other than 0, this follows rank 0 and then ends the process."""
+    with uninterrupted():
+        from launcher.backends.ascend import inference
+    return inference.load(config, vocab_limit)
+
+
+def follow(config: Config) -> None:
+    """The part of a tensor-parallel rank other than 0. It returns once rank 0 has closed its backend."""
+    with uninterrupted():
+        from launcher.backends.ascend import inference
+    inference.follow(config)
+
+
+def train(config: Config, run: TrainingRun) -> Trained:
+    from launcher.backends.ascend.train import train
+
+    train(config, run.work)
+    return Trained(0)
+
+
+workers_per_replica = runtime.workers_per_replica
+serve_as_scheduler = runtime.introduce_workers

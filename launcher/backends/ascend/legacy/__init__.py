@@ -1,0 +1,1 @@
+"""Inference for `use_legacy` models, which run only through their own `generate`."""
