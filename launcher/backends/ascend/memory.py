@@ -53,7 +53,7 @@ def estimate_memory(plan: InferencePlan | TrainingPlan) -> Estimate | None:
 
 def _inference(plan: InferencePlan, limit: float) -> Estimate:
     model, keys, ways = plan.model.settings, plan.settings["model"]["model_config"], plan.degrees.model_parallel
-    if "kv_lora_rank" in model:  # latent attention keeps one vector for all heads, whole on every card
+    if plan.model.family == "deepseek_v3":  # latent attention keeps one vector for all heads, whole on every card
         per_layer = model["kv_lora_rank"] + model["qk_rope_head_dim"]
     else:
         per_layer = 2 * max(model["num_key_value_heads"] // ways, 1) * model["head_dim"]

@@ -4,7 +4,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+from launcher.checkpoint import mindformers
 from launcher.checkpoint.folder import model_folder, weights_path
+from launcher.checkpoint.mindformers import is_training_checkpoint as is_training_checkpoint
 from launcher.checkpoint.weights import Weights
 from launcher.config import Config
 from launcher.errors import InputError, raise_together
@@ -81,7 +83,7 @@ class Model:
             length = given.get("seq_length") or settings.get("max_position_embeddings", 4096)
             return cls({"torch_dtype": None} | settings, length)
         family = family_of(settings, path, "Ascend")
-        if "kv_lora_rank" in settings:  # latent attention has no KV heads of its own
+        if family.model_type == "deepseek_v3":  # latent attention has no KV heads of its own
             settings["num_key_value_heads"] = settings.get("num_attention_heads")
 
         # The other keys of model.model_config are MindFormers' own, such as rotary_dtype.
@@ -94,6 +96,10 @@ class Model:
         context_length = min([spec.context_length, *filter(None, spec.windows)])
         return cls(_restate(settings, spec, family), context_length, spec, spec.tensor_shapes(), rope)
 
+    def compute_dtype(self, config: Config) -> str:
+        default = "float16" if self.settings.get("torch_dtype") == "float16" else "bfloat16"
+        return config.model.settings.compute_dtype or default
+
     @property
     def family(self) -> str:
         """The `model_type` that MindFormers sees."""
@@ -103,21 +109,12 @@ class Model:
         return dict(self.shapes)
 
     def open_weights(self, config: Config) -> Weights | None:
-        """The job's Hugging Face weights, checked. None for a checkpoint of MindFormers' own, or for no weights."""
-        if not self.shapes or not (config.pretrained_model_dir or config.load_checkpoint):
+        """The job's weights under Hugging Face's names, checked. None if there are none, or no `spec` to fit."""
+        if not self.spec or not (config.pretrained_model_dir or config.load_checkpoint):
             return None
-        path, training = weights_path(config), config.mode.trains
-        if training and (is_training_checkpoint(path) or self._starts_from_scratch(config, path)):
+        if self._starts_from_scratch(config, weights_path(config)):
             return None
-        weights = Weights(path)
-        if "embedding.word_embeddings.weight" in weights:
-            if not training and any(".lora_" in name for name in weights):
-                fix = "give the base model, and the adapter in adapter_dir"
-                raise InputError("MindFormers would leave out this checkpoint's LoRA matrices", path, fix)
-            return None
-        if training and self.family == "deepseek_v3":
-            fix = "convert them with MindFormers' toolkit, and name the result in load_checkpoint"
-            raise InputError("MindFormers cannot train DeepSeek-V3 from Hugging Face weights", path, fix)
+        weights = mindformers.open_weights(config)
         # The layers for multi-token prediction come after the last ordinary layer, and are optional.
         first, extra = self.settings["num_hidden_layers"], self.settings.get("num_nextn_predict_layers") or 0
         prefixes = tuple(f"model.layers.{first + number}." for number in range(int(extra)))
@@ -133,11 +130,6 @@ class Model:
 
 def expert_count(settings: Settings) -> int:
     return settings.get("num_experts") or settings.get("n_routed_experts") or 0
-
-
-def is_training_checkpoint(path: Path) -> bool:
-    """Whether MindFormers' trainer wrote this folder, in its older layout or its newer."""
-    return any((path / name).exists() for name in ("rank_0", "common.json", "latest_checkpointed_iteration.txt"))
 
 
 def _unsupported(settings: Settings, spec: ModelSpec, path: Path) -> list[InputError]:

@@ -16,7 +16,7 @@ from launcher.backends.ascend import host
 from launcher.backends.ascend.parallel import Degrees
 from launcher.backends.ascend.settings import Settings, in_model, overlay
 from launcher.backends.ascend.staging import digest
-from launcher.config import Config
+from launcher.config import Config, without_secrets
 from launcher.errors import InputError, JobError
 from launcher.files import atomic
 from launcher.machine import uninterrupted
@@ -33,7 +33,9 @@ def work_folder(config: Config) -> Path:
 
 def write_settings(settings: Settings, path: Path) -> None:
     with atomic(path) as draft:
-        draft.write_text(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), encoding="utf-8")
+        draft.write_text(
+            yaml.safe_dump(without_secrets(settings)[0], sort_keys=False, allow_unicode=True), encoding="utf-8"
+        )
 
 
 def failure(doing: str, error: BaseException) -> JobError:

@@ -36,7 +36,7 @@ def common_settings(config: Config, model: Model, defaults: Settings) -> Setting
     base: Settings = {"trainer": {"type": "CausalLanguageModelingTrainer", "model_name": model.family}}
     base["context"] = {"max_device_memory": ALL_MEMORY, "ascend_config": {"precision_mode": "must_keep_origin_dtype"}}
     if not config.use_legacy:
-        dtype = "float16" if model.settings["torch_dtype"] == "float16" else "bfloat16"
+        dtype = model.compute_dtype(config)
         base |= in_model(compute_dtype=dtype, layernorm_compute_dtype="float32", softmax_compute_dtype="float32")
         base |= {"load_ckpt_format": "safetensors"}
     fixed = {

@@ -10,13 +10,12 @@ from filelock import FileLock
 from launcher.backends.ascend.model import Model, Settings
 from launcher.checkpoint.adapter import Adapter, write_merged
 from launcher.checkpoint.folder import weights_path
-from launcher.checkpoint.weights import INDEX, Weights
+from launcher.checkpoint.weights import INDEX, Weights, dtype_named
 from launcher.config import Config
 from launcher.errors import InputError
 from launcher.files import atomic, write_json
 from launcher.models.registry import FAMILIES, families_for
-
-NEEDS_WEIGHTS = "an adapter is merged into Hugging Face weights only"
+from launcher.models.spec import EMBEDDING, OUTPUT
 
 
 def stage_model(config: Config, model: Model, parent: Path) -> Settings:
@@ -24,7 +23,7 @@ def stage_model(config: Config, model: Model, parent: Path) -> Settings:
     weights = model.open_weights(config)
     sources = [*(weights.files if weights else []), *_adapter_files(config)]
     stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in sources]
-    folder = parent / f"model-{digest([model.settings, stamps])}"
+    folder = parent / f"model-{digest([model.settings, model.compute_dtype(config), stamps])}"
     make_once(folder, lambda draft: write_model(config, model, draft))
     return model_keys(config, folder)
 
@@ -33,12 +32,25 @@ def write_model(config: Config, model: Model, folder: Path) -> None:
     folder.mkdir()
     weights, adapter = model.open_weights(config), read_adapter(config, model)
     if adapter and not weights:
-        raise InputError(NEEDS_WEIGHTS, "adapter_dir", "name those in pretrained_model_dir or load_checkpoint")
-    if weights and adapter:
-        write_merged(weights, adapter, folder)
-    elif weights:
-        link_weights(weights, folder)
-    write_json(folder / "config.json", model.settings)
+        raise InputError("there are no weights to merge it into", "adapter_dir", "name them in pretrained_model_dir")
+    settings = model.settings
+    if weights:
+        dtype = _copy_dtype(weights, model.compute_dtype(config))
+        if adapter or weights.renamed or (dtype and weights.dtype(EMBEDDING).itemsize > dtype_named(dtype).itemsize):
+            write_merged(weights, adapter, folder, dtype)
+        else:
+            link_weights(weights, folder)
+        if OUTPUT in weights or (adapter and adapter.unties):  # as on a CPU, an output matrix of its own is used
+            settings = settings | {"tie_word_embeddings": False}
+    write_json(folder / "config.json", settings)
+
+
+def _copy_dtype(weights: Weights, compute_dtype: str) -> str | None:
+    """A copy is rounded as the CPU rounds it, since MindFormers' rounding to nearest would lose most of a fine-tune.
+
+    None keeps each tensor's type: a router's biases must stay in float32.
+    """
+    return None if any(name.endswith("e_score_correction_bias") for name in weights) else compute_dtype
 
 
 def model_keys(config: Config, folder: Path, written_at: Path | None = None) -> Settings:

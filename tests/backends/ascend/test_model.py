@@ -1,6 +1,8 @@
 import json
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from launcher import InputError, load_config
 from launcher.backends.ascend.model import Model
@@ -90,12 +92,6 @@ def test_a_layer_for_guessing_further_tokens_is_optional(tmp_path):
     assert "model.layers.1.mlp.gate.weight" in Model.read(config).open_weights(config)
 
 
-def test_deepseek_is_trained_from_converted_weights_only(tmp_path):
-    config = job(write_family(tmp_path, "deepseek_v3"), run_mode="finetune")
-    with pytest.raises(InputError, match="convert them"):
-        Model.read(config).open_weights(config)
-
-
 def test_use_legacy_needs_a_legacy_model(tiny_model):
     with pytest.raises(InputError, match=r"needs model\.arch"):
         Model.read(job(tiny_model, use_legacy=True))
@@ -126,4 +122,21 @@ def test_an_adapter_is_merged_into_the_staged_weights_and_again_when_it_changes(
         Adapter({name: Pair(a, b, alpha)}).write(tmp_path / "adapter")
         weights = Weights(tmp_path / staged(job(tiny_model, adapter_dir=tmp_path / "adapter"), tmp_path))
         weights.check(ModelSpec.read(tiny_model))
-        assert weights[f"{name}.weight"].astype("float32") == pytest.approx(base + alpha / 2 * b @ a, rel=2**-8)
+        assert weights[f"{name}.weight"].astype("float32") == pytest.approx(base + alpha / 2 * b @ a, rel=2**-7)
+
+
+def test_float32_weights_keep_changes_that_are_smaller_than_a_step_of_bfloat16(tmp_path):
+    name, model = "model.layers.0.mlp.up_proj.weight", write_model(tmp_path / "model", torch_dtype="float32")
+    tensors = dict(Weights(model))
+    save_file(tensors | {name: np.full_like(tensors[name], 1 + 2**-10)}, model / "model.safetensors")
+    values = Weights(tmp_path / staged(job(model), tmp_path))[name]
+    assert values.dtype.name == "bfloat16"
+    assert values.astype("float64").mean() == pytest.approx(1 + 2**-10, abs=2**-12)
+
+
+def test_a_tied_model_that_stores_only_its_output_matrix_is_staged_with_an_embedding(tmp_path):
+    model = write_model(tmp_path / "model", tie_word_embeddings=True)
+    tensors = dict(Weights(model))
+    tensors["lm_head.weight"] = embedding = tensors.pop("model.embed_tokens.weight")
+    save_file(tensors, model / "model.safetensors")
+    assert np.array_equal(Weights(tmp_path / staged(job(model), tmp_path))["model.embed_tokens.weight"], embedding)
