@@ -11,7 +11,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     preview = commands.add_parser("preview", help=explanation, description=explanation)
     add_config(preview)
     preview.add_argument("--rows", type=count, default=3, metavar="N", help="how many rows to print (default: 3)")
-    scan = "how many rows of the data to read, or 0 for all (default: 10000)"
+    scan = "how many rows of each source to read, or 0 for all (default: 10000)"
     preview.add_argument("--scan", type=count, default=10_000, metavar="N", help=scan)
     preview.set_defaults(handler=show)
 

@@ -1,4 +1,4 @@
-"""Training rows as a batched MindSpore dataset, of which each worker gets its share."""
+"""Training rows as a batched MindSpore dataset, of which each worker gets its shard."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ BOUNDARIES = ("actual_seq_len", "attention_mask")
 
 
 def build_dataloader(config: Config, *, shard_id: int | None = None, num_shards: int | None = None) -> Any:
-    """Batches of `build_dataset`'s rows. Left out, the shard is this worker's rank among those of its launcher."""
+    """Batches of `build_dataset`'s rows. The default shard is this worker's rank, from its launcher."""
     with uninterrupted():
         from mindspore.dataset import GeneratorDataset
 
@@ -33,21 +33,23 @@ def build_dataloader(config: Config, *, shard_id: int | None = None, num_shards:
     table = build_table(plan)
     rows = Rows(table, _columns(plan, table.column_names, settings.input_columns))
     seed = (config.seed if settings.seed is None else settings.seed) if plan.loader.shuffle else None
-    share = Share(len(table), shard_id, num_shards, seed, settings.drop_remainder)
+    sampler = ShardSampler(len(table), shard_id, num_shards, seed, settings.drop_remainder)
     size = settings.batch_size or config.runner_config.batch_size
-    if len(share) < size and settings.drop_remainder:
+    if len(sampler) < size and settings.drop_remainder:
         cause = f"{len(table):,} rows do not fill a batch of {size} on each of {num_shards} workers"
         raise InputError(cause, "train_dataset", "lower batch_size, or set drop_remainder: False")
 
     # One thread keeps the order, and the rows are only copied from a mapped file.
-    dataset = GeneratorDataset(rows, rows.columns, sampler=share, num_parallel_workers=1, python_multiprocessing=False)
+    dataset = GeneratorDataset(
+        rows, rows.columns, sampler=sampler, num_parallel_workers=1, python_multiprocessing=False
+    )
     fillers = {"input_ids": plan.layout.pad_id if plan.loader.tokenizing else 0, "labels": IGNORED}
     pad_info = {name: (None, fillers.get(name, 0)) for name in rows.columns}
     return dataset.padded_batch(size, settings.drop_remainder, pad_info=pad_info).repeat(settings.repeat)
 
 
 def _columns(plan: Plan, present: list[str], wanted: tuple[str, ...] | None) -> list[str]:
-    """Those asked for, and always the one that keeps packed samples apart."""
+    """The columns asked for, and always the one that keeps packed samples apart."""
     is_dense = not plan.loader.compresses_mask and (
         plan.loader.create_attention_mask or "attention_mask" in (wanted or ())
     )
@@ -78,7 +80,7 @@ class Rows:
 
 
 @dataclass
-class Share:
+class ShardSampler:
     """One worker's row numbers. All workers get as many, or some would wait for ever on the others' last step."""
 
     rows: int

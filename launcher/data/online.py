@@ -3,23 +3,27 @@
 import logging
 import mmap
 import shutil
-import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from launcher.config import Config
-from launcher.data.pipeline import Pipeline
+from launcher.data.handlers import Part
+from launcher.data.pipeline import Observer, Pipeline
 from launcher.data.plan import Plan
 from launcher.data.prepared import prepared_batches, samples_in
 from launcher.data.rows import labels_of
 from launcher.data.samples import Ids, Samples
-from launcher.data.source import open_source
+from launcher.data.scratch import ScratchFile, naming_tmpdir
+from launcher.data.selection import Overlap, held_out_samples, sample_hashes
+from launcher.data.source import source_names
+from launcher.data.stats import DataStats
 from launcher.errors import InputError
 from launcher.files import atomic
 from launcher.progress import progress
@@ -27,85 +31,179 @@ from launcher.vocab.library import import_transformers
 
 log = logging.getLogger(__name__)
 
-REJECTS = "train_rejects.jsonl"
+T = TypeVar("T")
+
+
+class EvalSample(NamedTuple):
+    ids: Ids
+    labels: Ids
+    """Shifted once, and -100 where nothing is supervised."""
+    source: str
+
+
+SampleRows = list[list[EvalSample]]
+
+
+class TrainingData(NamedTuple):
+    rows: list[list[tuple[Ids, Ids]]]
+    """The input ids and shifted labels of each row's samples. A batch's size counts rows."""
+    held_out: list[EvalSample]
+
+    def token_ids(self) -> Ids:
+        """The ids that occur in the training rows, sorted."""
+        found = np.empty(0, np.int32)
+        samples = (ids for row in self.rows for ids, _ in row)
+        while batch := list(islice(samples, 1024)):
+            found = np.union1d(found, np.flatnonzero(np.bincount(np.concatenate(batch))))
+        return found.astype(np.int32)
 
 
 def build_dataset(config: Config) -> Any:
     """The training rows as a `datasets.Dataset`. They are mapped from a temporary file, not held in memory."""
-    import_transformers()
-    from datasets import Dataset
-    from datasets.table import InMemoryTable
+    return _dataset(build_table(Plan.of(config)))
 
-    # Without a fingerprint, `datasets` would hash every row to make one.
-    return Dataset(InMemoryTable(build_table(Plan.of(config))), fingerprint=uuid.uuid4().hex)
+
+def build_datasets(config: Config) -> tuple[Any, Any | None]:
+    """The training rows, and those of `eval_dataset` or `finetune.eval_split` if the job has either."""
+    if config.finetune.eval_split and not Plan.of(config).loader.tokenizing:
+        fix = "prepare the data with this eval_split, and give its eval.parquet as eval_dataset"
+        raise InputError("prepared rows cannot be split here", config.where("finetune.eval_split"), fix)
+    training, held_out = _with_evaluation(config, _tables)
+    return _dataset(training), None if held_out is None else _dataset(held_out)
 
 
 def build_table(plan: Plan) -> Any:
-    source = open_source(plan.loader)
-    if not plan.loader.tokenizing:
-        return _mapped(prepared_batches(plan, source))
-    pipeline = Pipeline(plan, source)
-    return _run(pipeline, lambda samples: _mapped(pipeline.batches(samples)))
+    return _tables(plan)[0]
+
+
+def build_training_data(config: Config) -> TrainingData:
+    """Samples for a trainer that needs no padding, and those of `eval_dataset` or `finetune.eval_split`."""
+    rows, held_out = _with_evaluation(config, _sample_rows)
+    return TrainingData(_pairs(rows), list(chain.from_iterable(held_out or ())))
+
+
+def build_eval_samples(config: Config) -> list[EvalSample]:
+    """What `run_mode: eval` measures: `eval_dataset`, else `finetune.eval_split`, else all of `train_dataset`."""
+    rows, held_out = _sample_rows(Plan.of(config, evaluation=config.eval_dataset is not None))
+    return list(chain.from_iterable(held_out or rows))
 
 
 def build_samples(config: Config) -> Sequence[tuple[Ids, Ids]]:
-    """Each sample's input ids and its labels, shifted once, for a trainer that needs neither padding nor packing."""
+    """Each training sample's input ids and its labels, shifted once."""
     return [pair for row in build_sample_rows(config) for pair in row]
 
 
 def build_sample_rows(config: Config) -> list[list[tuple[Ids, Ids]]]:
-    """The same, by the row that each sample is in, since a batch's size counts rows."""
+    """The same, grouped by row, and with nothing held out."""
+    return _pairs(_sample_rows(replace(Plan.of(config), eval_split=0))[0])
+
+
+def _with_evaluation(
+    config: Config, build: Callable[[Plan, Observer | None], tuple[T, T | None]]
+) -> tuple[T, T | None]:
     plan = Plan.of(config)
-    source = open_source(plan.loader)
+    if not (evaluation := plan.evaluation()):
+        return build(plan, None)
+    overlap = Overlap()
+    held_out, _ = build(evaluation, overlap.add_evaluation)
+    training, _ = build(plan, overlap.add_training)
+    log.log(logging.WARNING if overlap.count else logging.INFO, "%s", overlap)
+    return training, held_out
+
+
+def _tables(plan: Plan, observe: Observer | None = None) -> tuple[Any, Any | None]:
+    if not plan.loader.tokenizing:
+        return _mapped(_prepared(plan, observe)), None
+    pipeline = Pipeline(plan, plan.open())
+    return _run(pipeline, lambda stream, stats: _mapped(pipeline.batches(stream, stats)), observe)
+
+
+def _sample_rows(plan: Plan, observe: Observer | None = None) -> tuple[SampleRows, SampleRows | None]:
+    names = source_names(plan.loader)
     if plan.loader.tokenizing:
-        return _run(Pipeline(plan, source), lambda stream: [row for samples in stream for row in _rows(samples)])
-    batches = prepared_batches(plan, source)
-    return [row for batch in batches for row in samples_in(batch, shifted=not plan.model_shifts)]
+        pipeline = Pipeline(plan, plan.open())
+        return _run(pipeline, lambda stream, _: [row for each in stream for row in _rows(each, names)], observe)
+    pairs = (row for batch in _prepared(plan, observe) for row in samples_in(batch, shifted=not plan.model_shifts))
+    rows = [[EvalSample(ids, labels, names[0]) for ids, labels in row] for row in pairs]
+    if not plan.eval_split:
+        return rows, None
+    hashes = sample_hashes((sample.ids for row in rows for sample in row), plan.config.seed)
+    is_held = iter(held_out_samples(hashes, plan.eval_split, plan.config.where("finetune.eval_split")))
+    marked = [[(sample, next(is_held)) for sample in row] for row in rows]
+    training = [kept for row in marked if (kept := [sample for sample, held in row if not held])]
+    return training, [[sample for row in marked for sample, held in row if held]]
 
 
-def _rows(samples: Samples) -> Iterator[list[tuple[Ids, Ids]]]:
-    cuts = np.cumsum(samples.lengths)[:-1]
-    pairs = zip(np.split(samples.ids, cuts), np.split(labels_of(samples), cuts), strict=True)
-    return ([pair for pair in islice(pairs, count) if len(pair[0]) > 1] for count in samples.per_row)
+def _prepared(plan: Plan, observe: Observer | None) -> Iterator[Any]:
+    for batch in prepared_batches(plan, plan.open()):
+        if observe:
+            observe(ids for row in samples_in(batch, shifted=not plan.model_shifts) for ids, _ in row)
+        yield batch
 
 
-def _run(pipeline: Pipeline, collect: Callable[[Iterator[Samples]], Any]) -> Any:
-    with tempfile.TemporaryFile() as rejects, progress("Preparing rows") as bar:
+def _rows(samples: Samples, names: list[str]) -> Iterator[list[EvalSample]]:
+    sources = (names[number] for number in samples.source.tolist())
+    each = map(EvalSample, samples.each(samples.ids), samples.each(labels_of(samples)), sources)
+    return ([sample for sample in islice(each, count) if len(sample.ids) > 1] for count in samples.per_row)
 
-        def parts() -> Iterator[Any]:
-            for part in map(pipeline.make, pipeline.chunks()):
-                bar.advance(part.tally.read)
+
+def _pairs(rows: SampleRows) -> list[list[tuple[Ids, Ids]]]:
+    return [[(sample.ids, sample.labels) for sample in row] for row in rows]
+
+
+def _run(
+    pipeline: Pipeline, collect: Callable[[Iterator[Samples], DataStats | None], T], observe: Observer | None
+) -> tuple[T, T | None]:
+    """The collected rows, and those that `finetune.eval_split` held out."""
+    rejects, account = ScratchFile(), pipeline.account
+    with progress("Preparing rows") as bar:
+
+        def parts() -> Iterator[Part]:
+            for part in map(pipeline.build, pipeline.chunks()):
+                bar.advance(part.stats.read)
                 yield part
 
-        result = collect(pipeline.samples(parts(), rejects))
-        log.info("%s", pipeline.tally)
-        _keep_rejects(rejects, pipeline)
-    return result
+        result = collect(pipeline.samples(parts(), rejects.write, observe), account.total)
+        held_out = collect(pipeline.held_out(), account.held_out) if pipeline.plan.eval_split else None
+    log.info("%s%s", "evaluation " if pipeline.plan.is_evaluation else "", account.describe())
+    for warning in account.warnings():
+        log.warning("%s", warning)
+    _keep_rejects(rejects, pipeline)
+    return result, held_out
 
 
-def _keep_rejects(rejects: IO[bytes], pipeline: Pipeline) -> None:
-    """A run with none removes an earlier run's, which would pass for its own, unless they are its data."""
-    path = Path(pipeline.plan.config.output_dir) / REJECTS
+def _keep_rejects(rejects: ScratchFile, pipeline: Pipeline) -> None:
+    """A run with no rejects removes an earlier run's file, unless it read that file as its data."""
+    plan, total = pipeline.plan, pipeline.account.total
+    path = Path(plan.config.output_dir) / f"{'eval' if plan.is_evaluation else 'train'}_rejects.jsonl"
+    rejects.flush()
     try:
-        if rejects.tell():
-            rejects.seek(0)
+        if rejects.file.tell():
+            rejects.file.seek(0)
             with atomic(path) as draft, draft.open("wb") as file:
-                shutil.copyfileobj(rejects, file)
-            log.warning("%d rows gave no sample: see %s", pipeline.tally.read - pipeline.tally.kept, path)
-        elif path.is_file() and path.resolve() not in map(Path.resolve, pipeline.source.paths):
+                shutil.copyfileobj(rejects.file, file)
+            log.warning("%d rows gave no sample: see %s", total.read - total.kept, path)
+        elif path.is_file() and path.resolve() not in map(Path.resolve, pipeline.data.paths):
             path.unlink(missing_ok=True)  # every worker does this
     except OSError as error:
         raise InputError(f"cannot be written: {error.strerror}", path, "choose another output_dir") from None
 
 
 def _mapped(batches: Iterable[Any]) -> Any:
-    """A table whose file has no name, and so goes with the table."""
-    batches = iter(batches)
-    first = next(batches)
-    with tempfile.TemporaryFile() as file:
-        with pa.ipc.new_stream(file, first.schema) as writer:
-            writer.write(first)
-            for batch in batches:
-                writer.write(batch)
-        file.flush()
-        return pa.ipc.open_stream(pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))).read_all()
+    """A table in a temporary file, which lasts as long as the table does."""
+    scratch, writer = ScratchFile(), None
+    for batch in batches:
+        with naming_tmpdir():
+            writer = writer or pa.ipc.new_stream(scratch.file, batch.schema)
+            writer.write(batch)
+    scratch.flush()
+    return pa.ipc.open_stream(pa.py_buffer(mmap.mmap(scratch.file.fileno(), 0, access=mmap.ACCESS_READ))).read_all()
+
+
+def _dataset(table: Any) -> Any:
+    import_transformers()
+    from datasets import Dataset
+    from datasets.table import InMemoryTable
+
+    # Without a fingerprint, `datasets` would hash every row to make one.
+    return Dataset(InMemoryTable(table), fingerprint=uuid.uuid4().hex)

@@ -66,9 +66,11 @@ def flow(stream: Iterable[Samples], width: int, most: int) -> Iterator[Samples]:
         waiting = Samples.join([waiting, samples])
         pieces, per_row, open_row = _cut(waiting.lengths.tolist(), width, most)
         end = len(waiting.ids) - sum(open_row)
-        done = Samples.of(waiting.ids[:end], waiting.supervised[:end], np.array(pieces, np.int64))
-        yield Samples(done.ids, done.supervised, done.lengths, np.array(per_row, np.int64))
-        waiting = Samples.of(waiting.ids[end:], waiting.supervised[end:], np.array(open_row, np.int64))
+        lengths = np.array(pieces + open_row, np.int64)
+        source = waiting.source[np.searchsorted(np.cumsum(waiting.lengths), np.cumsum(lengths))]
+        count, rows = len(pieces), np.array(per_row, np.int64)
+        yield Samples.of(waiting.ids[:end], waiting.supervised[:end], lengths[:count], rows, source[:count])
+        waiting = Samples.of(waiting.ids[end:], waiting.supervised[end:], lengths[count:], None, source[count:])
     # A lone end token, left over from the row before, has nothing to teach.
     if waiting.supervised.any():
         yield waiting.arrange([range(len(waiting))])

@@ -20,13 +20,14 @@ import xxhash
 from launcher.data.handlers import Part
 from launcher.data.records import Chunk
 from launcher.data.samples import Samples
-from launcher.data.tally import Tally
+from launcher.data.stats import DataStats
 from launcher.errors import JobError
 
-VERSION = 1
-"""In each part's name. Raise it when chunks or parts change, and an unfinished job makes its parts anew."""
+VERSION = 2
+"""In each part's name. Raise it when the rows of a job change, so that an unfinished one makes all its parts again."""
 CHUNKS_AHEAD_PER_PROCESS = 2
 CHECKSUM_BYTES = 8
+LISTS = ("rejects", "mapped", "unread", "places")
 
 Make = Callable[[Chunk], Part]
 _make: Make  # set in each forked process
@@ -36,17 +37,25 @@ def part_path(folder: Path, number: int) -> Path:
     return folder / f"part-v{VERSION}-{number:09}"
 
 
-def saved_parts(folder: Path) -> list[Path]:
-    """By number rather than as listed, so that a gap is noticed."""
-    return [part_path(folder, number) for number in range(len(list(folder.glob(f"part-v{VERSION}-*"))))]
+def count_parts(folder: Path) -> int:
+    return len(list(folder.glob(f"part-v{VERSION}-*")))
+
+
+def remove_outdated_parts(folder: Path) -> int:
+    """Those of another release, whose rows may mean something else. Returns how many there were."""
+    outdated = [path for path in folder.glob("part-v*") if not path.name.startswith(f"part-v{VERSION}-")]
+    for path in outdated:
+        path.unlink(missing_ok=True)  # every worker does this
+    return len(outdated)
 
 
 def save_part(path: Path, part: Part) -> None:
     """A checksum tells a whole part from a torn one, so no process waits for the disk."""
     samples = part.samples
-    about = {"tally": asdict(part.tally), "rejects": part.rejects, "columns": part.columns}
-    sizes = {"samples": len(samples), "tokens": len(samples.ids)}
-    arrays = (samples.lengths.astype("<i8"), samples.ids.astype("<i4", copy=False), np.packbits(samples.supervised))
+    about = {"stats": asdict(part.stats), "source": part.source, **{name: getattr(part, name) for name in LISTS}}
+    sizes = {"rows": len(samples), "samples": len(samples.lengths), "tokens": len(samples.ids)}
+    counts = np.concatenate([samples.lengths, samples.per_row]).astype("<i8")
+    arrays = (counts, samples.ids.astype("<i4", copy=False), np.packbits(samples.supervised))
     body = b"".join([orjson.dumps({**about, **sizes}), b"\n", *(array.data for array in arrays)])
     with path.open("wb") as file:
         file.writelines([body, xxhash.xxh3_64_digest(body)])
@@ -54,14 +63,15 @@ def save_part(path: Path, part: Part) -> None:
 
 def load_part(path: Path) -> Part:
     if not (data := _whole(path)):
-        raise JobError(f"{path} is missing or damaged: run the same command again, and it will be made anew")
+        raise JobError(f"{path} is missing or damaged: run the same command again, and it will be made again")
     start = data.index(b"\n") + 1
     about = orjson.loads(data[:start])
-    lengths = np.frombuffer(data, "<i8", about["samples"], start).copy()
-    ids = np.frombuffer(data, "<i4", about["tokens"], start + lengths.nbytes).copy()
-    bits = np.frombuffer(data, np.uint8, offset=start + lengths.nbytes + ids.nbytes)
-    samples = Samples.of(ids, np.unpackbits(bits, count=len(ids)).view(np.bool_), lengths)
-    return Part(samples, Tally(**about["tally"]), about["rejects"], about["columns"])
+    counts = np.frombuffer(data, "<i8", about["samples"] + about["rows"], start).copy()
+    ids = np.frombuffer(data, "<i4", about["tokens"], start + counts.nbytes).copy()
+    bits = np.frombuffer(data, np.uint8, offset=start + counts.nbytes + ids.nbytes)
+    lengths, per_row = np.split(counts, [about["samples"]])
+    samples = Samples.of(ids, np.unpackbits(bits, count=len(ids)).view(np.bool_), lengths, per_row, about["source"])
+    return Part(samples, about["source"], DataStats(**about["stats"]), **{name: about[name] for name in LISTS})
 
 
 def _whole(path: Path) -> bytes | None:
@@ -104,7 +114,7 @@ def part_maker(make: Make, folder: Path, processes: int) -> Iterator[PartMaker]:
         yield PartMaker(make, folder, pool, processes * CHUNKS_AHEAD_PER_PROCESS)
     except BrokenProcessPool:
         raise JobError(
-            "a process was killed, perhaps for want of memory. Finished work is kept: "
+            "a process was killed, perhaps for lack of memory. Finished work is kept: "
             "run the same command again, with fewer preprocess.processes if need be"
         ) from None
     finally:

@@ -1,105 +1,204 @@
-"""The way from a source to rows, which online and offline share. They differ only in who turns chunks into parts.
+"""The way from a data loader's sources to training rows. Online and offline differ only in who runs `build`.
 
-chunks() -> make(chunk) -> samples(parts) -> batches(samples)
+chunks() -> build(chunk) -> samples(parts) -> batches(samples)
 """
 
 import logging
 import pickle
-from collections.abc import Iterable, Iterator
-from typing import IO, Any
+from collections.abc import Callable, Iterable, Iterator
+from itertools import compress
+from typing import Any
 
-from launcher.config.sections.handlers import OwnHandler, PackingHandler, ShuffleHandler, SliceHandler
+import numpy as np
+
+from launcher.config.sections.handlers import OwnHandler, SliceHandler, TextHandler
 from launcher.data import packing
-from launcher.data.handlers import Part, sample_maker
+from launcher.data.exact_json import dumps
+from launcher.data.formats import MAX_UNREAD
+from launcher.data.handlers import Part, TextBuilder, sample_builder
 from launcher.data.plan import Plan
 from launcher.data.readers.chunks import ParsedChunk, runs
 from launcher.data.records import Chunk, Record
 from launcher.data.rows import lay_out
-from launcher.data.samples import Samples
-from launcher.data.source import KEY, Files, Loaded
+from launcher.data.samples import Ids, Samples
+from launcher.data.scratch import StoredSamples
+from launcher.data.selection import Hashes, SeenRows, choose_rows, first_copies, held_out_samples, mix, sample_hashes
+from launcher.data.source import Data, source_names
+from launcher.data.stats import Account, DataStats, SourceStats
 from launcher.data.steps import OwnFunction, choose
-from launcher.data.tally import Tally
 from launcher.errors import InputError
 
 log = logging.getLogger(__name__)
 
+ROWS_TRIED = 64
 
-def chosen_chunks(plan: Plan, source: Files | Loaded) -> Iterator[Chunk]:
-    """The source's chunks, after the handlers that must see all its records in order."""
-    if not plan.on_records:
-        return source.chunks()
-    records: Iterable[Record] = (record for chunk in source.chunks() for record in chunk)
-    for step in plan.on_records:
-        if isinstance(step, OwnHandler):
-            records = OwnFunction(step)(records)
-        elif isinstance(step, SliceHandler | ShuffleHandler):
-            records = choose(records, step, plan.config.seed, counts=lambda record: record.error is None)
-    return (ParsedChunk(run, None) for run in runs((record, len(pickle.dumps(record))) for record in records))
+Observer = Callable[[Iterable[Ids]], None]
+Writer = Callable[[bytes], object]
+
+
+def chosen_chunks(plan: Plan, data: Data) -> Iterator[Chunk]:
+    """The data's chunks, after the handlers that must see all its records in order."""
+    steps = plan.on_records if plan.max_rows is None else (SliceHandler(type="take", n=plan.max_rows), *plan.on_records)
+    if not steps:
+        yield from data.chunks()
+        return
+    for number, source in enumerate(data.sources):
+        records: Iterable[Record] = (record for chunk in source.chunks() for record in chunk)
+        for step in steps:
+            records = (
+                OwnFunction(step)(records) if isinstance(step, OwnHandler) else choose(records, step, plan.config.seed)
+            )
+        for run in runs((record, len(pickle.dumps(record))) for record in records):
+            chunk = ParsedChunk(run, None)
+            chunk.source_number = number
+            yield chunk
 
 
 class Pipeline:
-    def __init__(self, plan: Plan, source: Files | Loaded) -> None:
-        self.plan, self.source = plan, source
-        self.make = sample_maker(plan)
-        self.tally = Tally()
+    def __init__(self, plan: Plan, data: Data) -> None:
+        self.plan, self.data = plan, data
+        self.build = sample_builder(plan)
+        each = zip(source_names(plan.loader), data.sources, self.build.sources, strict=True)
+        sources = [SourceStats(name, opened.names, opened.left_out, keys.repeat) for name, opened, keys in each]
+        self.account = Account(sources, bool(plan.loader.sources))
+        """Complete once the stream from `samples` has ended."""
         self._first_reject: str | None = None
-        self._columns: set[str] = set()
+        self._mapped: list[set[str]] = [set() for _ in sources]
+        self._held_out: Iterable[Samples] = ()
         self._crowded_rows = 0
 
     def chunks(self) -> Iterator[Chunk]:
-        return chosen_chunks(self.plan, self.source)
+        return chosen_chunks(self.plan, self.data)
 
-    def samples(self, parts: Iterable[Part], rejects: IO[bytes]) -> Iterator[Samples]:
-        """The parts' samples through the remaining handlers. `tally` is complete once they have all come."""
-        stream = self._opened(parts, rejects)
-        for step in self.plan.on_samples:
-            if isinstance(step, PackingHandler):
-                stream = self._packed(stream)
-            elif isinstance(step, SliceHandler | ShuffleHandler):
-                rows = choose((row for samples in stream for row in samples.batches(1)), step, self.plan.config.seed)
-                stream = map(Samples.join, runs((row, row.ids.nbytes) for row in rows))
-        for samples in stream:
-            if len(samples):
-                tokens, supervised = len(samples.ids), int(samples.supervised.sum())
-                self.tally.add(
-                    Tally(rows=len(samples), samples=len(samples.lengths), tokens=tokens, supervised_tokens=supervised)
-                )
-                yield samples
+    def samples(self, parts: Iterable[Part], reject: Writer, observe: Observer | None = None) -> Iterator[Samples]:
+        """The parts' samples through the remaining handlers.
+
+        `reject` is given the lines of the rejects file, and `observe` the samples before they are packed.
+        """
+        plan, seed = self.plan, self.plan.config.seed
+        stream: Iterable[Samples] = self._opened(parts, reject)
+        if plan.loader.sources:
+            stream = mix(stream, [source.repeat for source in plan.loader.sources], seed)
+        for step in plan.on_rows:
+            stream = choose_rows(stream, step, seed)
+        stream = map(Samples.ungrouped, stream)
+        for step in plan.on_samples:
+            stream = choose_rows(stream, step, seed)
+        if plan.eval_split:
+            stream = self._without_held_out(stream)
+        if observe:
+            stream = _observed(stream, observe)
+        stream = self._packed(stream)
+        for step in plan.on_packed:
+            stream = choose_rows(stream, step, seed)
+        for samples in _counted(stream, self.account.total):
+            self._count_by_source(samples)
+            yield samples
         self._check_outcome()
 
-    def batches(self, stream: Iterable[Samples]) -> Iterator[Any]:
-        """Training rows, as Arrow record batches."""
-        layout = self.plan.layout
+    def held_out(self) -> Iterator[Samples]:
+        """What `finetune.eval_split` took out of `samples`, whose stream must have ended."""
+        self.account.held_out = DataStats()
+        return _counted(self._packed(self._held_out), self.account.held_out)
+
+    def batches(self, stream: Iterable[Samples], stats: DataStats | None = None) -> Iterator[Any]:
+        """Training rows, as Arrow record batches. Their padding is counted in `stats`, by default the total."""
+        layout, stats = self.plan.layout, stats or self.account.total
         for samples in stream:
-            self.tally.places += len(samples) * layout.width if layout.is_padded else len(samples.ids)
+            stats.places += len(samples) * layout.width if layout.is_padded else len(samples.ids)
             for batch in samples.batches(layout.rows_per_batch):
                 yield lay_out(batch, layout)
 
-    def _opened(self, parts: Iterable[Part], rejects: IO[bytes]) -> Iterator[Samples]:
+    def _opened(self, parts: Iterable[Part], reject: Writer) -> Iterator[Samples]:
+        seen = SeenRows()
         for part in parts:
-            self.tally.add(part.tally)
-            self._columns.update(part.columns)
+            if self.plan.deduplicates:
+                _drop_duplicates(part, seen)
+            source = self.account.sources[part.source]
+            source.stats.add(part.stats)
+            source.unread = list(dict.fromkeys(source.unread + part.unread))[:MAX_UNREAD]
+            self.account.total.add(part.stats)
+            self._mapped[part.source].update(part.mapped)
             self._first_reject = self._first_reject or next(iter(part.rejects), None)
-            rejects.writelines(f"{line}\n".encode() for line in part.rejects)
+            reject("".join(f"{line}\n" for line in part.rejects).encode())
             yield part.samples
 
+    def _without_held_out(self, stream: Iterable[Samples]) -> Iterator[Samples]:
+        config, is_mixed = self.plan.config, self.account.is_mixed
+        seen: list[Hashes] = []
+        stored = StoredSamples(_observed(stream, lambda samples: seen.append(sample_hashes(samples, config.seed))))
+        if not len(stored):
+            return
+        hashes, where = np.concatenate(seen), config.where("finetune.eval_split")
+        # `repeat` weights the training data. Each held-out sample is measured once.
+        is_held = held_out_samples(hashes, self.plan.eval_split, where, count_copies=not is_mixed)
+        self._held_out = stored.rows(first_copies(hashes, is_held) if is_mixed else np.flatnonzero(is_held))
+        yield from stored.rows(np.flatnonzero(~is_held))
+
     def _packed(self, stream: Iterable[Samples]) -> Iterator[Samples]:
+        if not self.plan.strategy:
+            yield from stream
+            return
         # The last place in actual_seq_len is kept for the padding.
         width, most = self.plan.seq_length, self.plan.loader.boundary_width - 1
         for samples in (packing.flow if self.plan.strategy == "truncate" else packing.pack)(stream, width, most):
             self._crowded_rows += int((samples.per_row == most).sum())
             yield samples
 
+    def _count_by_source(self, samples: Samples) -> None:
+        supervised = samples.supervised_counts()
+        for number in np.unique(samples.source):
+            stats, is_own = self.account.sources[number].stats, samples.source == number
+            stats.samples += int(is_own.sum())
+            stats.tokens += int(samples.lengths[is_own].sum())
+            stats.supervised_tokens += int(supervised[is_own].sum())
+
     def _check_outcome(self) -> None:
-        if self.tally.read and (absent := [c for c in self.make.handler.columns.values() if c not in self._columns]):
-            raise InputError(f"no row has the column {absent[0]}", f"{KEY}.handler", "fix `columns`")
-        if not self.tally.read:
-            raise InputError("the data has no rows", next(iter(self.source.paths), KEY), "check the files and `take`")
-        if not self.tally.rows:
+        key, total = self.plan.key, self.account.total
+        for source, keys, mapped in zip(self.account.sources, self.build.sources, self._mapped, strict=True):
+            if not source.stats.read:
+                raise InputError("the data has no rows", source.files[0], "check the files and `take`")
+            if absent := [column for column in (keys.columns or {}).values() if column not in mapped]:
+                raise InputError(f"no row has the column {absent[0]}", source.name, "correct `columns`")
+        if not total.rows:
             first = f". The first: {self._first_reject:.300}" if self._first_reject else ""
-            raise InputError(f"none of the {self.tally.read:,} rows read is left to train on{first}", KEY)
+            raise InputError(f"none of the {total.read:,} rows read is left to train on{first}", key)
         if self._crowded_rows:
             log.warning(
                 "%d rows hold as many samples as actual_seq_len can: raise compressed_eod_mask_length to fill them",
                 self._crowded_rows,
             )
+
+
+def raw_end_token(plan: Plan) -> str | None:
+    """The token that ends each sample, if the samples are raw text. Of other rows, the first ones tell."""
+    if isinstance(plan.loader.tokenizing, TextHandler):
+        return plan.tokenizer.convert_ids_to_tokens(TextBuilder(plan).end_id)
+    if plan.config.apply_chat_template is not False:
+        return None
+    plan = plan.first_rows(ROWS_TRIED)
+    parts = map(sample_builder(plan), chosen_chunks(plan, plan.open()))
+    return plan.tokenizer.eos_token if any(part.stats.raw for part in parts) else None
+
+
+def _drop_duplicates(part: Part, seen: SeenRows) -> None:
+    is_new = seen.add(part.samples)
+    places = list(compress(part.places, ~is_new))
+    part.rejects += [dumps({"where": place, "reason": "it repeats an earlier row"}).decode() for place in places]
+    part.stats.add(DataStats(kept=-len(places), dropped=len(places), duplicates=len(places)))
+    part.samples = part.samples.keep(is_new)
+
+
+def _observed(stream: Iterable[Samples], observe: Observer) -> Iterator[Samples]:
+    for samples in stream:
+        observe(samples.each(samples.ids))
+        yield samples
+
+
+def _counted(stream: Iterable[Samples], stats: DataStats) -> Iterator[Samples]:
+    for samples in filter(len, stream):
+        tokens, supervised = len(samples.ids), int(np.count_nonzero(samples.supervised))
+        stats.add(
+            DataStats(rows=len(samples), samples=len(samples.lengths), tokens=tokens, supervised_tokens=supervised)
+        )
+        yield samples

@@ -6,26 +6,36 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from launcher.data.formats import Dropped
 from launcher.data.pipeline import chosen_chunks
 from launcher.data.plan import ADD_A_HANDLER, Plan
 from launcher.data.readers.table_rows import TableChunk
 from launcher.data.records import Chunk
 from launcher.data.rows import COLUMNS, IGNORED
 from launcher.data.samples import Ids
-from launcher.data.source import KEY, Files, Loaded
-from launcher.data.steps import Dropped, OwnFunction
+from launcher.data.source import Data
+from launcher.data.steps import OwnFunction
 from launcher.errors import InputError
 
 NEEDS_A_HANDLER = f"{ADD_A_HANDLER}, or give rows that are prepared"
 
 
-def prepared_batches(plan: Plan, source: Files | Loaded) -> Iterator[Any]:
+def prepared_batches(plan: Plan, data: Data) -> Iterator[Any]:
     """The rows as they are, as Arrow record batches."""
+    try:
+        yield from _checked_batches(plan, data)
+    except InputError as error:
+        raise InputError(error.cause, error.where or plan.key, error.fix) from error.__context__
+
+
+def _checked_batches(plan: Plan, data: Data) -> Iterator[Any]:
     if plan.loader.on_error == "skip":
-        raise InputError("prepared rows are taken whole, and none can be skipped", f"{KEY}.on_error", "remove this key")
+        raise InputError(
+            "prepared rows are taken whole, and none can be skipped", f"{plan.key}.on_error", "remove this key"
+        )
     own = [OwnFunction(step) for step in plan.in_workers]
     schema = None
-    for chunk in chosen_chunks(plan, source):
+    for chunk in chosen_chunks(plan, data):
         try:
             table = chunk.table() if isinstance(chunk, TableChunk) and not own else _table(chunk, own)
             if not len(table):
@@ -34,16 +44,16 @@ def prepared_batches(plan: Plan, source: Files | Loaded) -> Iterator[Any]:
                 raise _lacks(missing[0])
             found = pa.schema([(name, pa.list_(pa.int32())) for name in COLUMNS if name in table.column_names])
             if found != (schema := schema or found):
-                raise InputError("the prepared files differ in their columns", KEY, "prepare them in one way")
+                raise InputError("the prepared files differ in their columns", fix="prepare them in one way")
             table = table.select(schema.names).cast(schema)
         except (pa.ArrowException, OverflowError) as error:
-            raise InputError(f"prepared rows must hold lists of integers: {error}", KEY, NEEDS_A_HANDLER) from None
+            raise InputError(f"prepared rows must hold lists of integers: {error}", fix=NEEDS_A_HANDLER) from None
         _check_columns(table)
         _check_ids(table, plan.vocab_size)
         _check_labels(table, plan.model_shifts)
         yield from table.to_batches()
     if schema is None:
-        raise InputError("the data has no rows", KEY, "check the files and `take`")
+        raise InputError("the data has no rows", fix="check the files and `take`")
 
 
 def samples_in(batch: Any, *, shifted: bool) -> Iterator[list[tuple[Ids, Ids]]]:
@@ -75,7 +85,7 @@ def _check_columns(table: Any) -> None:
             cause = f"a prepared row's input_ids and {name} differ in length"
         else:
             continue
-        raise InputError(cause, KEY, "prepare the data again")
+        raise InputError(cause, fix="prepare the data again")
 
 
 def _check_ids(table: Any, vocab_size: int | None) -> None:
@@ -83,7 +93,7 @@ def _check_ids(table: Any, vocab_size: int | None) -> None:
         largest = table[name].combine_chunks().flatten().to_numpy().max(initial=0)
         if vocab_size and largest >= vocab_size:
             cause = f"a prepared row's {name} holds the token id {largest}, and the model's vocab_size is {vocab_size}"
-            raise InputError(cause, KEY, "prepare the data with this model's tokenizer")
+            raise InputError(cause, fix="prepare the data with this model's tokenizer")
 
 
 def _check_labels(table: Any, model_shifts: bool) -> None:
@@ -97,10 +107,10 @@ def _check_labels(table: Any, model_shifts: bool) -> None:
         return
     if model_shifts:
         cause = "a legacy model shifts labels itself, and these prepared labels are not the input ids"
-        raise InputError(cause, KEY, "if they are shifted already, set model.model_config.input_sliced_sig: True")
+        raise InputError(cause, fix="if they are shifted already, set model.model_config.input_sliced_sig: True")
     fix = "prepare them with run_mode: preprocess; for legacy rows, set use_legacy: True"
     raise InputError(
-        "prepared labels must be shifted once: labels[t] is the token after input_ids[t], or -100", KEY, fix
+        "prepared labels must be shifted once: labels[t] is the token after input_ids[t], or -100", fix=fix
     )
 
 
@@ -122,4 +132,4 @@ def _table(chunk: Chunk, own: list[OwnFunction]) -> Any:
 
 
 def _lacks(name: str) -> InputError:
-    return InputError(f"the rows have no {name}, and no handler makes it", KEY, NEEDS_A_HANDLER)
+    return InputError(f"the rows have no {name}, and no handler makes it", fix=NEEDS_A_HANDLER)

@@ -12,14 +12,13 @@ import orjson
 from rich.text import Text
 
 from launcher.config import Config
-from launcher.config.sections.handlers import SliceHandler
 from launcher.data.handlers import Part
 from launcher.data.pipeline import Pipeline
 from launcher.data.plan import Plan
 from launcher.data.prepared import prepared_batches, samples_in
 from launcher.data.rows import IGNORED
 from launcher.data.samples import Ids
-from launcher.data.source import open_source
+from launcher.data.selection import SeenRows
 from launcher.vocab.encoder import Encoder
 
 OPEN, CLOSE = "⟦", "⟧"
@@ -28,20 +27,19 @@ CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def preview(config: Config, rows: int, scan: int | None) -> Iterator[Text]:
-    """The first `rows` rows, then the lengths and the account of the source's first `scan` rows, or of all."""
-    plan = Plan.of(config)
+    """The first `rows` rows, then the lengths and the account of each source's first `scan` rows, or of all."""
+    plan = Plan.of(config, evaluation=config.train_dataset is None and config.eval_dataset is not None)
     if scan:
-        skipped = (step.n for step in plan.loader.handler if isinstance(step, SliceHandler) and step.type == "skip")
-        plan = plan.first_rows(scan + sum(skipped))
-    source = open_source(plan.loader)
+        plan = plan.first_rows(scan)
     lengths: Counter[int] = Counter()
+    repeats: list[int] = []
     rejects = io.BytesIO()
-    pipeline = Pipeline(plan, source) if plan.loader.tokenizing else None
+    pipeline = Pipeline(plan, plan.open()) if plan.loader.tokenizing else None
     if pipeline:
-        parts = _measured(map(pipeline.make, pipeline.chunks()), lengths)
-        batches = pipeline.batches(pipeline.samples(parts, rejects))
+        parts = _measured(map(pipeline.build, pipeline.chunks()), lengths, repeats)
+        batches = pipeline.batches(pipeline.samples(parts, rejects.write))
     else:
-        batches = prepared_batches(plan, source)
+        batches = prepared_batches(plan, plan.open())
 
     encoder, seen, width = Encoder(plan.tokenizer), 0, 0
     shifted = not plan.model_shifts
@@ -56,46 +54,54 @@ def preview(config: Config, rows: int, scan: int | None) -> Iterator[Text]:
     yield Text(f"Supervised tokens are between {OPEN} and {CLOSE}.\n")
     yield _histogram(lengths, (plan.sample_limit or plan.seq_length) if pipeline else width)
     if pipeline:
-        yield Text(str(pipeline.tally))
+        yield Text(_printable(str(pipeline.account)))
+        if not plan.deduplicates:
+            fix = ": the `deduplicate` handler drops them" if sum(repeats) else ""
+            yield Text(f"{sum(repeats):,} rows repeat an earlier row exactly{fix}")
         for reject in map(orjson.loads, rejects.getvalue().splitlines()[:REJECTS_SHOWN]):
             yield Text(_printable(f"left out: {reject['where']}: {reject['reason']}"))
-    if scan and (pipeline.tally.read if pipeline else seen) >= scan:
-        yield Text(f"Only the first {scan:,} rows were read: --scan 0 reads them all.")
+    if scan and (max(source.stats.read for source in pipeline.account.sources) if pipeline else seen) >= scan:
+        each = " of each source" if plan.loader.sources else ""
+        yield Text(f"Only the first {scan:,} rows{each} were read: --scan 0 reads them all.")
 
 
-def _measured(parts: Iterable[Part], lengths: Counter[int]) -> Iterator[Part]:
+def _measured(parts: Iterable[Part], lengths: Counter[int], repeats: list[int]) -> Iterator[Part]:
+    seen = SeenRows()
     for part in parts:
         lengths.update(part.lengths)
+        repeats.append(int((~seen.add(part.samples)).sum()))
         yield part
 
 
 def _row(number: int, samples: list[tuple[Ids, Ids]], width: int, encoder: Encoder) -> Text:
     tokens = sum(len(ids) for ids, _ in samples)
-    taught = sum(int((labels != IGNORED).sum()) for _, labels in samples)
+    supervised = sum(int((labels != IGNORED).sum()) for _, labels in samples)
     packed = f"{len(samples)} samples, " if len(samples) > 1 else ""
     text = Text()
-    text.append(f"Row {number}: {packed}{tokens:,} tokens, {taught:,} supervised, {width - tokens:,} padding\n", "bold")
+    text.append(
+        f"Row {number}: {packed}{tokens:,} tokens, {supervised:,} supervised, {width - tokens:,} padding\n", "bold"
+    )
     for place, (ids, labels) in enumerate(samples, 1):
         if packed:
             text.append(f"-- sample {place}\n", "bold")
-        for is_taught, piece in _pieces(ids, np.append(False, labels[:-1] != IGNORED), encoder):
-            text.append(f"{OPEN}{piece}{CLOSE}" if is_taught else piece, "green" if is_taught else "dim")
+        for is_supervised, piece in _pieces(ids, np.append(False, labels[:-1] != IGNORED), encoder):
+            text.append(f"{OPEN}{piece}{CLOSE}" if is_supervised else piece, "green" if is_supervised else "dim")
         text.append("\n")
     return text
 
 
-def _pieces(ids: Ids, supervised: Any, encoder: Encoder) -> Iterator[tuple[bool, str]]:
+def _pieces(ids: Ids, flags: Any, encoder: Encoder) -> Iterator[tuple[bool, str]]:
     """Each stretch is decoded after the text before it, since alone it could lose its first space."""
     end, before = 0, ""
-    for is_taught, run in groupby(supervised.tolist()):
+    for is_supervised, run in groupby(flags.tolist()):
         end += len(list(run))
         so_far = encoder.decode(ids[:end].tolist())
-        yield is_taught, _printable(so_far[len(before) :])
+        yield is_supervised, _printable(so_far[len(before) :])
         before = so_far
 
 
 def _printable(text: str) -> str:
-    """Data must not steer the terminal."""
+    """Escapes control characters, which the terminal would act on."""
     return CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 

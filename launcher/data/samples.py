@@ -1,7 +1,8 @@
 """Tokens on their way to becoming rows, in flat arrays, so that no step loops over tokens in Python."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,13 +26,18 @@ class Samples:
     """Whether the model learns to predict this token. It never does a sample's first."""
     lengths: Counts
     per_row: Counts
-    """How many samples each row holds: one, until they are packed."""
+    """How many samples each row holds: at first those of one row of the data, then one, until they are packed."""
+    source: Counts
+    """Which of the data loader's sources each sample comes from."""
 
     @classmethod
-    def of(cls, ids: Ids, supervised: Flags, lengths: Counts) -> "Samples":
-        """A row for each sample. It takes `supervised` over."""
+    def of(
+        cls, ids: Ids, supervised: Flags, lengths: Counts, per_row: Counts | None = None, source: Counts | int = 0
+    ) -> "Samples":
+        """By default, a row for each sample. It clears each sample's first flag in `supervised` itself."""
         supervised[offsets_of(lengths)[:-1]] = False
-        return cls(ids, supervised, lengths, np.ones(len(lengths), np.int64))
+        ones = np.ones(len(lengths), np.int64)
+        return cls(ids, supervised, lengths, ones if per_row is None else per_row, ones * source)
 
     @classmethod
     def join(cls, runs: Sequence["Samples"]) -> "Samples":
@@ -40,6 +46,7 @@ class Samples:
             np.concatenate([np.empty(0, np.bool_), *(run.supervised for run in runs)]),
             np.concatenate([np.empty(0, np.int64), *(run.lengths for run in runs)]),
             np.concatenate([np.empty(0, np.int64), *(run.per_row for run in runs)]),
+            np.concatenate([np.empty(0, np.int64), *(run.source for run in runs)]),
         )
 
     def __len__(self) -> int:
@@ -51,9 +58,26 @@ class Samples:
         for row in range(0, len(self), rows):
             first, last = firsts[row], firsts[min(row + rows, len(self))]
             tokens = slice(starts[first], starts[last])
-            yield Samples(
-                self.ids[tokens], self.supervised[tokens], self.lengths[first:last], self.per_row[row : row + rows]
-            )
+            lengths, source = self.lengths[first:last], self.source[first:last]
+            yield Samples(self.ids[tokens], self.supervised[tokens], lengths, self.per_row[row : row + rows], source)
+
+    def each(self, values: Ids) -> Iterator[Ids]:
+        """Each sample's part of an array that has a value for every token."""
+        return (values[start:end] for start, end in pairwise(offsets_of(self.lengths).tolist()))
+
+    def supervised_counts(self) -> Counts:
+        return np.add.reduceat(self.supervised, offsets_of(self.lengths)[:-1], dtype=np.int64)
+
+    def ungrouped(self) -> "Samples":
+        """A row for each sample."""
+        return replace(self, per_row=np.ones(len(self.lengths), np.int64))
+
+    def keep(self, rows: Flags) -> "Samples":
+        samples = np.repeat(rows, self.per_row)
+        tokens = np.repeat(samples, self.lengths)
+        return Samples(
+            self.ids[tokens], self.supervised[tokens], self.lengths[samples], self.per_row[rows], self.source[samples]
+        )
 
     def arrange(self, rows: Sequence[Sequence[int]]) -> "Samples":
         """New rows, each of the samples with these numbers."""
@@ -65,4 +89,5 @@ class Samples:
             np.concatenate([self.supervised[span] for span in spans]),
             self.lengths[order],
             np.array([len(row) for row in rows], np.int64),
+            self.source[order],
         )

@@ -5,52 +5,49 @@ import inspect
 import pickle
 import signal
 import sys
-import tempfile
 import traceback
 from array import array
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
 from launcher.config.sections.handlers import OwnHandler, ShuffleHandler, SliceHandler
+from launcher.data.formats import Dropped
 from launcher.data.records import Record
+from launcher.data.samples import Counts
+from launcher.data.scratch import ScratchFile
 from launcher.errors import InputError, suggest
 from launcher.files import user_path
 
-T = TypeVar("T")
 
-
-class Dropped(InputError):
-    """Why a row that is not malformed gives no sample. It is counted and kept among the rejects, and stops nothing."""
-
-
-def choose(
-    items: Iterable[T], step: SliceHandler | ShuffleHandler, seed: int, counts: Callable[[T], bool] = lambda _: True
-) -> Iterator[T]:
-    """`take`, `skip` or `shuffle`. Towards `n`, only the items that `counts` accepts do."""
+def choose(records: Iterable[Record], step: SliceHandler | ShuffleHandler, seed: int) -> Iterator[Record]:
+    """`take`, `skip` or `shuffle`. A bad row does not count towards `n`."""
     if isinstance(step, ShuffleHandler):
-        yield from _shuffled(items, seed if step.seed is None else step.seed)
+        yield from _shuffled(records, step, seed)
         return
-    items, left = iter(items), step.n
-    while left and (item := next(items, None)) is not None:
-        left -= counts(item)
+    records, left = iter(records), step.n
+    while left and (record := next(records, None)) is not None:
+        left -= record.error is None
         if step.type == "take":
-            yield item
+            yield record
     if step.type == "skip":
-        yield from items
+        yield from records
 
 
-def _shuffled(items: Iterable[T], seed: int) -> Iterator[T]:
-    """The order that `datasets` gives for this seed, through a temporary file and 16 bytes of memory an item."""
-    with tempfile.TemporaryFile() as file:
-        starts = array("q")
-        for item in items:
-            starts.append(file.tell())
-            pickle.dump(item, file)
-        for number in np.random.default_rng(seed % 2**64).permutation(len(starts)):
-            file.seek(starts[number])
-            yield pickle.load(file)
+def permutation(count: int, step: ShuffleHandler, job_seed: int) -> Counts:
+    """The order that `datasets` gives for the same seed."""
+    return np.random.default_rng((job_seed if step.seed is None else step.seed) % 2**64).permutation(count)
+
+
+def _shuffled(records: Iterable[Record], step: ShuffleHandler, seed: int) -> Iterator[Record]:
+    """Through a temporary file, with 16 bytes of memory a row."""
+    file, starts = ScratchFile(), array("q", [0])
+    for record in records:
+        starts.append(starts[-1] + file.write(pickle.dumps(record)))
+    file.flush()
+    for number in permutation(len(starts) - 1, step, seed):
+        yield pickle.loads(file.read(starts[number], starts[number + 1]))
 
 
 class OwnFunction:

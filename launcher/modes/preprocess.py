@@ -3,38 +3,44 @@
 import atexit
 import gc
 import logging
-import os
 import shutil
 from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from dataclasses import replace
+from itertools import count
 from pathlib import Path
+from typing import Any
 
 from launcher.config import Config
 from launcher.data.handlers import Part
-from launcher.data.parts import load_part, part_maker, saved_parts
-from launcher.data.pipeline import Pipeline
+from launcher.data.parts import count_parts, load_part, part_maker, part_path, remove_outdated_parts
+from launcher.data.pipeline import Observer, Pipeline
 from launcher.data.plan import Plan
 from launcher.data.readers.chunks import CHUNK_BYTES
-from launcher.data.source import KEY, Files, Loaded, open_source
+from launcher.data.samples import Samples
+from launcher.data.selection import Overlap
+from launcher.data.source import Data
+from launcher.data.stats import DataStats
+from launcher.data.trained_format import format_of
 from launcher.data.writers import write_megatron, write_parquet
 from launcher.errors import InputError
 from launcher.files import write_json
 from launcher.machine import available_memory, usable_cores
 from launcher.progress import progress
 from launcher.store.identity import TOKENIZER_KEYS, Job, model_files, settings_of
-from launcher.store.output import Output, Summary, claim
+from launcher.store.output import Output, claim
+from launcher.store.record import Summary
 from launcher.tokenizer.preload import load_alongside
 from launcher.vocab.encoder import BULK_CHARACTERS, Encoder
 from launcher.workers import Worker
 
 log = logging.getLogger(__name__)
 
-FILES = {"parquet": ("train.parquet",), "megatron": ("train.bin", "train.idx")}
-REJECTS, SUMMARY, SUMMARY_VERSION = "rejects.jsonl", "summary.json", 1
+SUFFIXES = {"parquet": (".parquet",), "megatron": (".bin", ".idx")}
+REJECTS, EVAL_REJECTS, SUMMARY, SUMMARY_VERSION = "rejects.jsonl", "eval_rejects.jsonl", "summary.json", 1
 MEMORY_PER_PROCESS = 600 << 20
 MEGABYTE = 1_000_000
-# Where the files are is no part of a job, since their contents are.
+# A job is identified by the contents of its files, and not by where they are.
 PLACES = ("path", "data_files", "data_dir", "dataset_dir", "dataset_path", "cache_dir", "token")
 
 
@@ -44,12 +50,12 @@ def run(config: Config) -> None:
         return
     config = worker.take_resources(config)
     plan = Plan.of(config, preprocessing=True)
-    source = open_source(plan.loader)
-    with claim(config, describe_plan(plan, source), worker) as output:
+    data = plan.open()
+    with claim(config, _describe(plan, data), worker) as output:
         if output.summary is not None:
             log.info("this job has finished already")
         else:
-            _work(_load(Plan.of(output.config, preprocessing=True), source), output)
+            _work(_load(Plan.of(output.config, preprocessing=True), data), output)
     if summary := output.summary:
         log.info("%s\nwritten to %s", summary["text"], output.job.outputs[-1])
         if summary["left_out"]:
@@ -58,81 +64,134 @@ def run(config: Config) -> None:
 
 def describe(config: Config) -> Job:
     plan = Plan.of(config, preprocessing=True)
-    return describe_plan(plan, open_source(plan.loader))
+    return _describe(plan, plan.open())
 
 
-def describe_plan(plan: Plan, source: Files | Loaded) -> Job:
+def describe_plan(plan: Plan, data: Data) -> Job:
+    """What decides one data loader's rows. Other modes make it a part of their own job."""
     config = plan.config
-    settings = settings_of(config, [*TOKENIZER_KEYS, KEY, "preprocess.format", "seed", "model.model_config.seq_length"])
+    keys = [*TOKENIZER_KEYS, plan.key, "encoding", "preprocess.format", "seed", "model.model_config.seq_length"]
     settings = {
-        name: value for name, value in settings.items() if name.removeprefix(f"{KEY}.").split(".")[0] not in PLACES
+        name: value
+        for name, value in settings_of(config, keys).items()
+        if name.removeprefix(f"{plan.key}.").split(".")[0] not in PLACES
     }
-    settings |= {"the data's format": source.options.format, "input_sliced_sig": plan.model_shifts}
-    files = {f"data file {number}": path for number, path in enumerate(source.paths, 1)}
-    files |= {f"handler file {number}": path for number, path in enumerate(plan.own_files, 1)}
-    # The data comes last, so whoever finds it finds the rest.
-    names = (REJECTS, SUMMARY, *FILES[config.preprocess.format])
+    kind = "evaluation " if plan.is_evaluation else ""
+    formats = [source.options.format for source in data.sources]
+    settings |= {f"the {kind}data's format": formats[0], "input_sliced_sig": plan.model_shifts}
+    if sources := settings.get(f"{plan.key}.sources"):
+        settings[f"{plan.key}.sources"] = [
+            ({key: value for key, value in keys.items() if key not in PLACES}, name, len(source.paths))
+            for keys, name, source in zip(sources, formats, data.sources, strict=True)
+        ]
+    if plan.is_evaluation:  # it may have taken the handlers of training
+        settings[f"{plan.key}.handler"] = [step.model_dump(exclude_defaults=True) for step in plan.loader.handler]
+    files = {f"{kind}data file {number}": path for number, path in enumerate(data.paths, 1)}
+    files |= {f"{kind}handler file {number}": path for number, path in enumerate(plan.own_files, 1)}
+    files |= model_files(config, weights=False)
+    return Job((), settings, files, runs_user_code=bool(plan.own_files))
+
+
+def _describe(plan: Plan, data: Data) -> Job:
+    config, job, evaluation = plan.config, describe_plan(plan, data), _evaluation(plan)
+    if evaluation:
+        other = describe_plan(evaluation, evaluation.open())
+        settings, files = {**other.settings, **job.settings}, {**other.files, **job.files}
+        job = Job((), settings, files, runs_user_code=job.runs_user_code or other.runs_user_code)
+    elif plan.eval_split:
+        job = replace(job, settings={**job.settings, "finetune.eval_split": plan.eval_split})
+    reports = (REJECTS, SUMMARY, *[EVAL_REJECTS] * bool(evaluation))
+    # The training data comes last, so whoever finds it finds the rest.
+    splits = ("eval", "train") if evaluation or plan.eval_split else ("train",)
+    names = (*reports, *(split + suffix for split in splits for suffix in SUFFIXES[config.preprocess.format]))
     outputs = tuple(Path(config.output_dir) / name for name in names)
-    return Job(outputs, settings, files | model_files(config, weights=False), summary_keys=("left_out", "text"))
+    return replace(job, outputs=outputs, reports=reports, summary_keys=("left_out", "text"))
 
 
-def _load(plan: Plan, source: Files | Loaded) -> Pipeline:
-    """Loading leaves a great many objects and no garbage, so the collector is kept off them, now and at exit."""
+def _evaluation(plan: Plan) -> Plan | None:
+    """That of `eval_dataset`, unless its rows are prepared already, or only MindFormers can read them."""
+    evaluation = plan.evaluation()
+    return evaluation if evaluation and evaluation.loader.tokenizing else None
+
+
+def _load(plan: Plan, data: Data) -> Pipeline:
+    """Loading makes many objects and no garbage, so the collector is kept off them, now and at exit."""
     if not plan.own_files:  # a file that the user's code left open is flushed only when it is collected
         atexit.register(gc.freeze)
     gc.disable()
     try:
-        if source.size > BULK_CHARACTERS and plan.folder and not plan.config.use_legacy:
+        if data.size > BULK_CHARACTERS and plan.folder and not plan.config.use_legacy:
             load_alongside(plan.folder, lambda: plan.tokenizer)
-        return Pipeline(plan, source)
+        return Pipeline(plan, data)
     finally:
         gc.enable()
 
 
 def _work(pipeline: Pipeline, output: Output) -> None:
-    worker, drafts = output.worker, output.work / "drafts"
-    if pipeline.plan.whole_documents and not pipeline.plan.sample_limit and pipeline.make.handler.seq_length:
-        log.info("seq_length is not used: documents stay whole, and Megatron's loader cuts them into rows")
-    if pipeline.plan.loader.shuffle:
-        log.info("data_loader.shuffle is for training and is not used: the `shuffle` handler mixes the written rows")
-    if done := len(saved_parts(output.work)):
-        log.info("resuming: %d parts are done already", done)
+    worker, numbers = output.worker, count()
+    _explain(pipeline, output.work)
     try:
-        with part_maker(pipeline.make, output.work, _processes(pipeline)) as make_parts:
-            share = islice(enumerate(pipeline.chunks()), worker.rank, None, worker.count)
-            parts = _with_progress(make_parts(share), pipeline, output)
+        with part_maker(pipeline.build, output.work, _processes(pipeline)) as make_parts:
+            chunks = ((next(numbers), chunk) for chunk in pipeline.chunks())
+            own = ((number, chunk) for number, chunk in chunks if number % worker.count == worker.rank)
+            parts = _with_progress(make_parts(own), pipeline, output)
             if worker.count == 1:
-                _write(pipeline, parts, drafts)  # while the processes go on with later chunks
+                summary = _write(pipeline, parts, output.drafts)  # while the processes go on with later chunks
             else:
                 deque(parts, maxlen=0)
 
         def gather() -> Summary:
-            if worker.count > 1:
-                _write(pipeline, map(load_part, saved_parts(output.work)), drafts)
-            return _publish(pipeline, drafts, output.job.outputs)
+            if worker.count == 1:
+                return summary
+            return _write(pipeline, _all_parts(pipeline, output.work, next(numbers)), output.drafts)
 
         output.finish(gather)
     except InputError as error:
-        # Fixing the input makes another job, which this one's parts would stand in the way of.
+        # With the input fixed it is another job, which would be refused while this one's parts are here.
         if worker.count == 1 and not isinstance(error.__context__, OSError):
             shutil.rmtree(output.work)
         raise
 
 
+def _explain(pipeline: Pipeline, work: Path) -> None:
+    plan = pipeline.plan
+    if plan.whole_documents and not plan.sample_limit and pipeline.build.handler.seq_length:
+        log.info("seq_length is not used: documents stay whole, and Megatron's loader cuts them into rows")
+    if plan.loader.shuffle:
+        log.info("data_loader.shuffle is for training and is not used: the `shuffle` handler mixes the written rows")
+    if plan.config.eval_dataset and not _evaluation(plan):
+        log.info("eval_dataset is not written: its rows are prepared already, or only MindFormers reads them")
+    if outdated := remove_outdated_parts(work):
+        log.info(
+            "resuming: %d parts are made again, as the release that began this job read rows differently", outdated
+        )
+    if done := count_parts(work):
+        log.info("resuming: %d parts are done already", done)
+
+
+def _all_parts(pipeline: Pipeline, work: Path, total: int) -> Iterator[Part]:
+    """Every worker's parts. Some are missing if a worker finished under another release, and they are made here."""
+    paths = [part_path(work, number) for number in range(total)]
+    if not all(path.exists() for path in paths):
+        with part_maker(pipeline.build, work, 1) as make_parts:
+            deque(make_parts(enumerate(pipeline.chunks())), maxlen=0)
+    return map(load_part, paths)
+
+
 def _processes(pipeline: Pipeline) -> int:
-    chunks = pipeline.source.size // CHUNK_BYTES + 1
+    chunks = pipeline.data.size // CHUNK_BYTES + 1
     fitting = min(usable_cores(), chunks, available_memory() // MEMORY_PER_PROCESS)
     return pipeline.plan.config.preprocess.processes or max(fitting, 1)
 
 
 def _with_progress(made: Iterable[tuple[Path, int | None]], pipeline: Pipeline, output: Output) -> Iterator[Part]:
-    """The bar counts megabytes of the source, or rows where a handler such as `shuffle` reads ahead."""
-    total = None if pipeline.plan.on_records else -(-pipeline.source.size // MEGABYTE)
+    """The bar counts megabytes of the data, or rows where a handler such as `shuffle` reads ahead."""
+    total = None if pipeline.plan.on_records else -(-pipeline.data.size // MEGABYTE)
     rows = shown = 0
     with progress("Preparing MB" if total else "Preparing rows", total) as bar:
         for path, reached in made:
             part = load_part(path)
-            rows += part.tally.read
+            rows += part.stats.read
             step = (rows if reached is None else reached // MEGABYTE) - shown
             shown += step
             bar.advance(step, note=f"{rows:,} rows" if total else "")
@@ -140,24 +199,35 @@ def _with_progress(made: Iterable[tuple[Path, int | None]], pipeline: Pipeline, 
             yield part
 
 
-def _write(pipeline: Pipeline, parts: Iterable[Part], folder: Path) -> None:
+def _write(pipeline: Pipeline, parts: Iterable[Part], folder: Path) -> Summary:
+    """Write every output into `folder`."""
+    account, overlap = pipeline.account, Overlap()
+    details: dict[str, Any] = {"prompt_format": format_of(pipeline.plan).model_dump()}
+    evaluation = Pipeline(plan, plan.open()) if (plan := _evaluation(pipeline.plan)) else None
+    if evaluation:
+        _write_split(evaluation, map(evaluation.build, evaluation.chunks()), folder, overlap.add_evaluation)
+    _write_split(pipeline, parts, folder, overlap.add_training if evaluation else None)
+    if pipeline.plan.eval_split:
+        _write_rows(pipeline, pipeline.held_out(), folder / "eval", account.held_out)
+    text = str(account)
+    if evaluation:
+        details["eval"] = evaluation.account.to_dict() | {"also_in_training": overlap.count}
+        text += f"\nevaluation {evaluation.account}\n{overlap}"
+    elif account.held_out:
+        details["eval"] = account.held_out.to_dict() | {"also_in_training": 0}
+    write_json(folder / SUMMARY, {"version": SUMMARY_VERSION, **account.to_dict(), **details})
+    return {"done": account.total.read, "failed": 0, "left_out": account.total.read - account.total.kept, "text": text}
+
+
+def _write_split(pipeline: Pipeline, parts: Iterable[Part], folder: Path, observe: Observer | None) -> None:
+    stem, rejects_name = ("eval", EVAL_REJECTS) if pipeline.plan.is_evaluation else ("train", REJECTS)
+    with (folder / rejects_name).open("wb") as rejects:
+        _write_rows(pipeline, pipeline.samples(parts, rejects.write, observe), folder / stem, pipeline.account.total)
+
+
+def _write_rows(pipeline: Pipeline, samples: Iterable[Samples], stem: Path, stats: DataStats | None) -> None:
     plan = pipeline.plan
-    folder.mkdir(exist_ok=True)
-    with (folder / REJECTS).open("wb") as rejects:
-        samples = pipeline.samples(parts, rejects)
-        paths = [folder / name for name in FILES[plan.config.preprocess.format]]
-        if plan.whole_documents:
-            write_megatron(paths[0], paths[1], samples, Encoder(plan.tokenizer).size)
-        else:
-            write_parquet(paths[0], pipeline.batches(samples), plan.layout)
-    write_json(folder / SUMMARY, {"version": SUMMARY_VERSION, **pipeline.tally.to_dict()})
-
-
-def _publish(pipeline: Pipeline, drafts: Path, outputs: tuple[Path, ...]) -> Summary:
-    for path in outputs:
-        with (drafts / path.name).open("rb") as file:
-            os.fsync(file.fileno())
-    for path in outputs:
-        (drafts / path.name).replace(path)
-    tally = pipeline.tally
-    return {"done": tally.read, "failed": 0, "left_out": tally.read - tally.kept, "text": str(tally)}
+    if plan.whole_documents:
+        write_megatron(stem.with_suffix(".bin"), stem.with_suffix(".idx"), samples, Encoder(plan.tokenizer).size)
+    else:
+        write_parquet(stem.with_suffix(".parquet"), pipeline.batches(samples, stats), plan.layout)

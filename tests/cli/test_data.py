@@ -65,3 +65,10 @@ def test_skipped_rows_do_not_use_up_the_scan(preview):
 
 def test_prepared_rows_are_shown_as_their_labels_have_it(preview):
     assert "⟦<|im_end|>⟧" in preview([{"input_ids": [1, 1, 2, 2], "labels": [-100, 2, -100, -100]}], [])
+
+
+def test_files_unread_columns_and_repeats_are_named(preview):
+    shown = preview([row | {"输入": "x"} for row in questions(3) + questions(2)], [ALPACA])
+    assert shown.count("输入") == 1
+    assert "rows.jsonl\n5 rows read" in shown
+    assert "2 rows repeat an earlier row exactly" in shown

@@ -47,3 +47,16 @@ def assert_labels_are_next_tokens(row):
     assert all(labels[end - 1] == IGNORED for end in row.get("actual_seq_len", ()))
     assert list(row["loss_mask"]) == [int(label != IGNORED) for label in labels]
     assert any(row["loss_mask"])
+
+
+def four_sources(folder):
+    """Twenty rows in each of four formats. Their answers start with a, b, 丙 and d."""
+    numbers = range(20)
+    (folder / "c.csv").write_text("问题,回答\n" + "".join(f"q,丙{number}\n" for number in numbers), encoding="gbk")
+    turns = [[{"from": "human", "value": "q"}, {"from": "gpt", "value": f"d{number}"}] for number in numbers]
+    (folder / "d.json").write_text(json.dumps([{"conversations": each} for each in turns]))
+    write_rows(folder / "a.jsonl", [chat("q", f"a{number}") for number in numbers])
+    write_rows(folder / "b.jsonl", [{"question": "q", "answer": f"b{number}"} for number in numbers])
+    table = {"encoding": "gbk", "columns": {"instruction": "问题", "output": "回答"}, "repeat": 0.5}
+    keys = {"a.jsonl": {}, "b.jsonl": {"repeat": 2.5}, "c.csv": table, "d.json": {"repeat": 2}}
+    return [{"data_files": str(folder / name), **each} for name, each in keys.items()]

@@ -47,8 +47,8 @@ def test_shuffled_shards_stay_apart_and_change_with_the_epoch(job):
 def test_unpadded_rows_are_padded_to_the_longest_of_their_batch(job):
     rows = [{"text": "x"}, {"text": "xxx"}]
     (batch,) = batches(build_dataloader(job(rows, TEXT | {"padding": False}, **{"train_dataset.batch_size": 2})))
-    assert batch["input_ids"][0, 1:].tolist() == [2, 2, 2]
-    assert batch["labels"][0].tolist() == [2, IGNORED, IGNORED, IGNORED]
+    assert batch["input_ids"][0, 1:].tolist() == [0, 2, 2]
+    assert batch["labels"][0].tolist() == [0, IGNORED, IGNORED, IGNORED]
 
 
 def test_packed_batches_always_say_where_samples_end(job):

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from launcher import InputError, build_dataset, build_tokenizer
 from launcher.chat.conversation import from_messages
 from launcher.chat.format import ChatFormat
-from launcher.data import build_samples
-from launcher.data.handover import find_problems
+from launcher.data.checks import find_problems
+from launcher.data.online import build_samples
 from tests.data import examples
 from tests.data.examples import (
     ALPACA,
@@ -25,7 +25,7 @@ from tests.data.examples import (
 )
 from tests.models import write_tokenizer
 
-END = 2
+END, END_OF_TEXT = 2, 0
 HELLO = {"instruction": "Hello", "input": "world", "output": "the end"}
 
 
@@ -147,14 +147,14 @@ def test_the_other_policies_for_long_rows(job, answers):
 @pytest.mark.parametrize("length", [1, 15, 16, 17, 32, 50])
 def test_a_long_document_goes_on_in_further_rows(job, tokenizer, length):
     pieces = [ids.tolist() for ids, _ in build_samples(job([{"text": "x" * length}], TEXT))]
-    assert [token for piece in pieces for token in piece] == [*tokenizer.encode("x" * length), END]
+    assert [token for piece in pieces for token in piece] == [*tokenizer.encode("x" * length), END_OF_TEXT]
     assert all(2 <= len(piece) <= 16 for piece in pieces)
 
 
 def test_documents_end_once_with_the_chosen_token(job, tokenizer):
-    rows = [{"text": "a"}, {"text": " "}, {"text": "b<|endoftext|>"}]
-    (row,) = build_dataset(job(rows, TEXT | {"eod_token": "<|endoftext|>"}, PACK | {"pack_strategy": "truncate"}))
-    assert tokenizer.decode(row["input_ids"][:4]) == "a<|endoftext|>b<|endoftext|>"
+    rows = [{"text": "a"}, {"text": " "}, {"text": "b<|im_end|>"}]
+    (row,) = build_dataset(job(rows, TEXT | {"eod_token": "<|im_end|>"}, PACK | {"pack_strategy": "truncate"}))
+    assert tokenizer.decode(row["input_ids"][:4]) == "a<|im_end|>b<|im_end|>"
     assert row["actual_seq_len"][:3] == [2, 4, 16]
 
 
@@ -198,7 +198,7 @@ def test_a_handler_of_ones_own(job, tmp_path, answers):
         ([HELLO], [ALPACA | {"tokenizer": {"paddingside": "left"}}], "did you mean padding_side"),
         ([HELLO], [PACK, ALPACA], "handlers go in this order"),
         ([HELLO], [ALPACA, PACK | {"pack_strategy": "truncate"}], "would part answers from their prompts"),
-        ([HELLO], [ALPACA | {"columns": {"answer": "output"}}], "columns maps answer"),
+        ([HELLO], [ALPACA | {"columns": {"reply": "output"}}], "columns maps reply"),
         ([HELLO], [ALPACA | {"columns": {"input": "contxt"}}], "no row has the column contxt"),
         ([HELLO], [TEXT | {"eod_token": "<eod>"}], "the tokenizer has no token <eod>"),
     ],

@@ -1,6 +1,7 @@
 """Finished rows for real tokenizers, templates and data sets."""
 
 import json
+import re
 from functools import cache
 
 import numpy as np
@@ -9,7 +10,7 @@ import transformers
 
 import launcher.tokenizer
 from launcher import InputError, build_dataset, build_tokenizer, load_config
-from launcher.data import build_samples
+from launcher.data.online import build_samples
 from launcher.data.records import count_records, read_records
 from tests.data import examples
 from tests.data.examples import CHAT, IGNORED, assert_labels_are_next_tokens, chat, taught
@@ -139,7 +140,11 @@ def test_text_sets_get_the_reference_ids(model, fixtures):
     qwen3, files = model("qwen3"), [fixtures / "datasets" / name for name in ("c4_demo.jsonl", "pretrain_zh_d2l.jsonl")]
     texts = [record.fields["text"] for file in files for record in read_records(file)]
     encoded = qwen3.tokenizer.backend_tokenizer.encode_batch_fast(texts)
-    expected = [token for document in encoded for token in (*document.ids, qwen3.tokenizer.eos_token_id)]
+    expected = [
+        token
+        for document in encoded
+        for token in (*document.ids, qwen3.tokenizer.convert_tokens_to_ids("<|endoftext|>"))
+    ]
     samples = build_samples(qwen3.job(files, {"type": "TextDataHandler"}))
     assert np.concatenate([ids for ids, _ in samples]).tolist() == expected
 
@@ -177,3 +182,41 @@ train_dataset: &train_dataset
     (row,) = build_dataset(load_config(tmp_path / "job.yaml", local))
     assert_labels_are_next_tokens(row)
     assert taught(build_tokenizer(tiny_model), row["labels"]) == "a0<|im_end|>"
+
+
+def test_every_other_data_set_needs_no_columns(model, fixtures, caplog):
+    qwen3, folder = model("qwen3"), fixtures / "datasets"
+    handler = {"type": "ChatDataHandler", "seq_length": 32768, "too_long": "error", "multi_turn": "single"}
+    for name in ("gsm8k_test_200.jsonl", "v1_sft_demo_40.jsonl"):
+        assert len(build_samples(qwen3.job(folder / name, handler))) == count_records(folder / name)
+    for name in ("dpo_zh_demo_40.json", "kto_en_demo_40.json"):
+        with pytest.raises(InputError, match="preference: chosen"):
+            build_samples(qwen3.job(folder / name, handler))
+        rows = [row for row in json.loads((folder / name).read_text()) if row.get("label", True)]
+        good = [row["chosen"]["value"] if "chosen" in row else row["messages"][-1]["content"] for row in rows]
+        samples = build_samples(qwen3.job(folder / name, handler | {"preference": "chosen"}))
+        assert [taught(qwen3.tokenizer, labels) for _, labels in samples] == [
+            answer.lstrip("\n") + "<|im_end|>" for answer in good
+        ]
+    assert "not read" not in caplog.text
+
+
+def test_one_sample_for_each_conversation_costs_little_and_teaches_the_same(model, fixtures, caplog):
+    qwen3, path = model("qwen3"), fixtures / "datasets/sharegpt_zh_200.jsonl"
+    handler = {"type": "ChatDataHandler", "seq_length": 32768, "too_long": "error"}
+    single, last = (build_samples(qwen3.job(path, handler | {"multi_turn": mode})) for mode in ("single", "last"))
+    assert "multi_turn" not in caplog.text
+    exact = build_samples(qwen3.job(path, handler))
+    tokens = [sum(len(ids) for ids, _ in samples) for samples in (exact, single)]
+    factor = re.search(r"take ([\d.]+) times the tokens. `multi_turn: single`", caplog.text)[1]
+    assert float(factor) == pytest.approx(tokens[0] / tokens[1], rel=0.05)
+
+    def supervised(samples):
+        return [label for _, labels in samples for label in labels[labels != IGNORED].tolist()]
+
+    assert supervised(single) == supervised(exact)
+    assert len(single) == len(last) == supervised(last).count(qwen3.tokenizer.eos_token_id) == 200
+    chats = [chat(*(turn["value"] for turn in record.fields["conversations"])) for record in read_records(path)]
+    render = transformers.PreTrainedTokenizerBase.apply_chat_template
+    texts = [render(qwen3.tokenizer, row["messages"], tokenize=False) for row in chats]
+    assert tokens[1] <= 1.1 * sum(map(len, qwen3.tokenizer.backend_tokenizer.encode_batch_fast(texts)))

@@ -29,7 +29,7 @@ def texts(**keys):
         ({"path": "json", "dataset_dir": "data/train.jsonl"}, ["train"]),
         ({"path": "json", "data_files": "**/*.jsonl"}, ["test", "train"]),
         ({"path": "json", "data_files": ["train.jsonl", "test.jsonl"], "data_dir": "data"}, ["train", "test"]),
-        ({"path": "json", "data_dir": "data"}, ["test", "train"]),
+        ({"path": "json", "data_dir": "data"}, ["train"]),
         ({"path": "json", "data_files": "rows [1].dump"}, ["odd"]),
         ({"path": "data", "data_files": {"train": "train.jsonl", "test": "te*"}, "split": "test"}, ["test"]),
         ({"path": "someone/data-set", "data_files": "data/train.jsonl"}, ["train"]),
@@ -79,3 +79,44 @@ def test_a_hub_data_set_gets_the_loaders_keys(monkeypatch):
 def test_data_that_is_not_there(keys, message):
     with pytest.raises(InputError, match=message):
         texts(**keys)
+
+
+def folder_of(tmp_path, *names):
+    for name in names:
+        (tmp_path / "ds" / name).parent.mkdir(parents=True, exist_ok=True)
+        write_rows(tmp_path / "ds" / name, [{"text": name}])
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["train.jsonl", "validation.jsonl", "test.jsonl"],
+        ["my_train_1.jsonl", "my-train2.jsonl", "dev.jsonl", "eval.jsonl", "extra.jsonl", "contest.jsonl"],
+        ["train/a.jsonl", "train/test.jsonl", "zh/val_1/a.jsonl", "testing/b.jsonl"],
+        ["data/train-00000-of-00001.jsonl", "data/test_sft-00000-of-00001.jsonl", "train.jsonl"],
+        ["a.jsonl", "latest.jsonl"],
+    ],
+)
+def test_a_folder_gives_the_splits_that_datasets_gives(tmp_path, names):
+    folder_of(tmp_path, *names)
+    for split, rows in datasets.load_dataset("json", data_dir="ds", cache_dir="cache").items():
+        assert sorted(texts(path="json", data_dir="ds", split=str(split))) == sorted(rows["text"])
+
+
+def test_a_folder_in_data_files_gives_all_but_its_other_splits(tmp_path):
+    folder_of(tmp_path, "a.jsonl", "test.jsonl", "training_tips.jsonl")
+    assert texts(data_files="ds") == ["a.jsonl", "training_tips.jsonl"]
+
+
+def test_a_folder_of_test_data_is_not_trained_on(tmp_path):
+    folder_of(tmp_path, "test.jsonl")
+    with pytest.raises(InputError, match="no split train, only test"):
+        texts(data_files="ds")
+
+
+@pytest.mark.parametrize("keys", [{"data_files": "ds"}, {"data_files": "ds/*"}, {"data_dir": "ds"}, {"path": "ds"}])
+def test_documentation_beside_the_data_is_left_out(tmp_path, keys):
+    folder_of(tmp_path, "LICENSE.txt", "README_zh.md", "Readme.en.md", "CHANGELOG.md", "dataset_infos.json")
+    (tmp_path / "ds/notice_of_sale.txt").write_text("sold")
+    assert texts(**keys) == ["sold"]
+    assert len(texts(data_files="ds/LICENSE.txt")) == 1

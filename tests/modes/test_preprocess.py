@@ -9,12 +9,14 @@ import pyarrow.parquet as pq
 import pytest
 
 from launcher import InputError, build_dataset, build_tokenizer
-from launcher.data import build_samples
+from launcher.data import parts
+from launcher.data.online import build_datasets, build_eval_samples, build_samples
 from launcher.errors import JobError
 from launcher.modes import preprocess
+from launcher.store.output import Output
 from tests.commands import mindlaunch
 from tests.data import examples
-from tests.data.examples import ALPACA, PACK, TEXT, questions, write_rows
+from tests.data.examples import ALPACA, CHAT, PACK, TEXT, four_sources, questions, write_rows
 
 WATCHER = """
 import multiprocessing, os, signal
@@ -70,7 +72,7 @@ def test_the_summary_and_the_rejects_account_for_every_row(job, tmp_path):
 def test_megatron_files_hold_whole_documents(job, tiny_model, tmp_path):
     texts = ["Hello world", "x" * 100]
     preprocess.run(job([{"text": text} for text in texts], TEXT, **{"preprocess.format": "megatron"}))
-    first, second = ([*build_tokenizer(tiny_model).encode(text), 2] for text in texts)
+    first, second = ([*build_tokenizer(tiny_model).encode(text), 0] for text in texts)
     assert np.fromfile(tmp_path / "out/train.bin", "<u2").tolist() == first + second
     assert (tmp_path / "out/train.idx").read_bytes() == b"MMIDIDX\0\0" + struct.pack(
         "<QBQQ2i2q3q", 1, 8, 2, 3, len(first), len(second), 0, 2 * len(first), 0, 1, 2
@@ -113,7 +115,7 @@ def test_a_full_disk_keeps_finished_work(job, files, tmp_path, monkeypatch):
         patch.setattr(preprocess, "write_parquet", write_parquet)
         preprocess.run(job(files, ALPACA, PACK))
     assert not (tmp_path / "out/train.parquet").exists()
-    monkeypatch.setattr("launcher.data.handlers.SampleMaker.__call__", lambda *_: pytest.fail("made again"))
+    monkeypatch.setattr("launcher.data.handlers.SampleBuilder.__call__", lambda *_: pytest.fail("made again"))
     preprocess.run(job(files, ALPACA, PACK))
     assert (tmp_path / "out/train.parquet").exists()
 
@@ -133,7 +135,7 @@ def test_workers_write_the_file_that_one_would_and_their_number_may_change(job, 
 
 def test_a_torn_part_is_made_again(job, files, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(preprocess, "_publish", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(Output, "finish", Mock(side_effect=KeyboardInterrupt))
         preprocess.run(job(files, ALPACA))
     part = sorted((tmp_path / "out").rglob("part-*"))[3]
     part.write_bytes(part.read_bytes()[:-50] + bytes(50))
@@ -160,3 +162,64 @@ def test_a_killed_run_on_two_processes_goes_on_where_it_stopped(job, files, tmp_
     assert "q0" not in (tmp_path / "second").read_text().split()
     preprocess.run(job(files, ALPACA, PACK, out="unbroken"))
     assert (tmp_path / "out/train.parquet").read_bytes() == (tmp_path / "unbroken/train.parquet").read_bytes()
+
+
+def test_a_mix_is_the_same_on_any_number_of_processes_and_after_a_stop(job, tmp_path, monkeypatch):
+    def config(out, processes):
+        keys = {"loader": {"sources": four_sources(tmp_path)}, "finetune.eval_split": 5}
+        return job(None, {"type": "deduplicate"}, CHAT, PACK, out=out, **keys, **{"preprocess.processes": processes})
+
+    preprocess.run(config("one", 1))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(preprocess, "load_part", Mock(side_effect=KeyboardInterrupt))
+        preprocess.run(config("three", 1))
+    (tmp_path / "job.yaml").write_text(config("three", 3).to_yaml())
+    resumed = mindlaunch("run", "--config", tmp_path / "job.yaml")
+    assert "1 parts are done already" in resumed.stderr
+    assert "b.jsonl: 20 rows read: 20 kept (0 cut), 0 dropped, 0 malformed; repeat 2.5" in resumed.stderr
+    for name in ("train.parquet", "eval.parquet", "summary.json"):
+        assert (tmp_path / "three" / name).read_bytes() == (tmp_path / "one" / name).read_bytes()
+    summary = json.loads((tmp_path / "one/summary.json").read_text())
+    assert [(source["read"], source["repeat"]) for source in summary["sources"]] == [(20, r) for r in (1, 2.5, 0.5, 2)]
+    assert sum(source["tokens"] for source in summary["sources"]) == summary["tokens"]
+    assert summary["eval"]["samples"] == 5
+
+
+@pytest.mark.parametrize("key", ["finetune.eval_split", "eval_dataset.data_loader.data_files"])
+def test_held_out_rows_are_written_too_and_can_be_evaluated_on(job, files, tmp_path, key):
+    config = job(files[:3], ALPACA, PACK, **{key: 4 if key.startswith("finetune") else files[2]})
+    preprocess.run(config)
+    for name, rows in zip(("train", "eval"), build_datasets(config), strict=True):
+        assert pq.read_table(tmp_path / f"out/{name}.parquet").to_pylist() == list(rows)
+    held_out = json.loads((tmp_path / "out/summary.json").read_text())["eval"]
+    assert (held_out["samples"], held_out["also_in_training"]) == ((4, 0) if key.startswith("finetune") else (10, 10))
+    prepared = job(files[:1], ALPACA, **{"eval_dataset.data_loader.data_files": tmp_path / "out/eval.parquet"})
+    assert len(build_eval_samples(prepared)) == held_out["samples"]
+
+
+def test_overwrite_reruns_an_own_handler_and_keeps_the_old_rows_until_it_succeeds(job, tmp_path):
+    word, output = tmp_path / "word", tmp_path / "out/train.parquet"
+    (tmp_path / "own.py").write_text(f"def own(row):\n    return row | {{'output': open({str(word)!r}).read()}}\n")
+    config = job(questions(2), {"type": "own", "file": str(tmp_path / "own.py")}, ALPACA, overwrite=True)
+    word.write_text("old")
+    preprocess.run(config)
+    old = output.read_bytes()
+    word.write_text("")
+    with pytest.raises(InputError, match="output is empty"):
+        preprocess.run(config)
+    assert output.read_bytes() == old
+    word.write_text("new")
+    preprocess.run(config)
+    assert output.read_bytes() != old
+    assert pq.read_table(output).to_pylist() == list(build_dataset(config))
+
+
+def test_parts_of_another_release_are_made_again_though_their_worker_had_finished(job, files, tmp_path, monkeypatch):
+    monkeypatch.setattr("launcher.workers.Worker.take_resources", lambda self, config: config)
+    config = job(files[:2], ALPACA)
+    for rank, version in ((1, 1), (0, parts.VERSION)):
+        monkeypatch.setenv("RANK_ID", str(rank))
+        monkeypatch.setenv("RANK_SIZE", "2")
+        monkeypatch.setattr(parts, "VERSION", version)
+        preprocess.run(config)
+    assert pq.read_table(tmp_path / "out/train.parquet").to_pylist() == list(build_dataset(config))

@@ -1,10 +1,10 @@
-"""The keys of `train_dataset` and `preprocess`."""
+"""The keys of `train_dataset`, `eval_dataset` and `preprocess`."""
 
 from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from launcher.config.sections.base import Section
+from launcher.config.sections.base import Encoding, OneOrMore, Section, Text
 from launcher.config.sections.handlers import (
     HANDLERS,
     ConversationHandler,
@@ -18,6 +18,7 @@ from launcher.config.sections.handlers import (
 from launcher.errors import suggest
 
 Patterns = str | tuple[str, ...]
+MAX_REPEAT = 10_000
 
 
 class AdaptorConfig(Section):
@@ -29,31 +30,31 @@ class AdaptorConfig(Section):
     """As `compressed_eod_mask_length`."""
 
 
-class DataLoader(Section):
-    """Where the rows come from, and the handlers that they go through."""
+class DataFiles(Section):
+    """The keys that say where rows are and how to read them."""
 
-    type: str = "HFDataLoader"
-    """HFDataLoader or CommonDataLoader. MindFormers' other loaders are handed to it on Ascend."""
     path: str | None = None
-    """json, csv, parquet, arrow or text; or a file, a folder or a hub data set. Left out, the files' names tell."""
+    """A format (json, csv, xlsx, parquet, arrow, text), a file, a folder or a hub data set. Default: by suffix."""
     data_files: Patterns | dict[str, Patterns] | None = None
-    """Files or globs, or those of each split."""
+    """Files, folders or globs, or a mapping from each split to these."""
     data_dir: str | None = None
-    """The folder that `data_files` are in."""
+    """The folder that `data_files` are in. Alone, a folder whose files are named for their splits."""
     split: str = "train"
-    """Which split of a hub data set, a saved one or `data_files` to read."""
+    """The split to read. Under `eval_dataset`, the default is validation or test if the data has one."""
     name: str | None = None
     """The subset of a hub data set."""
     revision: str | None = None
     """The branch, tag or commit of a hub data set."""
     cache_dir: str | None = None
     """Where a hub data set is downloaded to."""
-    token: str | bool | None = None
-    """For a gated hub data set. Write `${oc.env:HF_TOKEN}`, which saved configs leave unresolved."""
+    token: str | bool | None = Field(None, repr=False)
+    """For a gated hub data set. Write `${oc.env:HF_TOKEN}` to keep it out of the file."""
     field: str | None = None
-    """The key under which a JSON file holds its list of rows."""
+    """The key under which a JSON file holds its list of rows, or the sheet of a workbook."""
+    encoding: Encoding | None = None
+    """Of text files with no byte order mark, such as gbk. Default: the top-level `encoding`, else UTF-8."""
     delimiter: str | None = Field(None, min_length=1, max_length=1)
-    """Of a CSV file. Left out, the header tells."""
+    """Of a CSV file. Default: the one in its header."""
     sample_by: Literal["line", "paragraph", "document"] = "line"
     """What makes a row in a text file."""
     load_func: Literal["load_dataset", "load_from_disk"] = "load_dataset"
@@ -63,6 +64,29 @@ class DataLoader(Section):
     dataset_dir: str | None = None
     """What `--train_dataset_dir` sets. It stands in for `path`."""
 
+    @property
+    def location(self) -> str:
+        return self.dataset_dir or self.dataset_path or self.path or ""
+
+
+class Source(DataFiles):
+    """One of several data sets to mix. A key that it does not set is taken from the data loader."""
+
+    columns: dict[str, str] | None = None
+    """Maps the names that the handler knows to this source's. Default: the handler's `columns`."""
+    ignore_columns: OneOrMore[Text] = ()
+    """Columns and message keys to leave unread, besides the handler's."""
+    repeat: float = Field(1, gt=0, le=MAX_REPEAT)
+    """How many times its rows are used. A fraction adds a random sample of them, chosen by the job's `seed`."""
+
+
+class DataLoader(DataFiles):
+    """Where the rows come from, and the handlers that they go through."""
+
+    type: str = "HFDataLoader"
+    """HFDataLoader or CommonDataLoader. MindFormers' other loaders are handed to it on Ascend."""
+    sources: tuple[Source, ...] = ()
+    """Several data sets to mix, in place of `data_files`."""
     handler: tuple[Handler, ...] = ()
     """The handlers, in order. With none, the rows must be prepared already."""
     on_error: Literal["raise", "skip"] = "raise"
@@ -112,7 +136,7 @@ class DataLoader(Section):
     @model_validator(mode="before")
     @classmethod
     def _refuse_streaming(cls, keys: Any) -> Any:
-        """Before the keys that go with it are called unknown."""
+        """Checked first, so that the keys that go with `streaming` are not reported as unknown."""
         if isinstance(keys, dict) and keys.get("streaming") is True:
             raise ValueError(
                 "these handlers make all rows before training starts, in little memory: "
@@ -133,6 +157,9 @@ class DataLoader(Section):
             )
         if self.is_ours and (foreign := self.model_fields_set & {"dataset_files", "datasets_type", "sizes", "config"}):
             raise ValueError(f"{min(foreign)} is a key of MindFormers' other loaders, not of {self.type}")
+        if self.sources and (self.data_files or self.dataset_dir or not self.is_ours):
+            other = "data_files" if self.data_files else "dataset_dir" if self.dataset_dir else self.type
+            raise ValueError(f"sources cannot be used with {other}: list all the data under sources")
         if self.packing and not self.packer:
             raise ValueError("`packing` needs a PackingHandler as the last handler")
         return self
@@ -141,10 +168,6 @@ class DataLoader(Section):
     def is_ours(self) -> bool:
         """Whether our handlers serve this loader."""
         return self.type in ("HFDataLoader", "CommonDataLoader")
-
-    @property
-    def location(self) -> str:
-        return self.dataset_dir or self.dataset_path or self.path or ""
 
     @property
     def tokenizing(self) -> ConversationHandler | TextHandler | None:
@@ -164,18 +187,18 @@ class DataLoader(Section):
 
 
 class TrainDataset(Section):
-    """Training data, as MindFormers describes it."""
+    """Training or evaluation data, as MindFormers describes it."""
 
     data_loader: DataLoader = Field(default_factory=DataLoader)
     """The source of the rows, and their handlers."""
     batch_size: PositiveInt | None = None
-    """Left out, `runner_config.batch_size`."""
+    """Rows in a batch. Default: `runner_config.batch_size`."""
     drop_remainder: bool = True
     """Leave out an epoch's last batch if it is short."""
     seed: NonNegativeInt | None = None
-    """Of `data_loader.shuffle`. Left out, the job's."""
+    """The seed of `data_loader.shuffle`. Default: the job's."""
     input_columns: tuple[str, ...] | None = None
-    """The columns of a batch, in order. Left out, all."""
+    """The columns of a batch, in order. Default: all."""
     repeat: PositiveInt = 1
     """How many times an epoch goes through the rows."""
 
@@ -225,4 +248,4 @@ class Preprocess(Section):
     format: Literal["parquet", "megatron"] = "parquet"
     """Megatron's .bin and .idx hold no labels, so they serve TextDataHandler only."""
     processes: int | None = Field(None, gt=0, le=1024)
-    """Left out, one for each core, within the free memory."""
+    """Worker processes. Default: one for each core, as far as the free memory allows."""

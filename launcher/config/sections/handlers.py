@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Discriminator, Field, NonNegativeInt, Tag, model_validator
 
-from launcher.config.sections.base import Section
+from launcher.config.sections.base import OneOrMore, Section, Text
 from launcher.errors import suggest
 
 MAX_LENGTH = 2**24
@@ -17,13 +17,13 @@ class HandlerTokenizer(Section):
     model_config = ConfigDict(extra="allow")
 
     pretrained_model_dir: str | None = None
-    """Left out, the job's."""
+    """Default: the job's."""
     trust_remote_code: bool | None = None
-    """Left out, the job's."""
+    """Default: the job's."""
     padding_side: Literal["left", "right"] | None = None
     """Training rows are padded on the right whatever this says."""
     use_fast: bool | None = None
-    """Left out, the job's."""
+    """Default: the job's."""
     type: str | None = None
     """With `use_legacy: True`, one of MindFormers' tokenizers. Its own keys follow, as in `processor.tokenizer`."""
 
@@ -39,34 +39,41 @@ class TokenizingHandler(Section):
     """What the handlers that turn rows into tokens have in common."""
 
     seq_length: Length | None = None
-    """Left out, PackingHandler's, else `model.model_config.seq_length`, else 4096 within the model's context."""
+    """Tokens in a row. Default: PackingHandler's, else `model.model_config.seq_length`, else at most 4096."""
     padding: bool = True
     """False leaves each row as long as its sample. Packed rows are always padded."""
     is_dynamic: bool = False
     """MindFormers' older way to say `padding: False`."""
     columns: dict[str, str] = Field(default_factory=dict)
-    """The handler's name for a column, then the data's: `{instruction: question, output: answer}`."""
+    """Maps the names that the handler knows to the data's: `{instruction: title, output: body}`."""
+    ignore_columns: OneOrMore[Text] = ()
+    """Columns and message keys to leave unread, such as `images`, or a `weight` that is only data."""
     on_error: Literal["raise", "skip"] | None = None
-    """Left out, the data loader's."""
+    """What to do with a malformed row. Default: the data loader's."""
     pretrained_model_dir: str | None = None
-    """Left out, the job's."""
+    """Default: the job's."""
     trust_remote_code: bool | None = None
-    """Left out, the job's."""
+    """Default: the job's."""
     ignore_token_id: Literal[-100] = -100
     """The label of a token that is not supervised. MindFormers' losses expect this one."""
     tokenizer: HandlerTokenizer = Field(default_factory=HandlerTokenizer)
     """Settings of this handler's tokenizer."""
     output_columns: tuple[str, ...] | None = None
-    """The columns to keep. Left out, all."""
+    """The output columns to keep. Default: all."""
 
 
 class ConversationHandler(TokenizingHandler):
-    """Alpaca rows, or ShareGPT and OpenAI messages, through the model's chat template."""
+    """Conversations and question-answer rows, rendered with the model's chat template."""
 
     type: Literal["AlpacaInstructDataHandler", "AlpacaInsturctDataHandler", "ChatDataHandler"]
     """The handler's name."""
     too_long: Literal["cut", "drop", "error"] = "cut"
     """`cut` keeps the first `seq_length` tokens, and drops a sample whose answer starts after them."""
+    multi_turn: Literal["exact", "single", "last"] = "exact"
+    """`exact` splits a conversation where the template rewrites its history. `single` never splits one. `last` trains
+    only the final answer."""
+    preference: Literal["error", "chosen"] = "error"
+    """For DPO and KTO rows: `error` refuses them, and `chosen` trains only the answers that are marked good."""
 
 
 class TextHandler(TokenizingHandler):
@@ -77,7 +84,7 @@ class TextHandler(TokenizingHandler):
     too_long: Literal["split", "cut", "drop", "error"] = "split"
     """`split` carries a long document on in further samples."""
     eod_token: str | None = None
-    """The token that ends each document. Left out, the tokenizer's `eos_token`."""
+    """The token that ends each document. Default: the model's end-of-text token, such as `<|endoftext|>`."""
 
 
 class PackingHandler(Section):
@@ -86,11 +93,11 @@ class PackingHandler(Section):
     type: Literal["PackingHandler"]
     """The handler's name."""
     seq_length: Length | None = None
-    """Left out, that of the handler before it."""
+    """Tokens in a row. Default: that of the handler before it."""
     pack_strategy: Literal["pack", "truncate"] | None = None
     """`pack`, the default, keeps samples whole. `truncate` fills every row by carrying text on in the next."""
     output_columns: tuple[str, ...] | None = None
-    """The columns to keep. Left out, all."""
+    """The output columns to keep. Default: all."""
 
 
 class SliceHandler(Section):
@@ -108,7 +115,14 @@ class ShuffleHandler(Section):
     type: Literal["shuffle"]
     """The handler's name."""
     seed: NonNegativeInt | None = None
-    """Left out, the job's."""
+    """Default: the job's."""
+
+
+class DeduplicateHandler(Section):
+    """Drops each row that gives the same tokens and labels as an earlier one. It acts before `repeat` does."""
+
+    type: Literal["deduplicate"]
+    """The handler's name."""
 
 
 class OwnHandler(Section):
@@ -131,6 +145,7 @@ HANDLERS = {
     "take": "slice",
     "skip": "slice",
     "shuffle": "shuffle",
+    "deduplicate": "deduplicate",
 }
 
 
@@ -145,6 +160,7 @@ Handler = Annotated[
     | Annotated[PackingHandler, Tag("<packing>")]
     | Annotated[SliceHandler, Tag("<slice>")]
     | Annotated[ShuffleHandler, Tag("<shuffle>")]
+    | Annotated[DeduplicateHandler, Tag("<deduplicate>")]
     | Annotated[OwnHandler, Tag("<own>")],
     Discriminator(_kind),
 ]

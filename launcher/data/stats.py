@@ -1,0 +1,128 @@
+"""The account of a run: what became of every row that was read, and the tokens that came out."""
+
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+FILES_SHOWN = 10
+
+
+@dataclass
+class DataStats:
+    # Rows of the data. Each one read is kept, dropped or malformed.
+    read: int = 0
+    kept: int = 0
+    cut: int = 0
+    split: int = 0
+    raw: int = 0
+    """Kept rows whose prompt and completion were trained with no template."""
+    dropped: int = 0
+    duplicates: int = 0
+    """Those among the dropped that `deduplicate` removed."""
+    malformed: int = 0
+    rendered_tokens: int = 0
+    """What the conversations took before any cut."""
+    unsplit_tokens: int = 0
+    """What they would take as one sample each."""
+
+    # The output.
+    rows: int = 0
+    samples: int = 0
+    tokens: int = 0
+    supervised_tokens: int = 0
+    places: int = 0
+    """Tokens and padding."""
+
+    def add(self, other: "DataStats") -> None:
+        for each in fields(self):
+            setattr(self, each.name, getattr(self, each.name) + getattr(other, each.name))
+
+    @property
+    def fill(self) -> float:
+        return self.tokens / self.places if self.places else 1.0
+
+    @property
+    def multi_turn_factor(self) -> float:
+        return self.rendered_tokens / self.unsplit_tokens if self.unsplit_tokens else 1.0
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"fill": round(self.fill, 6), "multi_turn_factor": round(self.multi_turn_factor, 6)}
+
+    def describe_input(self) -> str:
+        kept = "".join(f", {count:,} {name}" for name, count in (("split", self.split), ("raw", self.raw)) if count)
+        repeats = f" ({self.duplicates:,} as duplicates)" if self.duplicates else ""
+        return (
+            f"{self.read:,} rows read: {self.kept:,} kept ({self.cut:,} cut{kept}), "
+            f"{self.dropped:,} dropped{repeats}, {self.malformed:,} malformed"
+        )
+
+    def describe_output(self) -> str:
+        return (
+            f"{self.samples:,} samples in {self.rows:,} rows: {self.tokens:,} tokens, "
+            f"{self.supervised_tokens:,} supervised, fill {self.fill:.2%}"
+        )
+
+
+@dataclass
+class SourceStats:
+    name: str
+    files: list[str]
+    files_left_out: int
+    repeat: float
+    stats: DataStats = field(default_factory=DataStats)
+    unread: list[str] = field(default_factory=list)
+    """The columns and message keys that no handler read."""
+
+    def to_dict(self) -> dict[str, Any]:
+        counts = {name: count for name, count in asdict(self.stats).items() if name not in ("rows", "places")}
+        files = {"files": self.files, "files_left_out": self.files_left_out}
+        return {"name": self.name, **files, "repeat": self.repeat, **counts, "unread_columns": self.unread}
+
+    def describe(self, all_tokens: int) -> str:
+        stats = self.stats
+        return (
+            f"  {self.name}: {stats.describe_input()}; repeat {self.repeat:g}: "
+            f"{stats.samples:,} samples, {stats.tokens:,} tokens ({stats.tokens / max(all_tokens, 1):.1%})"
+        )
+
+
+@dataclass
+class Account:
+    sources: list[SourceStats]
+    is_mixed: bool
+    total: DataStats = field(default_factory=DataStats)
+    held_out: DataStats | None = None
+    """What `finetune.eval_split` took out. It is not in the other counts of the output."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.total.to_dict() | {"sources": [source.to_dict() for source in self.sources]}
+
+    def describe(self) -> str:
+        files = [name for source in self.sources for name in source.files]
+        more = f" and {len(files) - FILES_SHOWN:,} more files" if len(files) > FILES_SHOWN else ""
+        lines = [f"data: {', '.join(files[:FILES_SHOWN])}{more}"]
+        if left_out := sum(source.files_left_out for source in self.sources):
+            lines.append(f"{left_out:,} other files are left out: documentation, or of another split or format")
+        lines.append(self.total.describe_input())
+        if self.is_mixed:
+            lines += [source.describe(self.total.tokens) for source in self.sources]
+        lines.append(self.total.describe_output())
+        if self.held_out:
+            lines.append(f"held out: {self.held_out.describe_output()}")
+        return "\n".join(lines)
+
+    def warnings(self) -> list[str]:
+        notes = [
+            f"not read{f' in {source.name}' if self.is_mixed else ''}: {', '.join(source.unread)}. "
+            "Map a column that matters with `columns`; list the others in `ignore_columns`"
+            for source in self.sources
+            if source.unread
+        ]
+        if (factor := self.total.multi_turn_factor) > 1:
+            notes.append(
+                f"the chat template rewrites earlier turns, so conversations are split and take {factor:.2f} times "
+                "the tokens. `multi_turn: single` gives one sample for each, and `last` trains only its final answer"
+            )
+        return notes
+
+    def __str__(self) -> str:
+        return "\n".join([self.describe(), *self.warnings()])
