@@ -5,13 +5,13 @@ outcome of those checks is known when the template is compiled, so the generated
 to the value. Any other type takes the sandbox's own path, so the text is the same either way.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from typing import Any
 
 import jinja2
 from jinja2 import compiler, nodes, utils
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext
 
 LOOP_ATTRIBUTES = frozenset({"index", "index0", "first", "last", "length", "previtem", "nextitem"})
 SAFE_METHODS = {
@@ -22,37 +22,77 @@ SAFE_METHODS = {
 
 
 class CodeGenerator(compiler.CodeGenerator):
+    def visit_Template(self, node: nodes.Template, frame: compiler.Frame | None = None) -> None:
+        self._namespaces = {reference.name for reference in node.find_all(nodes.NSRef)}
+        super().visit_Template(node, frame)
+
     def visit_Getattr(self, node: nodes.Getattr, frame: compiler.Frame) -> None:
-        name = node.attr
+        name, variable = node.attr, node.node.name if isinstance(node.node, nodes.Name) else None
         if name.startswith("_") or hasattr(dict, name):
             super().visit_Getattr(node, frame)
             return
-        if name in LOOP_ATTRIBUTES and isinstance(node.node, nodes.Name) and node.node.name == "loop":
-            kind, value = "LoopContext", f"obj.{name}"
+        # The variable's name only suggests which type to test for.
+        if variable == "loop" and name in LOOP_ATTRIBUTES:
+            kind, value = "ListLoop", f"obj.{name}"
+        elif variable in self._namespaces:
+            kind, value = f"Namespace and {name!r} in obj.values", f"obj.values[{name!r}]"
         else:
             kind, value = "dict", f"(obj[{name!r}] if {name!r} in obj else missing_key({name!r}))"
-        in_namespace = f"obj.values[{name!r}] if type(obj) is Namespace and {name!r} in obj.values"
-        self.write(f"({value} if type(obj := ")
-        self.visit(node.node, frame)
-        self.write(f") is {kind} else {in_namespace} else environment.getattr(obj, {name!r}))")
+        self._write_choice(value, node.node, kind, f"environment.getattr(obj, {name!r})", frame)
+
+    def visit_Getitem(self, node: nodes.Getitem, frame: compiler.Frame) -> None:
+        if not (isinstance(node.arg, nodes.Const) and isinstance(key := node.arg.value, str)):
+            super().visit_Getitem(node, frame)
+            return
+        kind = f"dict and {key!r} in obj"
+        self._write_choice(f"obj[{key!r}]", node.node, kind, f"environment.getitem(obj, {key!r})", frame)
 
     def visit_Call(self, node: nodes.Call, frame: compiler.Frame, forward_caller: bool = False) -> None:
-        method = node.node
-        if forward_caller or not is_safe_method(method) or node.kwargs or node.dyn_args or node.dyn_kwargs:
+        method, is_simple = node.node, not (forward_caller or node.kwargs or node.dyn_args or node.dyn_kwargs)
+        if not (is_simple and isinstance(method, nodes.Getattr) and method.attr in SAFE_METHODS):
             super().visit_Call(node, frame, forward_caller=forward_caller)
             return
-        assert isinstance(method, nodes.Getattr)
-        self.write(f"(obj.{method.attr} if type(obj := ")
-        self.visit(method.node, frame)
-        self.write(f") is {SAFE_METHODS[method.attr]} else sandboxed_method(context, obj, {method.attr!r}))(")
+        checked = f"sandboxed_method(context, obj, {method.attr!r})"
+        self._write_choice(f"obj.{method.attr}", method.node, SAFE_METHODS[method.attr], checked, frame)
+        self.write("(")
         for argument in node.args:
             self.visit(argument, frame)
             self.write(", ")
         self.write(")")
 
+    def _write_choice(self, fast: str, obj: nodes.Node, kind: str, checked: str, frame: compiler.Frame) -> None:
+        self.write(f"({fast} if (obj := ")
+        self.visit(obj, frame)
+        self.write(f").__class__ is {kind} else {checked})")
 
-def is_safe_method(node: nodes.Node) -> bool:
-    return isinstance(node, nodes.Getattr) and node.attr in SAFE_METHODS
+
+class ListLoop(LoopContext):
+    """Jinja's `loop` for a list, which needs no looking ahead."""
+
+    _iterable: list[Any]
+
+    def __init__(self, items: list[Any], undefined: type[jinja2.Undefined]) -> None:
+        self._iterable, self._length, self._undefined = items, len(items), undefined
+        self._recurse, self.depth0 = None, 0
+
+    def __iter__(self) -> Iterator[tuple[Any, "ListLoop"]]:  # type: ignore[override]
+        for self.index0, item in enumerate(self._iterable):  # noqa: B020
+            yield item, self
+
+    def __repr__(self) -> str:
+        return f"<LoopContext {self.index}/{self.length}>"
+
+    @property
+    def last(self) -> bool:
+        return self.index0 + 1 == self._length
+
+    @property
+    def previtem(self) -> Any:
+        return self._iterable[self.index0 - 1] if self.index0 else self._undefined("there is no previous item")
+
+    @property
+    def nextitem(self) -> Any:
+        return self._undefined("there is no next item") if self.last else self._iterable[self.index0 + 1]
 
 
 class Namespace(utils.Namespace):
@@ -85,5 +125,17 @@ def _sandboxed_method(context: Context, obj: Any, name: str) -> Callable[..., An
     return partial(environment.call, context, environment.getattr(obj, name))
 
 
-RUNTIME = {"Namespace": Namespace, "missing_key": _missing_key, "sandboxed_method": _sandboxed_method}
+def _loop(items: Any, undefined: type[jinja2.Undefined], *recursion: Any) -> LoopContext:
+    if type(items) is list and not recursion:
+        return ListLoop(items, undefined)
+    return LoopContext(items, undefined, *recursion)
+
+
+RUNTIME = {
+    "Namespace": Namespace,
+    "ListLoop": ListLoop,
+    "LoopContext": _loop,
+    "missing_key": _missing_key,
+    "sandboxed_method": _sandboxed_method,
+}
 """The globals that generated code needs."""

@@ -21,6 +21,7 @@ from launcher.chat.replies import ChatPrompt, ReplyFormat
 from launcher.chat.samples import Rendered, Sample, Texts
 from launcher.chat.template import PLAIN, Template, Variables
 from launcher.chat.turns import TrainingTurns
+from launcher.checkpoint.prompt_format import prompt_format
 from launcher.config import Config
 from launcher.config.sections.base import with_booleans
 from launcher.errors import InputError, suggest
@@ -37,14 +38,14 @@ RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
 class ChatFormat:
     def __init__(self, tokenizer: Any, config: Config, stop_ids: Collection[int]) -> None:
         self.encoder = Encoder(tokenizer)
-        settings = config
+        settings = prompt_format(config)
         self._system_prompt = as_text(settings.system_prompt, "system_prompt")
         self._may_wrap_text = config.apply_chat_template is not False
         own_template = tokenizer.chat_template if self._may_wrap_text else None
         self.is_plain = not own_template
         """Whether conversations take the plain format, for want of the model's own."""
         asks_for_chat = config.apply_chat_template is True or bool(self._system_prompt)
-        self._wraps_text = self._may_wrap_text and (bool(own_template) or asks_for_chat)
+        self._wraps_text = self._may_wrap_text and not settings.raw and (bool(own_template) or asks_for_chat)
 
         self._template = _template(own_template or PLAIN, self.encoder, config, settings.chat_template_kwargs)
         _check_variables(settings.chat_template_kwargs, self._template)

@@ -65,7 +65,10 @@ def json_rule(schema: Mapping[str, Any]) -> str:
     """An expression for JSON that fits the schema."""
     if "x-guidance" in schema:  # it could tell llguidance to ignore what it cannot enforce
         raise InputError("x-guidance is not part of JSON Schema", fix="take it out of the schema")
-    return f"%json {json.dumps({**schema, 'x-guidance': JSON_SPACING})}"
+    try:
+        return f"%json {json.dumps({**schema, 'x-guidance': JSON_SPACING}, allow_nan=False)}"
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"the schema is not valid JSON: {error}") from None
 
 
 def quoted(text: str) -> str:

@@ -34,6 +34,8 @@ class ChatPrompt(NamedTuple):
     """Whether the reply goes on from the middle of a text: a raw prompt, or an unfinished assistant message."""
     tools: tuple[dict[str, Any], ...] = ()
     reasoning: ReasoningState = "closed"
+    verbatim: bool = False
+    """Whether any reasoning stays in the reply's text, with its markers."""
 
 
 class ReplyFormat:
@@ -47,7 +49,7 @@ class ReplyFormat:
         context = self._encoder.word if prompt.continues else []
         detokenizer = Detokenizer(self._encoder.decode, self._hidden_tokens, context)
         is_mid_answer = prompt.continues and not prompt.is_raw and prompt.reasoning == "closed"
-        markers = [] if is_mid_answer else self._markers
+        markers = [] if is_mid_answer or prompt.verbatim else self._markers
         reasoning = ReasoningParser(markers, prompt.reasoning == "open", self._answer_prefix(prompt))
         calls = None
         if parse_tools and prompt.tools and self.tool_parser:
@@ -80,7 +82,10 @@ class ReplyFormat:
         if name is not None and name not in tools:
             raise InputError(f"{name} is not one of the tools", "tool_choice", suggest(name, tools))
         chosen = tools if name is None else {name: tools[name]}
-        calls = self.tool_parser.calls_grammar(grammar, chosen, parallel and name is None)
+        try:
+            calls = self.tool_parser.calls_grammar(grammar, chosen, parallel and name is None)
+        except (TypeError, AttributeError) as error:  # a keyword of the schema has a value of the wrong type
+            raise InputError(f"a tool's parameters are not a valid JSON schema: {error}", "tools") from None
         written = self._written_call
         return f"{grammar.optional(written[: len(written) - len(written.lstrip())])} {calls}"
 

@@ -1,13 +1,17 @@
 """Jinja's sandbox keeps a template from files and from Python. This one also limits its time and the text it builds."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from itertools import islice, repeat
 from time import monotonic
 from typing import Any
 
 from jinja2 import Template, nodes, pass_context
+from jinja2.compiler import Frame
 from jinja2.ext import Extension
 from jinja2.runtime import Context, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import missing
 from jinja2.visitor import NodeTransformer
 
 from launcher.chat.codegen import RUNTIME, CodeGenerator, Namespace
@@ -16,6 +20,8 @@ from launcher.errors import InputError
 MAX_SECONDS = 10
 FREE_CHARACTERS = 1_000_000
 """What a rendering may build besides its copies of the variables."""
+PIECES_PER_COUNT = 32
+_MISSING = repeat(missing).__next__
 FIX_TEMPLATE = "fix the model's template, or download it again"
 EXPANDING = {"replace", "join", "indent", "center", "ljust", "rjust", "zfill", "expandtabs", "batch", "slice"}
 """Methods and filters whose result can be their subject times an argument, so their size is checked in advance."""
@@ -45,8 +51,15 @@ class _Context(Context):
         return context
 
 
+class _TimedCodeGenerator(CodeGenerator):
+    def blockvisit(self, body: Iterable[nodes.Node], frame: Frame) -> None:
+        if frame.loop_frame and not frame.soft_frame:  # a loop's own body, and not an `if` inside it
+            self.writeline("if monotonic() > context.deadline: raise too_slow()")
+        super().blockvisit(body, frame)
+
+
 class Sandbox(ImmutableSandboxedEnvironment):
-    code_generator_class = CodeGenerator
+    code_generator_class = _TimedCodeGenerator
     context_class = _Context
     intercepted_binops = frozenset({"*", "**"})
 
@@ -55,13 +68,14 @@ class Sandbox(ImmutableSandboxedEnvironment):
         # The optimizer would run filters while compiling, outside the limits.
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions, optimized=False)
         self.filters |= {name: _checked(name, self.filters[name]) for name in EXPANDING & self.filters.keys()}
-        self.filters |= filters | {"count_text": _count_text, "check_time": _check_time}
+        self.filters |= filters | {"count_text": _count_text}
+        self.tests["string"] = str.__instancecheck__  # Jinja's own test, without a Python frame
         self.globals["namespace"] = Namespace
         del self.globals["lipsum"]  # random filler of any length
 
     def limited_template(self, tree: nodes.Template) -> Template:
-        template = self.from_string(_AddLimits().visit(tree).set_environment(self))
-        template.root_render_func.__globals__.update(RUNTIME)
+        template = self.from_string(_AddCounting(tree).visit(tree).set_environment(self))
+        template.root_render_func.__globals__.update(RUNTIME, monotonic=monotonic, too_slow=_too_slow)
         return template
 
     def getattr(self, obj: Any, attribute: str) -> Any:
@@ -71,8 +85,6 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
-        if type(obj) is dict and type(argument) is str and argument in obj:
-            return obj[argument]
         return self.getattr(obj, str(argument)) if type(obj) is Namespace else super().getitem(obj, argument)
 
     def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -82,7 +94,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
             kwargs.pop("_block_vars", None)
             if function is Namespace:
                 return Namespace(*args, **kwargs)
-            _check_time(context)
+            if monotonic() > context.deadline:
+                raise _too_slow()
             return function(context.eval_ctx, *args, **kwargs)
         if (name := getattr(function, "__name__", "")) in EXPANDING:
             context.require(_largest_result(name, getattr(function, "__self__", ""), *args))
@@ -100,22 +113,35 @@ def render(template: Template, variables: dict[str, Any]) -> str:
     """`variables` includes the environment's globals. Jinja's own `render` would copy them all twice."""
     context = _Context(template.environment, variables, None, template.blocks)
     context.deadline = monotonic() + MAX_SECONDS
-    return "".join(template.root_render_func(context))
+    context.vars = defaultdict(_MISSING, variables)
+    context.resolve_or_missing = context.vars.__getitem__  # type: ignore[method-assign,assignment]
+    pieces, text = template.root_render_func(context), []
+    while batch := list(islice(pieces, PIECES_PER_COUNT)):
+        text.append(_count_text(context, "".join(batch)))
+    return "".join(text)
 
 
-class _AddLimits(NodeTransformer):
-    """Rewrites a template so that it counts what it joins or prints, and checks the time in each loop."""
+class _AddCounting(NodeTransformer):
+    """Rewrites a template so that it counts the text that it joins or prints."""
 
-    def visit_Output(self, node: nodes.Output | nodes.Concat) -> nodes.Node:
+    def __init__(self, tree: nodes.Template) -> None:
+        # What is printed outside these goes straight to `render`, which counts it.
+        buffering = (nodes.Macro, nodes.CallBlock, nodes.FilterBlock, nodes.AssignBlock, nodes.Block, nodes.For)
+        blocks = (block for block in tree.find_all(buffering) if getattr(block, "recursive", True))
+        self._buffered = {id(output) for block in blocks for output in block.find_all(nodes.Output)}
+
+    def visit_Output(self, node: nodes.Output) -> nodes.Node:
+        if id(node) in self._buffered:
+            return self.visit_Concat(node)
+        node.nodes = [self._uncounted(child) for child in node.nodes]
+        return node
+
+    def visit_Concat(self, node: nodes.Output | nodes.Concat) -> nodes.Node:
         node.nodes = [_counted(self.visit(child)) for child in node.nodes]
         return node
 
-    visit_Concat = visit_Output
-
     def visit_Add(self, node: nodes.Add) -> nodes.Node:
-        left = self.visit(node.left)
-        node.left = left.node if isinstance(node.left, nodes.Add) else left  # a + b + c is counted once
-        node.right = self.visit(node.right)
+        node.left, node.right = self._uncounted(node.left), self.visit(node.right)  # a + b + c is counted once
         return _counted(node)
 
     def visit_List(self, node: nodes.Expr) -> nodes.Node:
@@ -129,18 +155,16 @@ class _AddLimits(NodeTransformer):
         self.generic_visit(node)
         return node if node.name in NOT_GROWING else _counted(node)
 
-    def visit_For(self, node: nodes.For) -> nodes.Node:
-        self.generic_visit(node)
-        node.body.insert(0, nodes.ExprStmt(_filtered(nodes.Const(None), "check_time"), lineno=node.lineno))
-        return node
-
-
-def _filtered(node: nodes.Node, name: str) -> nodes.Filter:
-    return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
+    def _uncounted(self, node: nodes.Expr) -> Any:
+        """The node with its parts rewritten. A sum is left for whatever takes it to count."""
+        visited: Any = self.visit(node)
+        return visited.node if isinstance(node, nodes.Add) else visited
 
 
 def _counted(node: nodes.Node) -> nodes.Filter:
-    return node if isinstance(node, nodes.Filter) and node.name == "count_text" else _filtered(node, "count_text")
+    if isinstance(node, nodes.Filter) and node.name == "count_text":
+        return node
+    return nodes.Filter(node, "count_text", [], [], None, None, lineno=node.lineno)
 
 
 @pass_context
@@ -151,10 +175,8 @@ def _count_text(context: _Context, value: Any) -> Any:
     return value
 
 
-@pass_context
-def _check_time(context: _Context, _: None = None) -> None:
-    if monotonic() > context.deadline:
-        raise InputError(f"the chat template runs for more than {MAX_SECONDS} s on one conversation", fix=FIX_TEMPLATE)
+def _too_slow() -> InputError:
+    return InputError(f"the chat template runs for more than {MAX_SECONDS} s on one conversation", fix=FIX_TEMPLATE)
 
 
 def _checked(name: str, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from launcher.errors import InputError
 from launcher.vocab.families import FAMILIES, recognise
-from launcher.vocab.formats import COPY_TOKENIZER
+from launcher.vocab.files import COPY_TOKENIZER
 from launcher.vocab.settings import declared_ids
 
 DOCUMENT_ENDS = ("<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>", "<eos>", "[EOS]", "</s>")

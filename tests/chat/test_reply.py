@@ -2,7 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from launcher.chat.grammar import json_rule
 from launcher.chat.replies import ChatPrompt
+from launcher.errors import InputError
 from tests.chat.chats import (
     FORGETTER,
     THINKER,
@@ -130,3 +132,13 @@ def test_a_constraint_starts_after_any_reasoning(template, thinking, state, allo
     taken = [answer for answer in answers if accepts(form, grammar, form.encoder.encode(spelt(answer)))]
     # An open block may start with the opening marker once more, where that is plain text.
     assert taken == allowed or (state, markers, taken[1:]) == ("open", "<thought>", allowed)
+
+
+def test_a_verbatim_reply_keeps_its_reasoning_in_the_text():
+    assert parsed(chat_format(TURNS), ChatPrompt([], verbatim=True), "<think>r</think>a") == ("", "<think>r</think>a")
+
+
+@pytest.mark.parametrize("schema", [{"const": float("nan")}, {"enum": {1, 2}}])
+def test_a_schema_that_is_not_json_is_an_input_error(schema):
+    with pytest.raises(InputError, match="not valid JSON"):
+        json_rule(schema)

@@ -80,6 +80,8 @@ def test_a_template_that_takes_too_long_is_stopped(monkeypatch):
         "{% set kept.text = [kept.text, kept.text] %}",
         "{% set kept.text = kept.text | tojson %}",
         "{% set kept.text = kept.text.replace('a', kept.text) %}",
+        "{% macro m() %}{% for b in range(99999) %}{{ kept.text + 'b' }}{% endfor %}{% endmacro %}{{ m() | length }}",
+        "{% for b in range(99999) %}{{ kept.text + 'b' }}{% endfor %}",
         "{% set kept.text %}{{ kept.text }}{{ kept.text }}{% endset %}",
         pytest.param("{% for b in range(99999) %}" + "text " * 9999 + "{% endfor %}", id="long text in a loop"),
     ],
@@ -134,6 +136,7 @@ STEPS = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore::SyntaxWarning")
 @settings(max_examples=200)
 @given(subject=st.sampled_from(SUBJECTS), steps=st.lists(st.sampled_from(STEPS), min_size=1, max_size=2))
 def test_any_expression_gives_what_it_gives_in_transformers(subject, steps):
@@ -162,6 +165,12 @@ def test_any_expression_gives_what_it_gives_in_transformers(subject, steps):
         "{% block b scoped %}{% for c in m %}{{ c }}{% endfor %}{% endblock %}{% endfor %}",
         "{% set a, b = 1, messages[0].content %}{% set t | upper %}{{ b }}{% endset %}{{ t }}{{ '%s' % a }}",
         "{% set ns = namespace({'values': 1}) %}{% set ns.items = 2 %}{{ ns.values }}{{ ns['items'] }}",
+        "{% for a in [1, 1, 3] %}{{ [loop.previtem, loop.nextitem, loop.last, loop.revindex, loop.depth] }}"
+        "{{ loop.changed(a) }}{{ loop.cycle('x', 'y') }}{% for b in [] %}{{ loop.last }}{% else %}-{% endfor %}"
+        "{% endfor %}",
+        "{% set ns = namespace(a=1) %}{% set ns.b = 2 %}{% set other = ns %}{{ [ns.a, ns.b, ns.c, other.b] }}",
+        "{% if false %}{% set a = 1 %}{% endif %}{% for m in messages %}{{ a is defined }}{{ b }}{% endfor %}",
+        "{% for n in range(100) %}{{ n }}{{ '' }}{% endfor %}",
         "{% set loop = messages[0] %}{{ loop.index }}{{ loop.role }}"
         "{{ messages[0].content | e }}{{ '<' | safe + '<' }}",
     ],

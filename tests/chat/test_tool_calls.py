@@ -203,6 +203,8 @@ def test_call_ids_differ_and_repeat_on_a_rerun(form):
         ("hermes", (), None, "there is no tool to call"),
         ("hermes", TOOLS, "fnid", "did you mean find"),
         ("hermes", (tool("f", {"x-guidance": {"lenient": True}}),), None, "x-guidance"),
+        ("xml", (tool("f", {"required": 5}),), None, "not a valid JSON schema"),
+        ("xml", (tool("f", {"properties": {"a": {"type": "string", "maxLength": "3"}}}),), None, "not a valid JSON"),
         ("xml", (tool("f", {"minProperties": 1}),), None, "`minProperties` in the schema of f "),
         ("xml", (tool("f", {"properties": {"a": {"type": "string", "format": "ipv6"}}}),), None, "ipv6` in .* f.a "),
         ("xml", (tool("f", {"properties": {"a": {"not": {"type": "string"}}}}),), None, "`not`"),

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from operator import index
 from typing import Any
 
 from launcher.chat.grammar import Grammar, one_of, quoted
@@ -116,7 +117,8 @@ def _value_grammar(grammar: Grammar, schema: Schema, root: Schema, closing: str,
         in_python = [] if schema.keys() - ANNOTATIONS - {"type"} else map(quoted, words)
         return f"{one_of([value, *in_python])} {grammar.literal(closing)}"
     _refuse_others(schema, STRING_KEYWORDS, where)
-    conditions = [f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"]
+    longest = index(schema["maxLength"]) if "maxLength" in schema else ""
+    conditions = [f"/(?s:.{{{index(schema.get('minLength', 0))},{longest}}})/"]
     for listed in (schema.get("enum"), [schema["const"]] if "const" in schema else None):
         if listed:
             conditions.append(one_of(quoted(item) for item in listed if isinstance(item, str)))
