@@ -9,7 +9,6 @@ from launcher.backends.interface import Device
 from launcher.config import Config
 from launcher.engine.types import Backend
 from launcher.errors import InputError
-from launcher.machine import uninterrupted
 
 log = logging.getLogger(__name__)
 
@@ -56,10 +55,7 @@ def device_of(config: Config) -> str | None:
 
 def load_backend(config: Config, vocab_limit: int) -> Backend:
     """The model, loaded on its device. Ids at or past `vocab_limit` are never sampled."""
-    device = choose_device(config)
-    with uninterrupted():
-        backend = import_module(f"launcher.backends.{device.lower()}.backend")
-    return backend.load(config, vocab_limit)
+    return get_device(choose_device(config)).load(config, vocab_limit)
 
 
 def workers_per_replica(config: Config) -> int:
@@ -75,7 +71,7 @@ def workers_per_replica(config: Config) -> int:
 
 
 def serve_as_scheduler(config: Config) -> None:
-    """The part of msrun's scheduler process. It returns at once unless the workers need it to find each other."""
+    """Run msrun's scheduler process. It returns at once unless the workers need it to find each other."""
     if config.context.device_target != "CPU" and host.obstacle() is None:
         from launcher.backends.ascend.runtime import introduce_workers
 

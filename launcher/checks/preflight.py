@@ -4,7 +4,7 @@ import logging
 import os
 from importlib import import_module
 
-from launcher.backends.ascend import host
+from launcher.backends import card_count, why_no_ascend
 from launcher.checkpoint.folder import find_folder
 from launcher.checks.job import examine, lacks_hub_weights
 from launcher.cluster import kubernetes
@@ -20,7 +20,7 @@ from launcher.store.paths import JobPaths
 log = logging.getLogger(__name__)
 
 
-def admit(job: Submission, config: Config, *, download: bool) -> None:
+def preflight(job: Submission, config: Config, *, download: bool) -> None:
     """Raise the job's problems. Without `download`, the checks that would fetch weights or rows are left out."""
     problems = cluster_problems(job, config)
     nearest = next(folder for folder in job.folder.parents if folder.exists())
@@ -28,7 +28,7 @@ def admit(job: Submission, config: Config, *, download: bool) -> None:
         problems.append(InputError(f"cannot write in {nearest}", config.where("output_dir"), "choose another output"))
     problems += [each.result for each in examine(config, download=download) if isinstance(each.result, InputError)]
     if job.on_ascend and job.scheduler == "local":
-        problem = host.obstacle() or _too_few_cards(config)
+        problem = why_no_ascend() or _too_few_cards(config)
         if problem and str(problem) not in map(str, problems):
             problems.append(problem)
     raise_together(problems)
@@ -38,8 +38,11 @@ def admit(job: Submission, config: Config, *, download: bool) -> None:
         log.info("not checked until the data set is fetched: whether the output belongs to another job")
 
 
+admit = preflight
+
+
 def _too_few_cards(config: Config) -> InputError | None:
-    workers, cards = config.cluster.workers_per_node, host.card_count()
+    workers, cards = config.cluster.workers_per_node, card_count()
     cause = f"each of {workers} workers needs a card, and this machine has {cards}"
     return (
         InputError(cause, config.where("cluster.workers_per_node"), f"set it to {cards}") if workers > cards else None
@@ -55,8 +58,7 @@ def _check_files(config: Config, has_weights: bool) -> None:
     if not has_weights:  # named by its folder in the cache, a hub model is taken as it is
         key = "load_checkpoint" if config.load_checkpoint else "pretrained_model_dir"
         config = config.override({key: find_folder(getattr(config, key))})
-    mode = config.mode.module
-    work = import_module(f"launcher.modes.{mode}").describe(config)
+    work = import_module(f"launcher.modes.{config.mode.module}").describe(config)
     if has_weights or not JobPaths.of(config).folder.exists():
         check_claim(config, work)
     else:

@@ -2,12 +2,18 @@
 
 from argparse import ArgumentParser, Namespace
 
-from launcher.cli.options import add_config, config_from
+from launcher.cli.options import add_model, config_from
 from launcher.errors import InputError, raise_together
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_config(parser)
+    add_model(
+        parser,
+        "mindlaunch check --config job.yaml",
+        "mindlaunch check --config job.yaml --device_target Ascend",
+        "mindlaunch check ./Qwen3-0.6B --predict_data prompts.csv",
+        prompts=True,
+    )
     explanation = "then load the model, and compare its device's answers with those of the CPU reference"
     parser.add_argument("--on-device", action="store_true", help=explanation)
     parser.set_defaults(handler=run)
@@ -16,8 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     config = config_from(args)
 
-    from launcher.backends import device_of, serve_as_scheduler
-    from launcher.backends.ascend import host
+    from launcher.backends import device_of, serve_as_scheduler, why_no_ascend
     from launcher.checks.job import examine
     from launcher.cluster.plan import freeze
     from launcher.workers import Worker
@@ -29,7 +34,7 @@ def run(args: Namespace) -> int:
     if config.cluster.scheduler != "local" and not args.on_device:
         config = freeze(config)  # this machine's cards say nothing of the cluster's
     if device := device_of(config):
-        obstacle = host.obstacle() if config.context.device_target != "CPU" else None
+        obstacle = why_no_ascend() if config.context.device_target != "CPU" else None
         _show("device", device + (f" (here, {obstacle.cause})" if obstacle else ""))
         if obstacle and device == "CPU":
             _show("", "--device_target Ascend checks the job for cards, and needs none")

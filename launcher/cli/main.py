@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import sys
+from argparse import RawDescriptionHelpFormatter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
@@ -19,7 +20,8 @@ log = logging.getLogger(__name__)
 
 # Each has a module of its name in this package.
 COMMANDS = {
-    "run": "run the job in a config: predict, eval, preprocess or finetune",
+    "run": "answer a prompt or a file of prompts, or run the job in a config",
+    "chat": "chat with a model in the terminal",
     "init": "list the shipped configs, or write one out to start from",
     "check": "find a job's problems without loading any weights",
     "tokenizer": "check, show, apply, extend or export a tokenizer",
@@ -29,6 +31,21 @@ COMMANDS = {
     "status": "show the state of a submitted job",
     "logs": "print the logs of a submitted job",
     "cancel": "stop a submitted job",
+}
+FIRST_STEPS = """examples:
+  mindlaunch run HuggingFaceTB/SmolLM2-135M-Instruct --prompt 'Why is the sky blue?'
+  mindlaunch run --config job.yaml
+  mindlaunch COMMAND --help"""
+# For the help of commands that give no examples of their own.
+EXAMPLES = {
+    "init": ("", "smollm2/predict_smollm2"),
+    "tokenizer": ("check ./Qwen3-0.6B", "show ./Qwen3-0.6B 'Hello, 世界'"),
+    "data": ("preview --config job.yaml",),
+    "export": ("merged --config finetune.yaml --output merged", "gguf --config job.yaml --output model.gguf"),
+    "submit": ("--config job.yaml --config cluster.yaml --dry-run", "--config job.yaml --cluster.workers_per_node 8"),
+    "status": ("./output",),
+    "logs": ("./output", "./output --follow"),
+    "cancel": ("./output",),
 }
 FAILED, WRONG_INPUT, INTERRUPTED, PIPE_CLOSED = 1, 2, 128 + signal.SIGINT, 128 + signal.SIGPIPE
 BAD_PATH = {errno.ENOENT, errno.EACCES, errno.EPERM, errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.EROFS}
@@ -61,13 +78,21 @@ def _dispatch(argv: list[str]) -> int:
     for word in argv:
         if word != word.encode(errors="replace").decode():
             raise InputError("this argument is not UTF-8 text", ascii(word), "set the terminal's encoding to UTF-8")
-    parser = Parser("mindlaunch", description=launcher.__doc__)
+    parser = Parser(
+        "mindlaunch", description=launcher.__doc__, epilog=FIRST_STEPS, formatter_class=RawDescriptionHelpFormatter
+    )
     parser.add_argument("--version", action="store_true", help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         if argv[:1] == [name]:  # importing the others would only slow this one down
             import_module(f"launcher.cli.{name}").add_arguments(command)
+            if not command.epilog and name in EXAMPLES:
+                lines = [f"mindlaunch {name} {example}".strip() for example in EXAMPLES[name]]
+                command.epilog, command.formatter_class = (
+                    "\n  ".join(["examples:", *lines]),
+                    RawDescriptionHelpFormatter,
+                )
     try:
         args = parser.parse_args(argv)
     except SystemExit as stop:  # argparse has printed the help

@@ -5,16 +5,30 @@ from argparse import ArgumentParser, Namespace
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from launcher.cli.options import add_config, config_from
+from launcher.cli.options import add_model, config_from
 
 if TYPE_CHECKING:
     from launcher.config import Config
 
 log = logging.getLogger(__name__)
 
+FILE_KEYS = """\
+--prompt_template T   each prompt, from its row: 'Translate: {{ title }}'
+--encoding NAME       of a text file that is not UTF-8, such as gbk
+--limit N             try the first rows; a run without it keeps their answers
+--overwrite           replace the results of a different job"""
+
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_config(parser)
+    add_model(
+        parser,
+        "mindlaunch run HuggingFaceTB/SmolLM2-135M-Instruct --prompt 'Why is the sky blue?'",
+        "cat report.txt | mindlaunch run ./Qwen3-0.6B --prompt - --max-tokens 200",
+        "mindlaunch run ./Qwen3-0.6B --predict_data prompts.csv --save_file answers.xlsx",
+        "mindlaunch run --config job.yaml",
+        prompts=True,
+    )
+    parser.add_argument_group("for a file of prompts", FILE_KEYS)
     parser.set_defaults(handler=run)
 
 

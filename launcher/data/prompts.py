@@ -89,6 +89,8 @@ def read_row(row: Mapping[str, Any], *, is_request: bool = False) -> PromptRow:
     A data row may end in its reference answer, which is left out. With `is_request`, the row is the body of an
     OpenAI request: every message is kept, and `logprobs: N` asks for the N likeliest tokens even where N is 0 or 1.
     """
+    if len(row) == 1 and isinstance(text := row.get("prompt"), str) and text:  # by far the most common row
+        return PromptRow(as_text(text, "prompt"), {}, ("prompt",))
     filled = {name: value for name, value in row.items() if not is_blank(value)}
     setting_columns = SETTING_COLUMNS.union(UNSUPPORTED_IN_REQUESTS) if is_request else SETTING_COLUMNS
     given = {name: value for name, value in filled.items() if name in setting_columns}
@@ -141,7 +143,6 @@ def _content(row: Mapping[str, Any], filled: dict[str, Any]) -> tuple[str | Conv
         return list(first), used
     for name in turns[1:]:
         _refuse_unless(filled[name] == first, turns[0], name)
-    _refuse_unless(parse_cell(chat.get("history", [])) == [], turns[0], "history")
     content = conversation.from_row(chat | {"messages": first})
     for name in texts:  # data sets often repeat the first question in a column of its own
         copy = filled[name]
@@ -199,8 +200,8 @@ def _translated(given: Mapping[str, Any], is_request: bool) -> dict[str, Any]:
 def _translate(name: str, value: Any, is_request: bool) -> Iterator[tuple[str, Any]]:
     """The settings, under our names, that one of the row's settings stands for."""
     key = ALIASES.get(name, name)
-    if key not in ("regex", "system_prompt"):  # `[12]` is a regular expression, though it is JSON too
-        value = parse_cell(value)
+    if not is_request:
+        value = _from_cell(key, value)
     if name in UNSUPPORTED_IN_REQUESTS:
         if value != (off := UNSUPPORTED_IN_REQUESTS[name]) and str(value).lower() != str(off).lower():
             raise InputError(f"{name} is not supported", fix="remove it, or rename it if it is only data")
@@ -226,6 +227,14 @@ def _translate(name: str, value: Any, is_request: bool) -> Iterator[tuple[str, A
         yield key, 0
     elif name == key or value != []:
         yield key, value
+
+
+def _from_cell(key: str, cell: Any) -> Any:
+    """`[12]` is JSON, but as a regular expression or a stop string it is text."""
+    parsed = parse_cell(cell)
+    if key == "stop_strings":
+        return parsed if isinstance(parsed, list) and all(isinstance(stop, str) for stop in parsed) else cell
+    return cell if key in ("regex", "system_prompt") else parsed
 
 
 def _response_format(wanted: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -6,11 +6,13 @@ from xml.etree import ElementTree
 
 import pytest
 
-from launcher import load_config
-from launcher.backends.cpu.training import plan, trainer
+from launcher import InputError, load_config
+from launcher.backends.cpu.training import plan
+from launcher.backends.interface import Trained
 from launcher.cli.main import main
 from launcher.data import build_samples
-from launcher.modes.finetune import describe
+from launcher.modes.finetune import check_result, describe
+from launcher.training.lr_schedule import LRScheduler
 from tests.commands import COMMAND, environment
 from tests.models import ROOT
 from tests.references import record_training as reference
@@ -147,15 +149,15 @@ def test_a_killed_run_ends_with_the_adapter_of_an_unbroken_one(job, tmp_path, ca
 @pytest.fixture
 def interrupted(job, monkeypatch):
     """The arguments of a job that met Ctrl-C in its third step."""
-    adamw = trainer.adamw
+    rate = LRScheduler.rate
 
-    def interrupt(state, *rest):
-        if state.step == 2:
+    def interrupt(schedule, done):
+        if done == 2:
             raise KeyboardInterrupt
-        return adamw(state, *rest)
+        return rate(schedule, done)
 
     with monkeypatch.context() as patch:
-        patch.setattr(trainer, "adamw", interrupt)
+        patch.setattr(LRScheduler, "rate", interrupt)
         assert main(job("out")) == 130
     return job("out")
 
@@ -166,7 +168,7 @@ def test_ctrl_c_loses_only_the_step_under_way(interrupted, capsys):
 
 
 def test_a_damaged_checkpoint_is_named_and_the_job_starts_again_without_it(interrupted, tmp_path, capsys):
-    (checkpoint,) = (tmp_path / "out").rglob(trainer.CHECKPOINT)
+    (checkpoint,) = (tmp_path / "out").rglob("checkpoint.safetensors")
     checkpoint.write_bytes(checkpoint.read_bytes()[:1000])
     assert main(interrupted) == 2
     assert f"{checkpoint}: the checkpoint is damaged" in capsys.readouterr().err
@@ -188,6 +190,51 @@ def test_a_finished_job_is_neither_repeated_nor_replaced_by_another(job, tmp_pat
     assert json.loads((tmp_path / "out/adapter/adapter_config.json").read_text())["r"] == 2
 
 
+def test_the_users_files_stay_and_a_missing_plot_is_no_reason_to_train(job, tmp_path, capsys):
+    out = tmp_path / "out"
+    assert main(job("out")) == 0
+    (out / "adapter/README.md").write_text("mine")
+    (out / "loss.svg").rename(tmp_path / "loss.svg")
+    (out / "metrics.jsonl").write_text("my notes")
+    assert main(job("out")) == 0
+    assert "finished already" in capsys.readouterr().err
+    assert main(job("out", {"lora.rank": 2, "overwrite": True})) == 0
+    assert json.loads((out / "adapter/adapter_config.json").read_text())["r"] == 2
+    assert [(out / name).read_text() for name in ("adapter/README.md", "metrics.backup-1.jsonl")] == [
+        "mine",
+        "my notes",
+    ]
+
+
+@pytest.mark.parametrize("mistake", ["a malformed row", "a rate that diverges"])
+def test_a_failed_overwrite_leaves_the_old_result(job, tmp_path, capsys, mistake):
+    def result():
+        return {path: path.read_bytes() for path in (tmp_path / "out").glob("[!.]*/**/*") if path.is_file()} | {
+            path: path.read_bytes() for path in (tmp_path / "out").glob("*.*") if path.is_file()
+        }
+
+    assert main(job("out")) == 0
+    before, rows = result(), write_rows(tmp_path / "bad.jsonl", [*ROWS, {"instruction": ["Hi"], "output": 1}])
+    bad = {"train_dataset.data_loader.data_files": rows} if "row" in mistake else {"lr_schedule.learning_rate": 1e30}
+    assert main(job("out", bad | {"overwrite": True})) > 0
+    assert result() == before
+    assert main(job("out")) == 0
+    assert "finished already" in capsys.readouterr().err
+
+
+def test_a_result_is_exported_only_with_the_config_that_trained_it(job, tmp_path, interrupted):
+    def config(**changes):
+        return load_config(job("out", changes)[-1])
+
+    with pytest.raises(InputError, match="has not finished"):
+        check_result(config())
+    assert main(job("out")) == 0
+    check_result(config(**{"model.model_config.compute_dtype": "bfloat16"}))
+    write_rows(tmp_path / "rows.jsonl", ROWS[::-1])
+    with pytest.raises(InputError, match=r"differs in data file 1, lora\.rank"):
+        check_result(config(overwrite=True, lora={"rank": 2}))
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -204,7 +251,7 @@ def test_a_finished_job_is_neither_repeated_nor_replaced_by_another(job, tmp_pat
 def test_what_a_cpu_run_does_not_do_is_said(job, tmp_path, capsys, overrides, message):
     assert main(job("out", overrides)) == 2
     assert message in capsys.readouterr().err
-    assert main(job("out")) == 0  # the mended job needs no overwrite
+    assert main(job("out")) == 0  # the corrected job needs no overwrite
 
 
 def test_a_starting_adapter_must_agree_with_the_lora_section(job, tmp_path, capsys):
@@ -232,20 +279,42 @@ def test_a_run_that_diverges_fails_and_leaves_no_adapter(job, tmp_path, capsys):
 def test_an_ascend_job_is_described_without_a_card(job):
     config = load_config(job("out", {"device_target": "Ascend", "parallel_config.model_parallel": 2})[-1])
     described = describe(config)
-    assert [path.name for path in described.outputs] == ["checkpoint", "adapter"]
+    assert [path.name for path in described.outputs] == ["checkpoint", "adapter", "metrics.jsonl", "loss.svg"]
     assert "parallel_config.model_parallel" in described.settings
     assert {"rows.jsonl", "model.safetensors"} <= {path.name for path in described.files.values()}
 
 
-def test_an_ascend_job_goes_to_mindformers_unless_its_workers_cannot_meet(job, tmp_path, monkeypatch, capsys):
+def test_an_ascend_job_keeps_the_old_checkpoints_and_converts_its_own_again(job, tmp_path, monkeypatch, capsys):
+    def train(config, run):
+        state = run.live / "checkpoint/seed"
+        state.parent.mkdir(exist_ok=True)
+        resumed.append(state.exists())
+        state.write_text(str(config.seed))
+
+        def write_result():
+            (run.drafts / "model").mkdir()
+            (run.drafts / "model/model.safetensors").write_text(state.read_text())
+            return "trained"
+
+        return Trained(1, write_result=write_result)
+
+    resumed, out = [], tmp_path / "out"
     monkeypatch.setattr("launcher.backends.ascend.host.obstacle", lambda: None)
-    monkeypatch.setattr("launcher.backends.ascend.train.train", lambda _, work: (tmp_path / "out/checkpoint").mkdir())
-    assert main(job("out", {"lora": None})) == 0
-    assert main(job("out", {"lora": None})) == 0
+    monkeypatch.setattr("launcher.backends.ascend.device.train", train)
+    assert main(job("out", {"lora": None})) == main(job("out", {"lora": None})) == 0
     assert "finished already" in capsys.readouterr().err
+    (out / "model/model.safetensors").unlink()
+    assert main(job("out", {"lora": None})) == main(job("out", {"lora": None, "seed": 5, "overwrite": True})) == 0
+    assert resumed == [False, True, False]
+    names = ("checkpoint/seed", "model/model.safetensors", "checkpoint.backup-1/seed")
+    assert [(out / name).read_text() for name in names] == ["5", "5", "0"]
+
+
+def test_an_ascend_job_is_refused_if_its_workers_cannot_meet(job, monkeypatch, capsys):
+    monkeypatch.setattr("launcher.backends.ascend.host.obstacle", lambda: None)
     monkeypatch.setenv("JOB_COMPLETION_INDEX", "0")
     monkeypatch.setenv("MINDLAUNCH_WORKERS", "2")
-    assert main(job("other")) == 2
+    assert main(job("out")) == 2
     assert "needs msrun" in capsys.readouterr().err
 
 

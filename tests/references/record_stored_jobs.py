@@ -1,4 +1,5 @@
-"""Record what a release leaves on disk, for tests/jobs/test_stored.py. Run it with that release's code:
+"""Record what a release leaves on disk, for tests/store/test_stored.py. Run it with that release's code,
+whose modules it imports:
 
     PYTHONPATH=RELEASE python tests/references/record_stored_jobs.py tests/references/stored-VERSION
 
@@ -13,9 +14,12 @@ from itertools import islice
 from pathlib import Path
 from unittest.mock import patch
 
+from launcher.jobs import finetune, predict, preprocess
+
 from launcher import load_config
+from launcher.backends.cpu.training import trainer
 from launcher.llm import Completion
-from launcher.modes import predict, preprocess
+from tests.models import write_model
 
 VOCABULARY = {"</s>": 0, "one": 1, "two": 2, "three": 3, "?": 4}
 FILES = {
@@ -48,6 +52,23 @@ FILES = {
         },
     },
 }
+SIZES = {"vocab_size": 8, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16}
+FILES["finetune.yaml"] = {
+    "run_mode": "finetune",
+    "pretrained_model_dir": "small",
+    "output_dir": "trained",
+    "model": {"model_config": {"compute_dtype": "float32"}},
+    "train_dataset": {"data_loader": {"data_files": "rows.json", "handler": [{"type": "TextDataHandler"}]}},
+    "lora": {"rank": 2, "target_modules": ["o_proj"]},
+    "runner_config": {"epochs": 2, "batch_size": 1},
+    "lr_schedule": {"learning_rate": 0.01},
+}
+
+
+def stop_at_step_three(state, *rest, adamw=trainer.adamw):
+    if state.step == 2:
+        raise KeyboardInterrupt
+    return adamw(state, *rest)
 
 
 class StoppedAfterTwo:
@@ -72,3 +93,9 @@ if __name__ == "__main__":
     preprocess.run(load_config("preprocess.yaml"))
     with patch.object(preprocess, "write_parquet", stop_writing), suppress(KeyboardInterrupt):
         preprocess.run(load_config("preprocess.yaml", {"output_dir": "unfinished"}))
+    write_model(Path("small"), num_attention_heads=2, num_key_value_heads=1, eos_token_id=0, **SIZES)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        Path("small", name).write_bytes(Path("model", name).read_bytes())
+    finetune.run(load_config("finetune.yaml"))
+    with patch.object(trainer, "adamw", stop_at_step_three), suppress(KeyboardInterrupt):
+        finetune.run(load_config("finetune.yaml", {"output_dir": "half-trained"}))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
+from safetensors.numpy import load_file
 
 from launcher import build_dataset, load_config
 from launcher.cli.main import main
@@ -41,3 +42,23 @@ def test_finished_rows_are_known_and_can_be_trained_on(capsys):
 def test_stopped_preprocessing_is_finished_by_the_same_command():
     assert main(["run", "--config", "preprocess.yaml", "--output_dir", "unfinished"]) == 0
     assert pq.read_table("unfinished/train.parquet") == pq.read_table("finished/train.parquet")
+
+
+def test_a_stopped_fine_tune_ends_with_the_adapter_that_the_release_trained(capsys):
+    assert main(["run", "--config", "half-trained/finetune.resolved.yaml"]) == 0
+    assert "resuming after step 2" in capsys.readouterr().err
+    ours, theirs = (load_file(f"{name}/adapter/adapter_model.safetensors") for name in ("half-trained", "trained"))
+    assert ours.keys() == theirs.keys()
+    for name in ours:
+        assert ours[name] == pytest.approx(theirs[name], abs=1e-4)
+
+
+def test_a_finished_fine_tune_is_known_and_its_files_are_told_from_the_users(capsys):
+    Path("trained/adapter/README.md").write_text("mine")
+    Path("trained/loss.svg").unlink()
+    assert main(["run", "--config", "finetune.yaml"]) == 0
+    assert "finished already" in capsys.readouterr().err
+    assert main(["run", "--config", "finetune.yaml", "--lora.rank", "4", "--overwrite"]) == 0
+    assert json.loads(Path("trained/adapter/adapter_config.json").read_text())["r"] == 4
+    assert Path("trained/adapter/README.md").read_text() == "mine"
+    assert not list(Path().rglob("*.backup-*"))
