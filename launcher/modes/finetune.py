@@ -74,7 +74,12 @@ def check_result(config: Config) -> None:
         raise InputError("the job here has not finished", config.output_dir, "run it again, and it resumes")
     # The result may be exported on a machine without the job's device, and in another type than it was trained in.
     config = config.override({"context.device_target": "Ascend" if CHECKPOINTS in result.outputs else "CPU"})
-    changes = Rerun(config, describe(config), paths).changes(result)
+    try:
+        changes = Rerun(config, describe(config), paths).changes(result)
+    except InputError as error:
+        cause = f"cannot tell whether this job left the result in {config.output_dir}: {error.cause}"
+        fix = f"to use it unchecked, give --run_mode predict --adapter_dir {paths.outputs / ADAPTER}"
+        raise InputError(cause, error.where, fix) from None
     if changes := [name for name in changes if name != "model.model_config.compute_dtype"]:
         fix = f"train this job with --overwrite True or, for the result that is there, use {paths.saved_config}"
         raise InputError(belongs_to_another(changes), config.output_dir, fix)

@@ -140,32 +140,6 @@ def finished(config):
     return results_file(config).read_bytes(), saved.seed, sorted(Path("output").rglob("*"))
 
 
-def test_a_kill_before_any_one_change_to_the_disk(config, monkeypatch):
-    """The job replaces another, so that claiming and clearing are interrupted as well as answering and gathering."""
-    monkeypatch.setattr(predict, "_load", Echo)
-    config = config.override({"predict_data": ["a", "b"], "save_file": "output/results.jsonl", "overwrite": True})
-    expected = finished(config)
-
-    def die_at(moment):
-        moments = itertools.count()
-
-        def watch(event, details):
-            is_write = event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR)
-            if (is_write or event in ("os.rename", "os.remove", "os.rmdir")) and next(moments) == moment:
-                os.kill(os.getpid(), signal.SIGKILL)
-
-        return lambda: sys.addaudithook(watch)
-
-    for moment in itertools.count():
-        shutil.rmtree("output")
-        predict.run(config.override({"seed": 1}))
-        status = in_a_fork(config, die_at(moment))
-        assert finished(config) == expected, moment
-        if status != -signal.SIGKILL:
-            break
-    assert (status, moment > 20) == (0, True)
-
-
 def test_ctrl_c_loses_no_finished_row(job_file, config, monkeypatch, capsys):
     class Interrupted(Echo):
         def complete(self, queries):

@@ -1,12 +1,17 @@
 import json
 import multiprocessing
+import re
+import shutil
 from contextlib import contextmanager
 from datetime import date
+from pathlib import Path
 
 import pytest
+from pyarrow import parquet
 
 from launcher.config import load_config
 from launcher.errors import InputError, JobError
+from launcher.modes import preprocess
 from launcher.store import output as module
 from launcher.store.identity import Job, settings_of
 from launcher.store.output import check_claim, claim
@@ -110,6 +115,49 @@ def test_a_file_of_the_users_own_is_left_alone(job):
     assert [path.read_text() for path in job.target.parent.iterdir()] == ["mine"]
 
 
+def test_a_file_that_is_not_ours_is_kept_as_a_backup_when_overwritten(job):
+    job.target.parent.mkdir()
+    job.target.write_text("mine")
+    assert job.run(overwrite=True) == "finished"
+    job.target.write_text("fir5t")
+    assert job.run(overwrite=True, seed=1) == job.run(overwrite=True, seed=2) == "finished"
+    kept = {path.name: path.read_text() for path in job.target.parent.glob("copy*")}
+    assert kept == {"copy.txt": "first", "copy.backup-1.txt": "mine", "copy.backup-2.txt": "fir5t"}
+
+
+def test_unfinished_work_outlives_an_overwrite_until_that_finishes(job):
+    part = job.begin()
+    with job.claim(seed=1, overwrite=True):
+        assert not part.exists()
+    with job.claim():
+        assert part.read_text() == "half"
+    assert job.run(seed=1, overwrite=True) == "finished"
+    assert not list(job.target.parent.rglob("part"))
+
+
+def test_the_message_of_a_finished_job_says_how_to_get_a_fresh_run(job, caplog):
+    job.run()
+    with caplog.at_level("INFO"):
+        assert job.run() == "found finished"
+    shutil.rmtree(re.search(r"remove (\S+) and add --overwrite True", caplog.text)[1])
+    assert job.run(overwrite=True) == "finished"
+
+
+def test_overwrite_reruns_a_users_handler_whose_word_list_has_changed(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("rows.txt").write_text("Hello\nworld\nthe user\n")
+    Path("mine.py").write_text(
+        "from pathlib import Path\ndef keep(row):\n    return None if row['text'] in Path('words').read_text() else row"
+    )
+    handlers = [{"type": "keep", "file": "mine.py"}, {"type": "TextDataHandler", "seq_length": 16}]
+    keys = {"run_mode": "preprocess", "pretrained_model_dir": tiny_model, "overwrite": True}
+    config = load_config(None, keys | {"train_dataset.data_loader": {"data_files": "rows.txt", "handler": handlers}})
+    for words, kept in [("Hello", 2), ("Hello world", 1)]:
+        Path("words").write_text(words)
+        preprocess.run(config)
+        assert parquet.read_metadata("output/train.parquet").num_rows == kept
+
+
 def test_an_input_is_never_replaced(job):
     job.target = job.source
     with pytest.raises(InputError, match="its output would replace it"):
@@ -190,6 +238,7 @@ def test_no_secret_is_saved(job, monkeypatch, tmp_path):
         saved = "".join(path.read_text() for path in job.target.parent.rglob("*") if path.is_file())
     assert "oc.env:PASSWORD" in saved
     assert "swordfish" not in saved
+    assert [path.stat().st_mode & 0o777 for path in job.target.parent.glob("*.resolved.yaml")] == [0o600]
 
 
 @pytest.mark.parametrize(
