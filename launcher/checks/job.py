@@ -49,10 +49,19 @@ def lacks_hub_weights(config: Config) -> bool:
         return False
     folder = None
     try:
-        Weights(folder := find_folder(name))
+        Weights(folder := hub_folder(config))
     except InputError:
         return folder is not None  # a name that leads nowhere is for the checks to report
     return False
+
+
+def hub_folder(config: Config) -> Path:
+    """The folder in the cache that the weights will be downloaded to."""
+    return (
+        find_folder(config.load_checkpoint, revision=config.revision)
+        if config.load_checkpoint
+        else model_folder(config)
+    )
 
 
 def _package(name: str) -> str:

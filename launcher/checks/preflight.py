@@ -5,8 +5,7 @@ import os
 from importlib import import_module
 
 from launcher.backends import card_count, why_no_ascend
-from launcher.checkpoint.folder import find_folder
-from launcher.checks.job import examine, lacks_hub_weights
+from launcher.checks.job import examine, hub_folder, lacks_hub_weights
 from launcher.cluster import kubernetes
 from launcher.cluster.plan import cluster_problems
 from launcher.cluster.submission import Submission
@@ -57,7 +56,7 @@ def _check_files(config: Config, has_weights: bool) -> None:
     """Refuse another job's output, and files out of the workers' reach."""
     if not has_weights:  # named by its folder in the cache, a hub model is taken as it is
         key = "load_checkpoint" if config.load_checkpoint else "pretrained_model_dir"
-        config = config.override({key: find_folder(getattr(config, key))})
+        config = config.override({key: hub_folder(config), "revision": None})
     work = import_module(f"launcher.modes.{config.mode.module}").describe(config)
     if has_weights or not JobPaths.of(config).folder.exists():
         check_claim(config, work)

@@ -10,6 +10,7 @@ from typing import Any
 import xxhash
 
 from launcher.checkpoint.folder import SMALL_FILES, model_folder, weights_path
+from launcher.checkpoint.prompt_format import adapter_files
 from launcher.config import Config
 from launcher.errors import InputError
 from launcher.files import user_path
@@ -26,6 +27,8 @@ TOKENIZER_KEYS = (
 )
 # A model folder may also hold the user's prompts, results and scripts, which are no part of the model.
 MODEL_FILE_WORDS = ("config", "token", "vocab", "merges", "template", ".model")
+NEWER_PARTS = ("the adapter's ", "eval_dataset")
+"""How the names begin of the parts that release 0.1.0 did not record. Its jobs resume whatever those hold."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ def settings_of(config: Config, keys: Iterable[str]) -> dict[str, Any]:
 
 
 def model_files(config: Config, *, weights: bool) -> dict[str, Path]:
-    """The model's config and tokenizer files and, with `weights`, its weights and adapter."""
+    """The config and tokenizer files of the model and its adapter and, with `weights`, their weights."""
     files: dict[str, Path] = {}
     if config.pretrained_model_dir or config.load_checkpoint:
         files |= tokenizer_files(model_folder(config))
@@ -71,8 +74,11 @@ def model_files(config: Config, *, weights: bool) -> dict[str, Path]:
         found = [source] if source.is_file() else list(source.glob("*.safetensors"))
         found = found or [*source.rglob("*.safetensors"), *source.rglob("*.ckpt")]  # MindFormers' own layouts
         files |= {f"the model's {path.relative_to(source) if path != source else 'weights'}": path for path in found}
-        if config.adapter_dir:
-            files |= {f"the {path.name}": path for path in Path(config.adapter_dir).glob("adapter_*.*")}
+    for path in adapter_files(Path(config.adapter_dir)) if config.adapter_dir else []:
+        if not path.name.startswith("adapter_"):  # its tokenizer and its prompt format
+            files[f"the adapter's {path.name}"] = path
+        elif weights:
+            files[f"the {path.name}"] = path
     return files
 
 

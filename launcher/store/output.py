@@ -207,7 +207,7 @@ def _next_record(rerun: Rerun, worker: Worker) -> Record:
     """The record as it will be once this run has claimed the output."""
     job, current, resumed = rerun.job, rerun.current, rerun.resumed
     files = written_files(current, rerun.paths.outputs) if current else {}
-    this_run = {"digests": rerun.digests, "workers": worker.count, "files": files}
+    this_run = {"parts": rerun.parts, "digests": rerun.digests, "workers": worker.count, "files": files}
     if rerun.is_finished and rerun.result:
         return rerun.result.model_copy(update=this_run)
     is_staged = rerun.is_staged

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from launcher.config import Config
 from launcher.errors import InputError
-from launcher.store.identity import Job, differences, fingerprint
+from launcher.store.identity import NEWER_PARTS, Job, differences, fingerprint
 from launcher.store.paths import JobPaths
 from launcher.store.publish import holds_something
 from launcher.store.record import RECORD, Record, read_record
@@ -54,7 +54,8 @@ class Rerun:
 
     def changes(self, record: Record) -> list[str]:
         has_other_date = self.config.chat_template_date not in (None, record.date)
-        return differences(self.parts, record.parts) + ["chat_template_date"] * has_other_date
+        changed = differences(self.parts, record.parts) + ["chat_template_date"] * has_other_date
+        return [name for name in changed if not (record.files is None and name.startswith(NEWER_PARTS))]
 
     @property
     def has_work(self) -> bool:
