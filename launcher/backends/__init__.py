@@ -2,6 +2,8 @@
 
 import logging
 from importlib import import_module
+from pathlib import Path
+from types import ModuleType
 from typing import cast
 
 from launcher.backends.ascend import host
@@ -61,18 +63,30 @@ def load_backend(config: Config, vocab_limit: int) -> Backend:
 def workers_per_replica(config: Config) -> int:
     """How many workers hold one copy of the model between them: more than one only with tensor parallel on Ascend.
 
-    They must submit, cancel and step alike, and only the first of them writes results.
+    The first of them answers and writes the results, and the others call `follow`.
     """
-    if config.context.device_target == "CPU" or host.obstacle() is not None:
-        return 1
-    from launcher.backends.ascend.parallel import Degrees
+    return _ascend().workers_per_replica(config) if _runs_on_cards(config) else 1
 
-    return Degrees.read(config, host.worker_count()).model_parallel
+
+def follow(config: Config) -> None:
+    """Run a tensor-parallel worker other than the first. It returns once that one has closed its LLM."""
+    _ascend().follow(config)
 
 
 def serve_as_scheduler(config: Config) -> None:
     """Run msrun's scheduler process. It returns at once unless the workers need it to find each other."""
-    if config.context.device_target != "CPU" and host.obstacle() is None:
-        from launcher.backends.ascend.runtime import introduce_workers
+    if _runs_on_cards(config):
+        _ascend().serve_as_scheduler(config)
 
-        introduce_workers(config)
+
+def trial_step(config: Config, samples: list[list[int]], work: Path) -> list[float]:
+    """The losses of two training steps on Ascend."""
+    return _ascend().trial_step(config, samples, work)
+
+
+def _runs_on_cards(config: Config) -> bool:
+    return config.context.device_target != "CPU" and host.obstacle() is None
+
+
+def _ascend() -> ModuleType:
+    return import_module("launcher.backends.ascend.device")
