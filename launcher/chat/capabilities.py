@@ -65,6 +65,11 @@ class TemplateCapabilities:
         """GLM-4 lists tools inside a message, names a call in `metadata` and takes results from `observation`."""
         return PROBE in self.try_render([QUESTION, {"role": "assistant", "content": "!", "metadata": PROBE}])
 
+    @cached_property
+    def takes_tools(self) -> bool:
+        """Whether the template shows tool definitions to the model."""
+        return self.uses_glm4_fields or PROBE in self.try_render([QUESTION], [probe_tool(PROBE)], prompts=True)
+
     @property
     def empty_content(self) -> str | None:
         """The content of a message that only calls tools. DeepSeek-R1's template needs null; others fail on it."""

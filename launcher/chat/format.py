@@ -216,7 +216,9 @@ class ChatFormat:
             if multi_turn == "exact":
                 reasoning = [prepared.messages[place].reasoning for place in places]
                 return samples.with_shared_history(self._turns.pairs(prepared, places), self._boundary, reasoning)
-            end, texts = self._endings.of_text.token, []
+            # After the end token, a later prompt is encoded as the middle of a text, which SentencePiece tells apart.
+            end = self._endings.of_text.token
+            texts: list[str] = []
             for prompt, answer in self._turns.chained(prepared, places):
                 texts += end + prompt if texts else prompt, answer
             return Texts(texts, context_tokens=self._end_length)

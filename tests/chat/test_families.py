@@ -179,6 +179,18 @@ def test_one_sample_for_each_conversation_costs_little_more_than_the_template_it
     assert 0 < tokens <= 1.1 * reference
 
 
+@pytest.mark.parametrize("family", ENDS)
+def test_the_assistant_mask_covers_what_training_supervises(load, family):
+    form, messages = load(family)[True], [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a龘"}]
+    encoded = form.encoder.tokenizer.apply_chat_template(messages, return_assistant_tokens_mask=True)
+    masked = [token for token, flag in zip(encoded["input_ids"], encoded["assistant_masks"], strict=True) if flag]
+    ((_, answer),) = trained_turns(form, chat(*messages))
+    # GLM-4's end token opens the next turn, and DeepSeek's prompt opens reasoning that its transcript lacks.
+    assert masked == {"glm4": answer[:-1], "deepseek": form.encoder.encode("a龘" + ENDS["deepseek"])}.get(
+        family, answer
+    )
+
+
 @pytest.mark.parametrize("family", ["qwen3", "llama3", "glm4"])
 def test_a_call_parses_back_and_fits_the_grammar(load, family):
     form, arguments = load(family)[True], {"city": "上海", "days": 3}

@@ -6,6 +6,7 @@ from contextlib import suppress
 import pytest
 from jinja2 import TemplateError
 
+from launcher import build_tokenizer
 from launcher.chat.conversation import Conversation, from_messages
 from launcher.errors import InputError
 from launcher.vocab.library import import_transformers
@@ -92,6 +93,7 @@ def native(name, message):
         if name in ("gpt-oss", "channels", "markers of its own"):
             message["thinking"] = reasoning
         if name in ("ministral-3", "brackets", "bracketed list"):
+            del message["reasoning_content"]
             message["content"] = [
                 {"type": "thinking", "thinking": reasoning},
                 {"type": "text", "text": message["content"]},
@@ -216,3 +218,16 @@ def test_a_call_that_ends_in_the_next_turns_opening_keeps_the_row_whole(form):
 def test_an_answer_that_would_not_parse_back_is_refused(form, messages, cause):
     with pytest.raises(InputError, match=f"cannot express {cause}"):
         trained_turns(form, from_messages(messages))
+
+
+def test_a_tokenizers_own_method_renders_as_transformers_does(name, form, tmp_path):
+    form.encoder.tokenizer.save_pretrained(tmp_path)
+    tokenizer = build_tokenizer(tmp_path)
+    for kind, messages in CHATS.items():
+        if (name, kind) not in REFUSED:
+            tools, given = TOOLS if kind in WITH_TOOLS else None, [native(name, message) for message in messages]
+            expected = in_transformers(form, name, messages, tools)
+            assert tokenizer.apply_chat_template(given, tools, tokenize=False) == expected
+    encoded = tokenizer.apply_chat_template(CHATS["system"], return_assistant_tokens_mask=True, return_tensors="np")
+    masked = tokenizer.decode(encoded["input_ids"][encoded["assistant_masks"] == 1])
+    assert masked.removesuffix(ENDS[name][0]).endswith("So.") and "Why?" not in masked

@@ -222,3 +222,10 @@ def test_calls_in_an_unknown_syntax_stay_text_and_cannot_be_required():
     assert joined(form.reply(prompt).finish(form.encoder.encode("<call>find{}"))) == ("", "<call>find{}", [])
     with pytest.raises(InputError, match="cannot be parsed or enforced"):
         form.tool_grammar(prompt)
+
+
+@pytest.mark.parametrize(("name", "is_parsed"), [("deepseek-v3.1", True), ("hermes", False)], indirect=["name"])
+def test_with_no_tools_calls_are_parsed_only_if_the_template_could_not_have_listed_any(form, is_parsed):
+    prompt, ids = exchange(form, [ToolCall("find", {})], tools=())
+    _, text, calls = joined(form.reply(prompt).finish(ids))
+    assert (text, calls) == (("", [("find", {})]) if is_parsed else (form.encoder.decode(ids), []))

@@ -4,7 +4,7 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import regex
 
@@ -14,7 +14,7 @@ from launcher.chat.grammar import Grammar, one_of
 Schema = Mapping[str, Any]
 Tools = Mapping[str, Schema]
 """The JSON schema of each tool's arguments, by the tool's name."""
-Head = regex.Match[str]
+Head: TypeAlias = regex.Match[str]
 Parsed = tuple[list[ToolCall], int]
 """Calls, and the index at which their text ends."""
 

@@ -12,9 +12,14 @@ from launcher.errors import InputError
 
 PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 """Qwen's template prints these in Python's spelling, so its models write them so."""
-JSON_TYPES = {
-    **{type(None): "null", bool: "boolean", int: "integer", float: "number"},
-    **{str: "string", list: "array", dict: "object"},
+JSON_TYPES: dict[type, str] = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
 }
 ANNOTATIONS = {
     "title",
@@ -55,9 +60,10 @@ def arguments_grammar(grammar: Grammar, tool: str, schema: Schema, opening: Call
     _refuse_others(schema, OBJECT_KEYWORDS, tool)
     properties, required = _properties(schema), schema.get("required") or []
     parts = []
-    for key, value in ({key: {} for key in required if key not in properties} | properties).items():
+    for key in dict.fromkeys([*properties, *required]):
         values = [
-            _value_grammar(grammar, choice, schema, closing, f"{tool}.{key}") for choice in _choices(value, schema)
+            _value_grammar(grammar, choice, schema, closing, f"{tool}.{key}")
+            for choice in _choices(properties.get(key), schema)
         ]
         parts.append(f"({opening(key)} {one_of(values)}){'' if key in required else '?'}")
     return " ".join(parts)
