@@ -18,7 +18,7 @@ from mindformers.tools.register import MindFormerModuleType, MindFormerRegister
 
 from launcher.config import Config, load_config
 from launcher.config.sections.data import DataLoader
-from launcher.data import build_dataset
+from launcher.data.online import build_dataset
 from launcher.data.plan import data_loader
 from launcher.data.rows import COLUMNS
 from launcher.data.source import KEY

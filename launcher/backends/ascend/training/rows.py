@@ -1,0 +1,116 @@
+"""Training rows from our handlers, saved for MindFormers' own loader, and the keys that must agree with them."""
+
+from pathlib import Path
+from typing import Any
+
+from launcher.backends.ascend.settings import Settings, in_model, overlay
+from launcher.backends.ascend.training.plan import TrainingPlan, evaluates
+from launcher.config import Config
+from launcher.config.sections.data import DataLoader
+from launcher.data.online import build_dataset, build_datasets
+from launcher.data.plan import Plan, data_loader
+from launcher.data.rows import COLUMNS, IGNORED
+from launcher.errors import InputError
+from launcher.vocab.library import import_transformers
+
+KEY = "train_dataset.data_loader"
+MIN_COMPRESSED_LENGTH = 2048
+"""MindFormers refuses to compress the mask of shorter rows."""
+
+
+def build_rows(config: Config) -> tuple[Any, Any | None]:
+    """The training rows, all of one length, and the held-out rows if the job evaluates."""
+    import pyarrow.compute as pc
+
+    loader = data_loader(config)
+    if loader.tokenizing:  # a compiled graph takes one shape, and padding changes no loss
+        handler = f"{KEY}.handler.{loader.handler.index(loader.tokenizing)}"
+        config = config.override({f"{handler}.padding": True, f"{handler}.is_dynamic": False})
+    rows, held_out = build_datasets(config) if evaluates(config) else (build_dataset(config), None)
+    if len(pc.unique(pc.list_value_length(rows.data["input_ids"]))) > 1:
+        raise InputError("the prepared rows differ in length", KEY, "prepare them with padding: True")
+    return rows, held_out
+
+
+def pad_held_out(held_out: Any, like: dict[str, Any], plan: TrainingPlan) -> Any:
+    """To the length and columns of a training row, and with empty rows that fill the last batch of every replica."""
+    from datasets import Dataset
+
+    length, rows = len(like["input_ids"]), held_out.with_format(None).to_list()
+    if (longest := max(len(row["input_ids"]) for row in rows)) > length:
+        cause = f"a held-out row has {longest} tokens, and training rows have {length}"
+        raise InputError(cause, "eval_dataset", "give its handler the same seq_length")
+    if "actual_seq_len" in held_out.column_names and "actual_seq_len" not in like:
+        raise InputError("its rows are packed, and training rows are not", "eval_dataset", "remove its PackingHandler")
+    rows += [{}] * (-len(rows) % (plan.settings["runner_config"]["batch_size"] * plan.degrees.data_parallel))
+    boundaries = 1 + max(len(row.get("actual_seq_len", ())) for row in rows)
+
+    def padded(row: dict[str, list[int]], column: str) -> list[int]:
+        values = row.get(column, [])
+        if column == "actual_seq_len":
+            return values + [length] * (boundaries - len(values))
+        return values + [IGNORED if column == "labels" else 0] * (length - len(values))
+
+    return Dataset.from_dict({column: [padded(row, column) for row in rows] for column in like})
+
+
+def save_rows(rows: Any, folder: Path) -> None:
+    """As a saved data set, which MindFormers maps from disk. Parquet it would first copy into its cache."""
+    rows.with_format("numpy", dtype="int32").save_to_disk(folder)
+
+
+def load_rows(folder: Path) -> Any:
+    import_transformers()
+    from datasets import load_from_disk
+
+    return load_from_disk(folder)
+
+
+def token_ids(rows: Any) -> set[int]:
+    import pyarrow.compute as pc
+
+    return {token for chunk in rows.data["input_ids"].chunks for token in pc.unique(chunk.flatten()).to_pylist()}
+
+
+def row_keys(config: Config, plan: TrainingPlan, rows: Any, folder: Path) -> Settings:
+    """`folder` is where MindFormers will find the rows."""
+    if len(rows) < plan.rows_per_step:
+        cause = f"one step takes {plan.rows_per_step} rows, and the data makes {len(rows)}"
+        raise InputError(cause, "runner_config.batch_size", "use a smaller batch, or more data")
+    first, loader = rows[0], data_loader(config)
+    model_shifts = "loss_mask" not in first and Plan.of(config).model_shifts
+    columns: list[str] = list(first)
+    masking: dict[str, Any] = {}
+    if "actual_seq_len" in first:
+        is_dense = _takes_dense_mask(loader, plan.model_keys, len(first["input_ids"]))
+        columns = [*COLUMNS[:4], "attention_mask" if is_dense else "actual_seq_len"]
+        masking = {
+            "create_attention_mask": True,
+            "create_compressed_eod_mask": not is_dense,
+            "compressed_eod_mask_length": len(first["actual_seq_len"]),
+        }
+    section = {key: value for key, value in config.to_dict()["train_dataset"].items() if key != "data_loader"}
+    section |= {"input_columns": columns, "construct_args_key": list(columns), "output_columns": list(columns)}
+    section["drop_remainder"] = True
+    section["data_loader"] = masking | {
+        "type": "HFDataLoader",
+        "load_func": "load_from_disk",
+        "dataset_path": str(folder),
+        "shuffle": loader.shuffle,
+        # Every worker maps the rows. With broadcasting, the others would get dummy rows that lack our columns.
+        "use_broadcast_data": False,
+    }
+    replicas = plan.degrees.data_parallel
+    strategy = [[replicas, 1, 1, 1] if column == "attention_mask" else [replicas, 1] for column in columns]
+    return overlay(
+        {"train_dataset": section, "parallel": {"full_batch": False, "dataset_strategy": strategy}},
+        in_model(seq_length=len(first["input_ids"]) - model_shifts, input_sliced_sig=not model_shifts),
+    )
+
+
+def _takes_dense_mask(loader: DataLoader, keys: Settings, length: int) -> bool:
+    """Both masks keep packed samples apart. The dense one grows with the square of the length."""
+    if keys.get("use_attn_mask_compression") or keys.get("use_eod_attn_mask_compression"):
+        return False  # the model would throw a dense mask away
+    is_asked_for = loader.create_attention_mask and not loader.compresses_mask
+    return is_asked_for or length < MIN_COMPRESSED_LENGTH or keys.get("use_flash_attention") is False
