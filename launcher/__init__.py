@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from launcher.config import Config, load_config
-    from launcher.data import build_dataset
+    from launcher.data.online import build_dataset
     from launcher.data.dataloader import build_dataloader
     from launcher.errors import InputError
     from launcher.llm import LLM, Completion
@@ -30,7 +30,7 @@ _MODULES = {
     "Config": "config",
     "InputError": "errors",
     "build_dataloader": "data.dataloader",
-    "build_dataset": "data",
+    "build_dataset": "data.online",
     "build_tokenizer": "tokenizer",
     "load_config": "config",
 }

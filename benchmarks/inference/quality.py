@@ -5,8 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from launcher import LLM
+from launcher import build_tokenizer, load_config
+from launcher.backends import load_backend
 from launcher.data.records import read_records
+from launcher.engine.batch import Batch, Span
+from launcher.engine.blocks import blocks_for
 from launcher.engine.sampler import log_normalizers
 from tests.models import SMOLLM2
 
@@ -19,11 +22,13 @@ SETTINGS = {
 
 
 def main(documents):
-    models = [LLM(SMOLLM2, **{"context.device_target": "CPU"}, **settings) for settings in SETTINGS.values()]
+    tokenizer, job = build_tokenizer(SMOLLM2), {"pretrained_model_dir": SMOLLM2, "context.device_target": "CPU"}
+    models = [load_backend(load_config(None, job | keys), len(tokenizer)).model for keys in SETTINGS.values()]
     count, losses, divergences = 0, np.zeros(len(models)), np.zeros(len(models))
     for record in read_records(documents):
-        ids = models[0].tokenizer.encode(record.fields["text"])[: min(LONGEST, TOKENS - count + 1)]
-        logits = [np.concatenate([rows.copy() for rows in llm.backend.logits(ids[:-1])]) for llm in models]
+        ids = tokenizer.encode(record.fields["text"])[: min(LONGEST, TOKENS - count + 1)]
+        batch = Batch([Span(ids[:-1], 0, range(blocks_for(len(ids) - 1)), logit_rows=len(ids) - 1)])
+        logits = [model.forward(batch).copy() for model in models]
         logprobs = [rows - log_normalizers(rows)[:, None] for rows in logits]
         losses -= [rows[np.arange(len(rows)), ids[1:]].sum() for rows in logprobs]
         divergences += [(np.exp(logprobs[0]) * (logprobs[0] - rows)).sum() for rows in logprobs]

@@ -1,10 +1,12 @@
 """An answer, from its first token to the finished Completion."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from launcher.chat.reply import Reply
-from launcher.engine.types import Event, FinishReason, Request
+from launcher.chat.deltas import Delta, ReasoningDelta, TextDelta, ToolCallDelta
+from launcher.chat.parser import ReplyParser
+from launcher.engine.types import Event, FinishReason, Request, TopLogprobs
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,70 +15,122 @@ class Completion:
     reasoning: str | None = None
     """What the model thought before it answered, if it did."""
     token_ids: list[int] = field(default_factory=list)
-    """The new tokens, a closing stop token included."""
+    """The new tokens, including any closing stop token."""
     finish_reason: FinishReason = "error"
     prompt_tokens: int = 0
     logprobs: list[float] | None = None
     error: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    """In OpenAI's shape."""
+    top_logprobs: list[list[dict[str, Any]]] | None = None
+    """For each new token, the likeliest tokens at its position: `token`, `token_id` and `logprob`."""
+
+
+class Update(NamedTuple):
+    """What the engine's thread tells the caller about an answer."""
+
+    answer: "Answer"
+    deltas: list[Delta]
+    token_count: int
+    """How many tokens the answer has so far."""
+    is_last: bool
 
 
 class Answer:
-    def __init__(self, request: Request, reply: Reply, is_watched: bool) -> None:
-        """Unless it `is_watched`, by a reader or for a stop string, an answer is decoded once, at its end."""
-        self.request, self._reply, self._is_watched = request, reply, is_watched
-        self._token_ids: list[int] = []
-        self._logprobs: list[float] = []
-        self.pieces: list[tuple[str, str]] = []
-        """The reasoning and the text so far."""
-        self.completion: Completion | None = None
+    """A request and what has come of it. The engine's thread only appends, so a caller may read up to its `Update`."""
 
-    def take(self, event: Event) -> None:
-        tokens, reason = list(event.token_ids), event.finish_reason
-        words = tokens[:-1] if reason == "stop" else tokens
-        if self._is_watched:
-            # One at a time, so that the answer ends at the same token however many came in this event.
-            for count, token in enumerate(words, 1):
-                self.pieces.append(self._reply.add(token))
-                if self._reply.stopped:
-                    tokens, reason = tokens[:count], "stop"
-                    break
-        self._token_ids += tokens
-        self._logprobs.extend(event.logprobs[: len(tokens)])
-        if reason:
-            self._finish(reason)
-
-    def fail(self, cause: str) -> None:
-        self.completion = Completion(prompt_tokens=len(self.request.prompt), error=cause)
-
-    def _finish(self, reason: FinishReason) -> None:
-        undecoded = [] if self._is_watched else self._token_ids[:-1] if reason == "stop" else self._token_ids
-        self.pieces.append(self._reply.finish(undecoded))
-        reasoning, text = map("".join, zip(*self.pieces, strict=True))
-        self.completion = Completion(
-            text=text,
-            reasoning=reasoning or None,
-            token_ids=self._token_ids,
-            finish_reason="stop" if self._reply.stopped else reason,
-            prompt_tokens=len(self.request.prompt),
-            logprobs=self._logprobs if self.request.sampling.logprobs else None,
-        )
-
-
-class Stream(Iterator[str]):
-    """The pieces of one answer's text. Closing or dropping it cancels the request."""
-
-    def __init__(self, answer: Answer, pieces: Generator[str, None, None]) -> None:
-        self._answer, self._pieces = answer, pieces
-
-    def __next__(self) -> str:
-        return next(self._pieces)
-
-    def close(self) -> None:
-        self._pieces.close()
+    def __init__(
+        self,
+        request: Request,
+        parser: ReplyParser | None = None,
+        token_text: Callable[[int], str] = str,
+        *,
+        is_streamed: bool = False,
+        may_stop_early: bool = False,
+        max_tool_calls: int | None = None,
+    ) -> None:
+        """An answer is decoded once, at its end, unless it is streamed or its text can stop it."""
+        self.request, self._parser, self._token_text = request, parser, token_text
+        self._is_streamed, self._is_incremental = is_streamed, is_streamed or may_stop_early
+        self._calls_left = max_tool_calls
+        self._deltas: list[Delta] = []
+        self.token_ids: list[int] = []
+        self.logprobs: list[float] = []
+        self.top_logprobs: list[TopLogprobs] = []
+        self.prompt_logprobs: list[tuple[float, TopLogprobs]] = []
+        self.listener: Callable[[Update], object] = lambda update: None
+        self._completion: Completion | None = None
+        self._exception: BaseException | None = None
 
     @property
-    def completion(self) -> Completion:
-        """The whole answer, once the stream has been read to its end."""
-        if self._answer.completion is None:
-            raise RuntimeError("the stream has not been read to its end")
-        return self._answer.completion
+    def is_finished(self) -> bool:
+        return self._completion is not None
+
+    @property
+    def error(self) -> str | None:
+        return self._completion.error if self._completion else None
+
+    def result(self) -> Completion:
+        """The finished answer. If the device failed, rather than this request, that exception is raised here."""
+        if self._exception:
+            raise self._exception
+        if self._completion is None:
+            raise RuntimeError("the answer has not been read to its end")
+        return self._completion
+
+    def take(self, event: Event) -> None:
+        if event.error:
+            return self.fail(event.error)
+        tokens, reason, first_new = event.token_ids, event.finish_reason, len(self._deltas)
+        if self._is_incremental:
+            # One at a time, so that the answer ends at the same token however many came in this event.
+            for count, token in enumerate(tokens[:-1] if reason == "stop" else tokens, 1):
+                if self._add(token):
+                    tokens, reason = tokens[:count], "stop"
+                    break
+        self.token_ids += tokens
+        self.logprobs += event.logprobs[: len(tokens)]
+        self.top_logprobs += event.top_logprobs[: len(tokens)]
+        self.prompt_logprobs += event.prompt_logprobs
+        if reason:
+            self._finish(reason)
+        if reason or (self._is_streamed and len(self._deltas) > first_new):
+            self.listener(Update(self, self._deltas[first_new:], len(self.token_ids), bool(reason)))
+        return None
+
+    def fail(self, cause: str, exception: BaseException | None = None) -> None:
+        self._exception, self._completion = exception, Completion(prompt_tokens=len(self.request.prompt), error=cause)
+        self.listener(Update(self, [], len(self.token_ids), is_last=True))
+
+    def _add(self, token: int) -> bool:
+        """Whether the text ends the answer here."""
+        assert self._parser
+        for delta in self._parser.add(token):
+            self._deltas.append(delta)
+            if self._calls_left and isinstance(delta, ToolCallDelta):
+                self._calls_left -= 1
+                if not self._calls_left:
+                    return True
+        return self._parser.stopped
+
+    def _finish(self, reason: FinishReason) -> None:
+        if self._parser and self._calls_left != 0:
+            undecoded = [] if self._is_incremental else self.token_ids[:-1] if reason == "stop" else self.token_ids
+            last = self._parser.finish(undecoded)
+            surplus = [delta for delta in last if isinstance(delta, ToolCallDelta)][self._calls_left or len(last) :]
+            self._deltas += [delta for delta in last if delta not in surplus]
+            reason = "stop" if self._parser.stopped else reason
+        top_logprobs = [
+            [{"token": self._token_text(token), "token_id": token, "logprob": logprob} for token, logprob in likeliest]
+            for likeliest in self.top_logprobs
+        ]
+        self._completion = Completion(
+            text="".join(delta.text for delta in self._deltas if isinstance(delta, TextDelta)),
+            reasoning="".join(delta.text for delta in self._deltas if isinstance(delta, ReasoningDelta)) or None,
+            tool_calls=[delta.as_openai() for delta in self._deltas if isinstance(delta, ToolCallDelta)] or None,
+            token_ids=self.token_ids,
+            finish_reason=reason,
+            prompt_tokens=len(self.request.prompt),
+            logprobs=self.logprobs if self.request.sampling.logprobs else None,
+            top_logprobs=top_logprobs or None,
+        )

@@ -1,153 +1,157 @@
-"""A model and its tokenizer, behind an interface of text."""
+"""`LLM`: a model and its tokenizer, with text going in and coming out."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from queue import SimpleQueue
+from typing import Any, NoReturn, Self, TypeVar
 
 from launcher.backends import load_backend
-from launcher.chat.conversation import Conversation
-from launcher.chat.format import ChatFormat
-from launcher.chat.reply import Decoder
 from launcher.config import Config, load_config
-from launcher.engine.types import Backend, Request
+from launcher.engine.types import Backend
 from launcher.errors import InputError, JobError
-from launcher.llm.answer import Answer, Completion, Stream
-from launcher.llm.dispatch import Batch, Dispatcher
-from launcher.llm.inputs import as_batch, checked_ids, folder_if_any, read_prompt, too_long, vocabulary_size
-from launcher.llm.settings import Settings
-from launcher.tokenizer import build_tokenizer
-from launcher.vocab.special import stop_ids
+from launcher.llm.answer import Answer, Completion, Update
+from launcher.llm.engine_thread import USE_SPAWN, EngineThread, refuse_fork
+from launcher.llm.handles import Generation, Stream
+from launcher.llm.inputs import Prompt, as_batch
+from launcher.llm.processor import InputProcessor
+from launcher.llm.settings import RequestSettings
 
-Prompt = str | Conversation | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any]
-"""Text, token ids, a list of messages, or a data row such as {"messages": ..., "tools": ...}."""
+Key = TypeVar("Key")
 
 
 @dataclass(frozen=True, slots=True)
 class Query:
     prompt: Prompt
     id: str | int | None = None
-    """Gives the query a random stream of its own, apart from other queries with the same prompt."""
+    """Gives the query its own random stream, so that queries with the same prompt get different samples."""
     settings: Mapping[str, Any] = field(default_factory=dict)
-    """Keys of generation_config, and seed, for this query alone."""
+    """The keywords of `LLM.generate`, for this query alone."""
     tag: Any = None
-    """The caller's own, to know the query by when it comes back."""
+    """Anything by which the caller recognises the query when it comes back."""
 
 
 class LLM:
-    """Not for several threads at once. Its calls to the backend depend on nothing but the calls made to it."""
+    """Safe to share between threads. Their requests are batched together, and no answer depends on the others."""
 
     def __init__(self, source: Config | str | Path, *, backend: Backend | None = None, **overrides: Any) -> None:
         """`source` is a config, a model folder or a hub id, and `overrides` are config keys."""
+        refuse_fork()
         if isinstance(source, Config):
             self.config = source.override(overrides) if overrides else source
         else:
             self.config = load_config(None, {"pretrained_model_dir": str(source), **overrides})
-        # All that can be wrong with the small files is found before the weights load.
-        folder = folder_if_any(self.config)
-        self.tokenizer = build_tokenizer(self.config)
-        self._stop_ids = stop_ids(folder, self.tokenizer)
-        self._format = ChatFormat(self.tokenizer, self.config, self._stop_ids)
-        self._decoder = Decoder(self._format.encoder)
-        self._added_ids = {token: number for number, token in self._format.encoder.added.items()}
-        self._vocabulary = vocabulary_size(self._format.encoder, folder)
-        self._settings = Settings.of_job(self.config, folder)
-        self._check_stop_ids(self._settings)
-        self.backend = backend or load_backend(self.config, self._vocabulary)
-        self._dispatcher = Dispatcher(self.backend)
+        self.processor = InputProcessor(self.config)  # finds what is wrong with the small files before the weights load
+        self.tokenizer = self.processor.tokenizer
+        self.backend = backend or load_backend(self.config, self.processor.vocab_size)
+        self.processor.context_length, self.max_num_seqs = self.backend.context_length, self.backend.max_num_seqs
+        self._engine = EngineThread(self.backend)
+        self._finalizer = weakref.finalize(self, self._engine.close)
 
     def generate(self, prompts: Prompt | Iterable[Prompt], **settings: Any) -> list[Completion]:
         """The answers in the order of the prompts. A bad prompt gets one with finish_reason "error"."""
-        chosen = self._settings.under(settings)
-        self._check_stop_ids(chosen)
+        chosen = self.processor.settings.updated(settings)
+        self.processor.check(chosen)
         queries = (Query(prompt, tag=place) for place, prompt in enumerate(as_batch(prompts)))
         answered = sorted(self._complete(queries, chosen), key=lambda result: result[0].tag)
         return [completion for _, completions in answered for completion in completions]
 
     def complete(self, queries: Iterable[Query]) -> Iterator[tuple[Query, list[Completion]]]:
         """Each query with its samples, as it finishes. Queries are read only as the device has room for them."""
-        return self._complete(queries, self._settings)
+        return self._complete(queries, self.processor.settings)
+
+    def submit(self, prompt: Prompt, **settings: Any) -> Generation:
+        """Start one answer, and return at once. The handle yields its reasoning, text and tool calls as deltas."""
+        answer, *others = self.processor.answers(prompt, self.processor.settings.updated(settings), is_streamed=True)
+        if others:
+            raise InputError("a stream holds one answer", "num_return_sequences", "set it to 1")
+        generation = Generation(answer, self.cancel)
+        self.start([answer])
+        return generation
 
     def stream(self, prompt: Prompt, *, on_reasoning: Callable[[str], object] | None = None, **settings: Any) -> Stream:
-        """The answer's text as it is made. The pieces of any reasoning go to `on_reasoning` instead."""
-        query, chosen = Query(prompt), self._settings.under(settings)
-        if chosen.samples > 1:
-            raise InputError("a stream holds one answer", "num_return_sequences", "set it to 1")
-        (answer,) = self._answers(query, chosen, is_streamed=True)
-        return Stream(answer, self._pieces(answer, on_reasoning))
+        """The answer's text as it is generated. The pieces of any reasoning go to `on_reasoning` instead."""
+        return Stream(self.submit(prompt, **settings), on_reasoning)
 
-    def score(self, texts: str | Sequence[int] | Iterable[str | Sequence[int]]) -> list[list[float]]:
-        """For each raw text or list of ids, the log-probability of every token after the first."""
-        sequences, context = [], self.backend.context_length
+    def score(self, texts: Any) -> list[list[float]]:
+        """The log-probabilities of each item's tokens.
+
+        For raw text or ids, that is every token after the first. For a (context, continuation) pair, it is the tokens
+        of the continuation. For a conversation, it is the tokens that training would supervise.
+        """
+        items = []
         for place, item in enumerate(as_batch(texts)):
             try:
-                text = read_prompt(item, context)
-                if isinstance(text, Conversation):
-                    raise InputError("only text and token ids can be scored, not messages")
-                ids = self._format.raw_ids(text) if isinstance(text, str) else checked_ids(text, self._vocabulary)
-                if len(ids) > context:
-                    raise too_long(f"{len(ids):,} tokens", context)
+                items.append(self.processor.scored_sequences(item))
             except InputError as error:
                 raise InputError(error.cause, f"texts[{place}]", error.fix) from None
-            sequences.append(ids)
-        scores = iter(self.backend.score([ids for ids in sequences if len(ids) > 1]))
-        return [next(scores) if len(ids) > 1 else [] for ids in sequences]
+        groups = ((place, [Answer(sequence.request()) for sequence in item]) for place, item in enumerate(items))
+        scores: list[list[float]] = [[] for _ in items]
+        for place, answers in self.run(groups):
+            for sequence, answer in zip(items[place], answers, strict=True):
+                if error := answer.result().error:
+                    raise JobError(f"texts[{place}]: {error}")
+                scores[place] += [logprob for _, logprob, _ in sequence.scores(answer)]
+        return scores
 
-    def _complete(self, queries: Iterable[Query], base: Settings) -> Iterator[tuple[Query, list[Completion]]]:
-        with closing(Batch[Query](self._dispatcher)) as batch:
-            for query in queries:
-                settings = base
-                try:
-                    settings = base.under(query.settings)
-                    batch.submit(query, self._answers(query, settings, is_streamed=False))
-                except InputError as error:
-                    yield query, [Completion(error=str(error)) for _ in range(settings.samples)]
-                yield from batch.results(until_room=True)
-            yield from batch.results()
+    def close(self) -> None:
+        """Release the model. Answers that other threads are still waiting for end with an error."""
+        self._finalizer()
+        vars(self).pop("backend", None)
 
-    def _pieces(self, answer: Answer, on_reasoning: Callable[[str], object] | None) -> Generator[str, None, None]:
-        with closing(Batch[None](self._dispatcher)) as batch:
-            batch.submit(None, [answer])
-            shown = 0
-            while answer.completion is None or shown < len(answer.pieces):
-                if shown == len(answer.pieces):
-                    self._dispatcher.step()
-                    continue
-                reasoning, text = answer.pieces[shown]
-                shown += 1
-                if reasoning and on_reasoning:
-                    on_reasoning(reasoning)
-                if text:
-                    yield text
-        if answer.completion.error:
-            raise JobError(answer.completion.error)
+    def __enter__(self) -> Self:
+        return self
 
-    def _answers(self, query: Query, settings: Settings, is_streamed: bool) -> list[Answer]:
-        context = self.backend.context_length
-        prompt = read_prompt(query.prompt, context)
-        if isinstance(prompt, list):
-            ids, is_raw = checked_ids(prompt, self._vocabulary), True
-        else:
-            ids, is_raw = self._format.prompt_ids(prompt), self._format.is_raw(prompt)
-        if not ids:
-            raise InputError("the prompt is empty")
-        if len(ids) >= context:
-            raise too_long(f"{len(ids):,} tokens", context)
-        self._check_stop_ids(settings)
-        # Special tokens are left out of the text, so a stop string that spells one has to be met as an id.
-        spelt = [self._added_ids[stop] for stop in settings.stop_strings if stop in self._added_ids]
-        model_stops = self._stop_ids if is_raw else self._stop_ids | self._format.end_ids
-        sampling = settings.sampling(len(ids), context, model_stops, spelt)
-        return [
-            Answer(
-                Request(ids, sampling, settings.seed(ids, sample, query.id)),
-                self._decoder.reply(ids, settings.stop_strings, continues=is_raw),
-                is_watched=is_streamed or bool(settings.stop_strings),
-            )
-            for sample in range(settings.samples)
-        ]
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
-    def _check_stop_ids(self, settings: Settings) -> None:
-        if (largest := max(settings.own_stop_ids, default=0)) >= self._vocabulary:
-            raise InputError(f"{largest} is past the tokenizer's last id, {self._vocabulary - 1}", "eos_token_id")
+    def __reduce__(self) -> NoReturn:
+        raise JobError(USE_SPAWN)
+
+    def start(self, answers: list[Answer]) -> None:
+        """Hand answers from `processor` to the engine. Each one's listener hears from the engine's thread."""
+        self._engine.submit(answers)
+
+    def cancel(self, answers: Iterable[Answer]) -> None:
+        self._engine.cancel(answers)
+
+    def run(self, groups: Iterable[tuple[Key, list[Answer]]]) -> Iterator[tuple[Key, list[Answer]]]:
+        """Each group once all its answers have finished. Groups are read only as the device has room for them."""
+        updates: SimpleQueue[Update] = SimpleQueue()
+        running: dict[Answer, tuple[Key, list[Answer], set[Answer]]] = {}
+        unread = iter(groups)
+        try:
+            while True:
+                new: list[Answer] = []
+                while len(running) < self.max_num_seqs and (group := next(unread, None)):
+                    key, answers = group
+                    if not answers:
+                        yield group
+                    unfinished = set(answers)
+                    for answer in answers:
+                        answer.listener, running[answer] = updates.put, (key, answers, unfinished)
+                    new += answers
+                if not running:
+                    return
+                if new:
+                    self.start(new)
+                for update in [updates.get(), *(updates.get() for _ in range(updates.qsize()))]:
+                    key, answers, unfinished = running.pop(update.answer)
+                    unfinished.remove(update.answer)
+                    if not unfinished:
+                        yield key, answers
+        finally:
+            self.cancel(running)
+
+    def _complete(self, queries: Iterable[Query], base: RequestSettings) -> Iterator[tuple[Query, list[Completion]]]:
+        def prepare(query: Query) -> tuple[tuple[Query, list[Completion]], list[Answer]]:
+            settings = base
+            try:
+                settings = base.updated(query.settings)
+                return (query, []), self.processor.answers(query.prompt, settings, query.id)
+            except InputError as error:
+                return (query, [Completion(error=str(error)) for _ in range(settings.samples)]), []
+
+        for (query, failures), answers in self.run(map(prepare, queries)):
+            yield query, failures or [answer.result() for answer in answers]

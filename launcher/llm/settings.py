@@ -1,53 +1,68 @@
-"""How to decode: the model's generation_config.json, the job's generation_config over it, a request's own on top."""
+"""How to decode: the model's generation_config.json, then the job's generation_config, then a request's own keys."""
 
 import hashlib
 import logging
+import secrets
 from array import array
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from launcher.checkpoint.folder import optional_json
-from launcher.config import Config, GenerationConfig, parse_section
+from launcher.config import UNSUPPORTED_DECODING, Config, GenerationConfig, parse_section
+from launcher.config.sections.base import TemplateVariables
+from launcher.config.sections.generation import CONSTRAINT_KEYS
 from launcher.engine.types import Sampling
 from launcher.errors import InputError
+from launcher.files import read_json
 
 log = logging.getLogger(__name__)
 
 MAX_SAMPLES = 4096
+DEFAULT_MAX_NEW_TOKENS = 512
 SAMPLING_KEYS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 """The keys that only sampling reads, with the values that change nothing."""
-MODEL_KEYS = ("do_sample", *SAMPLING_KEYS, "repetition_penalty", "presence_penalty", "max_new_tokens", "stop_strings")
-LACKING_KEYS = {
-    "num_beams": 1,
-    "min_length": 0,
-    "min_new_tokens": 0,
-    "no_repeat_ngram_size": 0,
-    "typical_p": 1,
-    "bad_words_ids": [],
-    "suppress_tokens": [],
-}
-"""Decoding that a model's file may ask for and we do not do, with the values that turn it off."""
+PENALTY_KEYS = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+MODEL_KEYS = ("do_sample", *SAMPLING_KEYS, *PENALTY_KEYS, "max_new_tokens", "min_new_tokens", "stop_strings")
+"""What is read from the model's generation_config.json."""
 
 
-class RequestSettings(GenerationConfig):
+class RequestKeys(GenerationConfig):
     seed: int | None = Field(None, ge=0, lt=2**63)
+    tools: list[Any] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    system_prompt: str | None = None
+    chat_template_kwargs: TemplateVariables | None = None
+    apply_chat_template: Literal[False] | None = None
+    """Continue the text as it is, and split no reasoning off the answer."""
+    continue_final_message: bool | None = None
+
+    @field_validator("tool_choice")
+    @classmethod
+    def _in_openai_shape(cls, choice: Any) -> Any:
+        if choice in (None, "none", "auto", "required"):
+            return choice
+        function = {"name": choice} if isinstance(choice, str) else choice.get("function", choice)
+        if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+            raise ValueError("expected none, auto, required or a tool's name")
+        return {"type": "function", "function": {"name": function["name"]}}
 
 
 @dataclass(frozen=True)
-class Settings:
+class RequestSettings:
     given: dict[str, Any]
     """The keys of all layers so far."""
 
     @classmethod
     def of_job(cls, config: Config, folder: Path | None) -> Self:
         file = optional_json(folder, "generation_config.json") if folder else {}
-        if lacking := [key for key, off in LACKING_KEYS.items() if file.get(key) not in (None, off)]:
-            _warn_once(f"not supported, so not used, from the model's generation_config.json: {', '.join(lacking)}")
+        if ignored := [key for key, off in UNSUPPORTED_DECODING.items() if file.get(key) not in (None, off)]:
+            warn_once(f"not supported, so not used, from the model's generation_config.json: {', '.join(ignored)}")
         shipped = {key: file[key] for key in MODEL_KEYS if file.get(key) is not None}
         if shipped.get("top_k") == -1:  # vLLM's way to write "all"
             shipped["top_k"] = 0
@@ -55,28 +70,40 @@ class Settings:
             model = parse_section(GenerationConfig, shipped).model_dump(exclude_none=True)
         except InputError as error:
             raise InputError(str(error), f"{folder}/generation_config.json") from None
-        return cls(model | {"seed": config.seed})._under(config.generation_config)
+        return cls(model | {"seed": config.seed})._with_layer(config.generation_config)
 
-    def under(self, changes: Mapping[str, Any]) -> Self:
-        return self._under(parse_section(RequestSettings, changes)) if changes else self
+    def updated(self, changes: Mapping[str, Any]) -> Self:
+        """With these keys on top. None leaves a key as it is, except that `seed=None` asks for fresh seeds."""
+        if not changes:
+            return self
+        if hasattr(schema := changes.get("json_schema"), "model_json_schema"):  # a pydantic model
+            changes = {**changes, "json_schema": schema.model_json_schema()}  # type: ignore[union-attr]
+        settings = self._with_layer(parse_section(RequestKeys, changes))
+        return type(self)(settings.given | {"seed": None}) if changes.get("seed", 0) is None else settings
 
-    def _under(self, section: GenerationConfig) -> Self:
-        layer = section.model_dump(exclude_none=True)
-        given = self.given | layer
-        if "max_length" in layer and "max_new_tokens" not in layer:
-            given.pop("max_new_tokens", None)
+    def _with_layer(self, section: GenerationConfig) -> Self:
+        layer = {key: value for key, value in section if value is not None}
+        if "json_schema" in layer:
+            layer["json_schema"] = json_schema_of(layer["json_schema"])
+        if "chat_template_kwargs" in layer:
+            layer["chat_template_kwargs"] = self.given.get("chat_template_kwargs", {}) | layer["chat_template_kwargs"]
+        replaced = {*CONSTRAINT_KEYS} if layer.keys() & CONSTRAINT_KEYS else set()
+        replaced |= {"max_new_tokens"} if "max_length" in layer else set()
+        given = {key: value for key, value in self.given.items() if key not in replaced} | layer
         if given.get("num_return_sequences", 1) > MAX_SAMPLES:
             raise InputError(f"must be at most {MAX_SAMPLES}", "num_return_sequences")
+        if layer.get("min_new_tokens", 0) > (most := given.get("max_new_tokens", float("inf"))):
+            raise InputError(f"is more than max_new_tokens, {most}", "min_new_tokens", "lower it")
         shaping = [key for key in SAMPLING_KEYS if layer.get(key, 0) not in (0, 1)]
         # Whoever asks for a temperature means to sample, unless they say otherwise in the same place.
         if (shaping or layer.get("temperature")) and "do_sample" not in layer:
             given["do_sample"] = True
-        settings = replace(self, given=given)
+        settings = type(self)(given)
         if settings.is_greedy:
             if shaping:
-                _warn_once(f"{', '.join(shaping)}: no effect, since do_sample: False or temperature: 0 means greedy")
+                warn_once(f"{', '.join(shaping)}: no effect, since do_sample: False or temperature: 0 means greedy")
             if layer.get("num_return_sequences", 1) > 1:
-                _warn_once("greedy decoding gives the same answer every time: set do_sample: True for different ones")
+                warn_once("greedy decoding gives the same answer every time: set do_sample: True for different ones")
         return settings
 
     @property
@@ -92,36 +119,53 @@ class Settings:
         return self.given.get("stop_strings", ())
 
     @property
-    def own_stop_ids(self) -> tuple[int, ...]:
-        return self.given.get("eos_token_id", ())
+    def constraint_key(self) -> str:
+        """json_schema, regex, choices, or nothing."""
+        return next((key for key in CONSTRAINT_KEYS if key in self.given), "")
 
-    def sampling(
-        self, prompt_length: int, context_length: int, model_stops: frozenset[int], other_stops: Sequence[int]
-    ) -> Sampling:
+    def sampling(self, prompt_length: int, context_length: int, model_stops: frozenset[int]) -> Sampling:
         given = self.given
-        most = given.get("max_new_tokens") or (given["max_length"] - prompt_length if "max_length" in given else 512)
-        if most < 1:
+        most = given.get("max_new_tokens", max(DEFAULT_MAX_NEW_TOKENS, given.get("min_new_tokens", 0)))
+        if (
+            "max_length" in given
+            and "max_new_tokens" not in given
+            and (most := given["max_length"] - prompt_length) < 1
+        ):
             cause = f"the prompt has {prompt_length:,} tokens, and max_length is {given['max_length']:,}"
             raise InputError(cause, fix="raise max_length, or set max_new_tokens instead")
         shaping = {} if self.is_greedy else {key: given.get(key, neutral) for key, neutral in SAMPLING_KEYS.items()}
+        others = {
+            key: given[key] for key in (*PENALTY_KEYS, "logit_bias", "min_new_tokens", "top_logprobs") if key in given
+        }
         return Sampling(
             max_new_tokens=min(most, context_length - prompt_length),
-            stop_ids=(frozenset() if given.get("ignore_eos") else model_stops).union(self.own_stop_ids, other_stops),
-            repetition_penalty=given.get("repetition_penalty", 1.0),
-            presence_penalty=given.get("presence_penalty", 0.0),
-            logprobs=given.get("logprobs", False),
+            stop_ids=(frozenset() if given.get("ignore_eos") else model_stops).union(given.get("eos_token_id", ())),
+            logprobs=bool(given.get("logprobs") or given.get("top_logprobs")),
             **shaping,
+            **others,
         )
 
-    def seed(self, prompt: Sequence[int], sample: int, request_id: object) -> int:
-        """A request's random stream. Its position plays no part, so batching, resuming and sharding change nothing."""
-        if self.is_greedy:
-            return 0
-        stream = hashlib.blake2b(repr((self.given["seed"], sample, request_id)).encode(), digest_size=8)
-        stream.update(array("I", prompt))
-        return int.from_bytes(stream.digest(), "little")
+    def seeds(self, prompt: Sequence[int], request_id: object) -> list[int]:
+        """One for each sample. They do not depend on the request's position, so any batch gives the same."""
+        if self.given["seed"] is None:
+            return [secrets.randbits(64) for _ in range(self.samples)]
+        ids = array("I", prompt).tobytes()
+        streams = (repr((self.given["seed"], sample, request_id)).encode() + ids for sample in range(self.samples))
+        return [int.from_bytes(hashlib.blake2b(stream, digest_size=8).digest(), "little") for stream in streams]
 
 
-@cache
-def _warn_once(message: str) -> None:
+def json_schema_of(value: str | dict[str, Any]) -> dict[str, Any]:
+    """The schema that the key json_schema holds, or that is in the file that it names."""
+    if isinstance(value, dict):
+        return value
+    if not Path(value).exists():
+        raise InputError(f"there is no file {value!r:.80}", "json_schema", "give a schema as a mapping, or its path")
+    return read_json(Path(value))
+
+
+Settings = RequestSettings  # TODO(lead): goes once its callers have moved
+
+
+@lru_cache(256)
+def warn_once(message: str) -> None:
     log.warning(message)

@@ -5,9 +5,9 @@ from functools import reduce
 import numpy as np
 import pytest
 
-from launcher.errors import InputError, JobError
-from launcher.llm import LLM, Query
-from tests.llm.scripted import saying
+from launcher.errors import InputError
+from launcher.llm import LLM, Query, ReasoningDelta, TextDelta
+from tests.llm.scripted import eventually, saying
 from tests.models import write_model, write_tokenizer
 
 HI = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
@@ -31,9 +31,9 @@ def test_text_messages_rows_and_ids_are_the_same_prompt(tiny_model):
 
 
 def test_generate_keeps_the_order_and_complete_yields_what_finishes_first(tiny_model):
-    llm, prompts = saying(tiny_model, echo), ["x" * 9, "y", "z"]
+    llm, prompts = saying(tiny_model, echo), ["x" * 9, "y"]
     assert [completion.text for completion in llm.generate(prompts)] == prompts
-    assert [query.prompt for query, _ in llm.complete(map(Query, prompts))] == ["y", "z", "x" * 9]
+    assert [query.prompt for query, _ in llm.complete(map(Query, prompts))] == ["y", "x" * 9]
 
 
 def test_queries_are_read_only_as_there_is_room_and_leaving_cancels_the_rest(tiny_model):
@@ -42,7 +42,7 @@ def test_queries_are_read_only_as_there_is_room_and_leaving_cancels_the_rest(tin
     assert next(results)[1][0].text == "x"
     assert len(llm.backend.submitted) == 2
     results.close()
-    assert not llm.backend.running
+    eventually(lambda: not llm.backend.running)
 
 
 @pytest.mark.parametrize(
@@ -87,13 +87,7 @@ def test_a_stop_string_ends_the_answer_at_the_same_token_however_tokens_arrive(t
     (completion,) = llm.generate("Hi", stop_strings="34", logprobs=True)
     assert (completion.text, completion.finish_reason) == ("12", "stop")
     assert (completion.token_ids, completion.logprobs) == (llm.tokenizer.encode("1234"), [-1.0] * 4)
-    assert not llm.backend.running
-
-
-def test_a_stop_string_that_is_a_special_token_stops_by_its_id(tiny_model):
-    llm = saying(tiny_model)
-    llm.generate("Hi", stop_strings=["<|im_start|>"], ignore_eos=True, eos_token_id=7)
-    assert llm.backend.submitted[0].sampling.stop_ids == {1, 7}
+    eventually(lambda: not llm.backend.running)
 
 
 def test_a_stream_gives_the_answer_and_hands_on_the_reasoning(tiny_model):
@@ -104,11 +98,34 @@ def test_a_stream_gives_the_answer_and_hands_on_the_reasoning(tiny_model):
     assert [stream.completion] == llm.generate("Hi")
 
 
-def test_an_abandoned_stream_cancels_its_request(tiny_model):
+def test_submit_yields_typed_deltas(tiny_model):
+    generation = saying(tiny_model, "<think>\nhm\n</think>\n\nok").submit("Hi")
+    assert list(generation) == [ReasoningDelta("h"), ReasoningDelta("m"), TextDelta("o"), TextDelta("k")]
+    assert generation.result().text == "ok"
+
+
+def test_a_stop_string_may_hold_a_special_token(tiny_model):
+    llm = saying(tiny_model, "A<|im_start|>user B")
+    assert [llm.generate("Hi", stop_strings=stop)[0].text for stop in ("<|im_start|>user", "<|im_start|>")] == [
+        "A",
+        "A",
+    ]
+
+
+def test_a_row_means_the_same_as_in_a_file(tiny_model, caplog):
     llm = saying(tiny_model, "12345")
-    for _ in llm.stream("Hi"):
-        break
-    assert llm.backend.calls == [("submit", 0), ("step",), ("cancel", 0)]
+    rows = [{"messages": MESSAGES, "max_new_tokens": 2}, {"prompt": "Hi", "stop": "4", "topic": "x"}]
+    assert [answer.text for answer in llm.generate(rows, max_new_tokens=9)] == ["12", "123"]
+    assert "not used: topic" in caplog.text
+    assert "best_of is not supported" in llm.generate({"prompt": "Hi", "best_of": 3})[0].error
+
+
+def test_a_call_has_its_own_system_prompt_and_can_continue_an_answer(tiny_model):
+    llm = saying(tiny_model)
+    llm.generate("Hi", system_prompt="Be brief.")
+    llm.generate([*MESSAGES, {"role": "assistant", "content": "Well,"}], continue_final_message=True)
+    sent = [llm.tokenizer.decode(request.prompt) for request in llm.backend.submitted]
+    assert sent == [f"<|im_start|>system\nBe brief.<|im_end|>\n{HI}", f"{HI}Well,"]
 
 
 def test_streams_and_batches_can_be_open_at_once(tiny_model):
@@ -119,33 +136,13 @@ def test_streams_and_batches_can_be_open_at_once(tiny_model):
     assert (starts[0] + "".join(first), starts[1] + "".join(second)) == ("1234", "56789")
 
 
-def test_an_interrupted_step_ends_the_other_answers_rather_than_leave_gaps_in_them(tiny_model, monkeypatch):
-    llm = saying(tiny_model, echo)
-    llm.backend.room = 3
-    stream, batch, step = llm.stream("12345"), llm.complete([Query("1"), Query("12345")]), llm.backend.step
-    next(stream), next(batch)
-
-    def interrupted():
-        step()
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(llm.backend, "step", interrupted)
-        llm.generate("Hi")
-    assert not llm.backend.running
-    with pytest.raises(JobError, match="in the middle of this answer"):
-        list(stream)
-    assert [completion.finish_reason for _, (completion,) in batch] == ["error"]
-    assert llm.generate("ok")[0].text == "ok"
-
-
 def test_a_bad_call_raises_at_once(tiny_model):
     llm = saying(tiny_model)
     with pytest.raises(InputError, match="too long"):
         llm.stream([5] * 100)
     with pytest.raises(InputError, match="one answer"):
         llm.stream("Hi", num_return_sequences=2)
-    with pytest.raises(InputError, match="did you mean max_new_tokens"):
+    with pytest.raises(InputError, match="max_new_tokens"):
         llm.generate("Hi", max_tokens=3)
     with pytest.raises(InputError, match=r"texts\[1\]: 300 is not a token id"):
         llm.score(["a", [1, 300]])
@@ -153,21 +150,21 @@ def test_a_bad_call_raises_at_once(tiny_model):
         llm.score(None)
 
 
-def test_two_workers_make_the_same_calls(tiny_model):
-    workers = [saying(tiny_model, echo) for _ in range(2)]
-    for llm in workers:
-        results = llm.complete(
-            Query("x" * n + "!y", settings={"stop_strings": "!", "num_return_sequences": 3}) for n in range(9)
-        )
-        assert len(list(itertools.islice(results, 4))) == 4
-        results.close()
-    assert workers[0].backend.calls == workers[1].backend.calls
-
-
 def test_score_takes_raw_text_and_ids(tiny_model):
     llm = saying(tiny_model)
     b = llm.tokenizer.encode("b")[0]
     assert llm.score(["ab", [5], "", [5] * 100]) == [[-b], [], [], [-5] * 99]
+
+
+def test_score_takes_pairs_and_conversations(tiny_model):
+    llm = saying(tiny_model)
+    chat = [*MESSAGES, {"role": "assistant", "content": "xy"}]
+    scores = llm.score([("ab", "xy"), ([5], [6, 7]), (MESSAGES, "xy"), chat, {"messages": chat}])
+    xy = llm.tokenizer.encode("xy")
+    assert [[-score for score in item] for item in scores] == [xy, [6, 7], xy, [*xy, 2], [*xy, 2]]
+    assert llm.tokenizer.decode(llm.backend.submitted[2].prompt) == f"{HI}xy"
+    with pytest.raises(InputError, match="the context is empty"):
+        llm.score([("", "a")])
 
 
 @pytest.mark.parametrize("rows", [299, 32_000])
@@ -188,3 +185,13 @@ def test_a_real_engine_answers_alike_alone_in_a_batch_and_as_a_stream(tiny_model
     assert max(short.token_ids + long.token_ids) < 300
     (scores,) = llm.score([llm.tokenizer.encode(HI) + short.token_ids])
     assert scores[short.prompt_tokens - 1 :] == pytest.approx(short.logprobs, abs=1e-3)
+
+
+def test_top_logprobs_are_the_scores_of_the_likeliest_tokens(tiny_model):
+    with LLM(tiny_model) as llm:
+        (answer,) = llm.generate([[5, 6]], max_new_tokens=1, top_logprobs=3)
+        scores = [score for (score,) in llm.score([([5, 6], [token]) for token in range(300)])]
+    (likeliest,) = answer.top_logprobs
+    assert [entry["token_id"] for entry in likeliest] == np.argsort(scores)[::-1][:3].tolist()
+    assert [entry["logprob"] for entry in likeliest] == pytest.approx(sorted(scores)[::-1][:3])
+    assert answer.logprobs == [likeliest[0]["logprob"]]

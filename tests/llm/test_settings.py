@@ -41,6 +41,13 @@ def shipping(tmp_path):
         ({"max_new_tokens": 7}, {}, {}, {"max_new_tokens": 7}),
         ({"max_new_tokens": 7}, {"max_length": 30}, {}, {"max_new_tokens": 29}),
         ({}, {"max_length": 30, "max_new_tokens": 50}, {}, {"max_new_tokens": 50}),
+        ({"min_new_tokens": 3}, {"frequency_penalty": 1}, {}, {"min_new_tokens": 3, "frequency_penalty": 1}),
+        (
+            {},
+            {"logit_bias": {7: -100}},
+            {"top_logprobs": 2},
+            {"logit_bias": {7: -100}, "top_logprobs": 2, "logprobs": True},
+        ),
         ({"eos_token_id": [0, 2]}, {"eos_token_id": 9}, {}, {"stop_ids": {0, 2, 9}}),
     ],
 )
@@ -75,3 +82,10 @@ def test_a_seed_follows_the_request_and_not_its_position(tiny_model):
     assert len(set(seeds(different))) == 10
     assert seeds([Query("b"), Query("a", tag="any")])[2:] == seeds([Query("a")])
     assert seeds([Query("a")], seed=1) == seeds(different)[-2:]
+
+
+def test_a_seed_of_none_is_fresh_for_every_answer(tiny_model):
+    llm = saying(tiny_model)
+    llm.generate(["a", "a"], temperature=1, seed=None)
+    llm.generate("a", temperature=1, seed=None)
+    assert len({request.seed for request in llm.backend.submitted}) == 3

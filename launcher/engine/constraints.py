@@ -1,0 +1,69 @@
+"""Constrained decoding: llguidance turns a grammar into a token mask for each step."""
+
+from collections.abc import Callable, Collection
+from copy import copy
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from launcher.errors import InputError, JobError
+
+MAX_GRAMMAR_CHARACTERS = 500_000
+CACHED_GRAMMARS = 32
+LIMITS = LLParserLimits(verbose_errors=False)
+"""llguidance's own bounds on the work to compile a grammar and to make one mask. Its errors quote no prompt."""
+
+
+class GrammarCompiler:
+    def __init__(self, tokenizer: Any, vocab_size: int, stop_ids: Collection[int]) -> None:
+        """`tokenizer` is a `tokenizers.Tokenizer`. Reading a large vocabulary takes about a second."""
+        plain = copy(tokenizer)
+        plain.no_padding()  # a caller's last settings stay on the tokenizer
+        plain.no_truncation()
+        try:
+            self._tokenizer = LLTokenizer(plain.to_str(), vocab_size, sorted(stop_ids))
+        except ValueError as error:
+            raise InputError(f"constrained decoding cannot read this tokenizer: {error}") from None
+        self.compile = lru_cache(CACHED_GRAMMARS)(self._compile)
+
+    def _compile(self, grammar: str) -> Callable[[], "GrammarConstraint"]:
+        """From a grammar in llguidance's Lark syntax, a function that starts the constraint for one answer."""
+        if len(grammar) > MAX_GRAMMAR_CHARACTERS:
+            raise InputError(f"is longer than {MAX_GRAMMAR_CHARACTERS:,} characters", fix="make it smaller")
+        matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(grammar), log_level=0, limits=LIMITS)
+        trial = matcher.deep_copy()
+        trial.compute_bitmask()  # a grammar that matches nothing shows only here
+        if problems := [trial.get_error()] if trial.is_error() else matcher.get_grammar_warnings():
+            raise InputError(f"cannot be enforced: {_summary(problems[0])}", fix="remove or simplify that part")
+        return lambda: GrammarConstraint(matcher.deep_copy(), self._tokenizer)
+
+
+class GrammarConstraint:
+    def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer) -> None:
+        self._matcher, self._vocab_size, self._stop_id = matcher, tokenizer.vocab_size, tokenizer.eos_token
+
+    def forced_tokens(self) -> list[int]:
+        tokens = self._matcher.compute_ff_tokens()
+        self._check()
+        return [self._stop_id] if self._matcher.is_stopped() else tokens
+
+    def forbidden_tokens(self) -> np.ndarray:
+        allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        return np.unpackbits(~allowed, count=self._vocab_size, bitorder="little").view(bool)
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise JobError(f"the constraint could not be enforced to the end: {_summary(self._matcher.get_error())}")
+
+
+def _summary(error: str) -> str:
+    """llguidance's message without the lines that quote the grammar, which users never wrote."""
+    lines = [line.strip() for line in error.splitlines() if line.strip() and "|" not in line[:8]]
+    return " ".join(line for line in lines if line != "<non-verbose/>")[:300]

@@ -1,0 +1,101 @@
+"""The one thread that calls a backend. Other threads send it answers to start or to cancel."""
+
+import os
+from collections.abc import Callable, Iterable
+from functools import partial
+from queue import SimpleQueue
+from threading import Lock, Thread, current_thread
+
+from launcher.engine.types import Backend, Request
+from launcher.errors import InputError, JobError
+from launcher.llm.answer import Answer
+
+USE_SPAWN = (
+    "a model cannot be used in a process that was forked after one was loaded, nor sent to another process\n"
+    "  fix: share the LLM between threads, or use multiprocessing.get_context('spawn') and load one in each process"
+)
+
+_loading_process: int | None = None
+
+
+def refuse_fork() -> None:
+    """Neither this thread nor the thread pools of the kernels survive a fork: the child would hang or abort."""
+    global _loading_process
+    _loading_process = _loading_process or os.getpid()
+    if _loading_process != os.getpid():
+        raise JobError(USE_SPAWN)
+
+
+class EngineThread:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._running: dict[Request, Answer] = {}
+        self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._is_closed, self._closing = False, Lock()
+        self._thread = Thread(target=self._run, name="mindlaunch-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, answers: Iterable[Answer]) -> None:
+        """The answers join the same step. Each one's listener is called on the engine's thread, and must not block."""
+        refuse_fork()
+        with self._closing:
+            if self._is_closed:
+                raise RuntimeError("this LLM has been closed")
+            self._commands.put(partial(self._start, list(answers)))
+
+    def cancel(self, answers: Iterable[Answer]) -> None:
+        """Safe in `__del__`, and for answers that have finished."""
+        if unfinished := [answer for answer in answers if not answer.is_finished]:
+            self._commands.put(partial(self._end, unfinished, "the request was cancelled"))
+
+    def close(self) -> None:
+        """Wait for the current step, end the unfinished answers with an error, and release the device."""
+        if not self._thread.is_alive():
+            return
+        with self._closing:
+            self._is_closed = True
+            self._commands.put(None)
+        if current_thread() is not self._thread:  # the garbage collector may run anywhere
+            self._thread.join()
+
+    def _run(self) -> None:
+        while True:
+            try:
+                if self._running and self._commands.empty():
+                    self._step()
+                elif command := self._commands.get():
+                    command()
+                else:
+                    break
+            except BaseException as error:  # the step's tokens are lost, so no running answer can go on
+                self._end(list(self._running.values()), f"the device failed: {error!r}", error)
+        self._end(list(self._running.values()), "the LLM was closed before this answer had finished")
+        self._backend.close()
+        del self._backend
+
+    def _start(self, answers: list[Answer]) -> None:
+        for answer in answers:
+            try:
+                self._backend.submit(answer.request)
+                self._running[answer.request] = answer
+            except (InputError, JobError) as error:
+                answer.fail(str(error))
+            except Exception as error:
+                answer.fail(repr(error), error)
+
+    def _step(self) -> None:
+        for event in self._backend.step():
+            answer = self._running[event.request]
+            try:
+                answer.take(event)
+            except Exception as error:
+                self._end([answer], repr(error), error)
+            if answer.is_finished:
+                self._backend.cancel(event.request)  # a stop string ends it without the backend knowing
+                self._running.pop(event.request, None)
+
+    def _end(self, answers: list[Answer], cause: str, exception: BaseException | None = None) -> None:
+        for answer in answers:
+            if self._running.pop(answer.request, None):
+                answer.fail(cause, exception)
+                self._backend.cancel(answer.request)

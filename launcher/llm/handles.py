@@ -1,0 +1,79 @@
+"""What callers hold while an answer is being generated."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from queue import SimpleQueue
+
+from launcher.chat.deltas import Delta, ReasoningDelta, TextDelta
+from launcher.errors import JobError
+from launcher.llm.answer import Answer, Completion, Update
+
+
+class Generation(Iterator[Delta]):
+    """The deltas of one answer, as they are generated. Dropping it cancels the request."""
+
+    def __init__(self, answer: Answer, cancel: Callable[[list[Answer]], None]) -> None:
+        self._answer, self._cancel = answer, cancel
+        self._updates: SimpleQueue[Update] = SimpleQueue()
+        self._deltas: deque[Delta] = deque()
+        self._has_ended = self._is_cancelled = False
+        answer.listener = self._updates.put
+
+    def __next__(self) -> Delta:
+        while not (self._deltas or self._has_ended or self._is_cancelled):
+            update = self._updates.get()
+            self._deltas += update.deltas
+            self._has_ended = update.is_last
+        if self._is_cancelled:
+            raise StopIteration
+        if self._deltas:
+            return self._deltas.popleft()
+        if error := self.completion.error:
+            raise JobError(error)
+        raise StopIteration
+
+    def cancel(self) -> None:
+        """Stop generating. It may be called from any thread."""
+        self._is_cancelled = True
+        self._cancel([self._answer])
+
+    close = __del__ = cancel
+
+    def result(self) -> Completion:
+        """Wait for the whole answer. One that failed or was cancelled has finish_reason "error"."""
+        while not self._has_ended:
+            self._has_ended = self._updates.get().is_last
+        self._deltas.clear()
+        return self.completion
+
+    @property
+    def completion(self) -> Completion:
+        """The whole answer, once the deltas have been read to their end."""
+        return self._answer.result()
+
+
+class Stream(Iterator[str]):
+    """The pieces of one answer's text. Closing or dropping it cancels the request."""
+
+    def __init__(self, generation: Generation, on_reasoning: Callable[[str], object] | None) -> None:
+        self._generation, self._on_reasoning = generation, on_reasoning
+
+    def __next__(self) -> str:
+        try:
+            for delta in self._generation:
+                if isinstance(delta, TextDelta):
+                    return delta.text
+                if isinstance(delta, ReasoningDelta) and self._on_reasoning:
+                    self._on_reasoning(delta.text)
+        except BaseException:  # Ctrl-C, or an error in on_reasoning
+            self.close()
+            raise
+        raise StopIteration
+
+    def close(self) -> None:
+        self._generation.cancel()
+
+    @property
+    def completion(self) -> Completion:
+        """The whole answer, once the stream has been read to its end."""
+        return self._generation.completion

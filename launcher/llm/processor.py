@@ -1,0 +1,250 @@
+"""Turning prompts and their settings into the engine's requests. It needs the tokenizer, and no weights."""
+
+import re
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from threading import Lock
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from launcher.chat.conversation import Conversation
+from launcher.chat.format import ChatFormat
+from launcher.chat.grammar import json_rule
+from launcher.chat.replies import ChatPrompt
+from launcher.checkpoint.folder import model_folder
+from launcher.config import Config
+from launcher.data.prompts import read_row
+from launcher.engine.types import Constraint, Request
+from launcher.errors import InputError
+from launcher.llm.answer import Answer
+from launcher.llm.inputs import TooLong, checked_ids, read_prompt
+from launcher.llm.scoring import ScoredSequence
+from launcher.llm.settings import RequestSettings, warn_once
+from launcher.tokenizer import build_tokenizer
+from launcher.vocab.formats import BYTE_SPELLING
+from launcher.vocab.settings import embedding_rows, is_rounded_up
+from launcher.vocab.special import stop_ids
+
+if TYPE_CHECKING:
+    from launcher.engine.constraints import GrammarCompiler
+
+TEMPLATE_KEYS = ("tools", "system_prompt", "chat_template_kwargs", "continue_final_message")
+
+
+class InputProcessor:
+    context_length = sys.maxsize
+    """Set once the model has loaded."""
+
+    def __init__(self, config: Config) -> None:
+        folder = _model_folder(config)
+        self.tokenizer = build_tokenizer(config)
+        self.stop_ids = stop_ids(folder, self.tokenizer)
+        self.chat = ChatFormat(self.tokenizer, config, self.stop_ids)
+        self.vocab_size = self.chat.encoder.size
+        if folder:
+            _check_embedding(self.vocab_size, folder)
+        self._compiler: GrammarCompiler | None = None
+        self._compiler_lock = Lock()
+        self.settings = RequestSettings.of_job(config, folder)
+        self.check(self.settings)
+
+    def check(self, settings: RequestSettings | None = None) -> None:
+        """Raise what would be wrong with these settings for every prompt."""
+        if settings is None:
+            self.answers("Hello", self.settings.updated({"max_new_tokens": 1, "min_new_tokens": 0}))
+            return
+        self._check_ids(settings)
+        if rule := _constraint_rule(settings):
+            self._compile(f"start: {rule}", settings.constraint_key)
+
+    def answers(
+        self,
+        prompt: Any,
+        settings: RequestSettings,
+        request_id: object = None,
+        *,
+        is_streamed: bool = False,
+        scores_prompt: bool = False,
+    ) -> list[Answer]:
+        """One for each sample. A row's own settings win over `settings`."""
+        if isinstance(prompt, Mapping):
+            row = read_row(prompt)
+            if unread := [name for name in row.unread if name != "id"]:
+                warn_once(f"not part of the prompt and not a setting, so not used: {', '.join(map(str, unread))}")
+            request_id = prompt.get("id") if request_id is None else request_id
+            prompt, settings = row.content, settings.updated(row.settings)
+        rendered = self.render(prompt, settings)
+        ids, given = rendered.ids, settings.given
+        if not ids:
+            raise InputError("the prompt is empty")
+        if len(ids) >= self.context_length + (given.get("max_new_tokens") == 0):
+            raise TooLong(f"{len(ids):,} tokens", self.context_length)
+        self._check_ids(settings)
+        constraint = self._constraint(rendered, settings)
+        model_stops = self.stop_ids if rendered.is_raw and not constraint else self.stop_ids | self.chat.end_ids
+        sampling = settings.sampling(len(ids), self.context_length, model_stops)
+        request = Request(ids, sampling, score_from=1 if scores_prompt else None, constraint=constraint)
+        parses_tools = given.get("tool_choice") != "none"
+        max_calls = None if given.get("parallel_tool_calls", True) else 1
+        return [
+            Answer(
+                replace(request, seed=seed),
+                self.chat.reply(rendered, settings.stop_strings, parses_tools, seed),
+                self.token_text,
+                is_streamed=is_streamed,
+                may_stop_early=bool(settings.stop_strings or max_calls),
+                max_tool_calls=max_calls,
+            )
+            for seed in settings.seeds(ids, request_id)
+        ]
+
+    def token_text(self, token: int) -> str:
+        """As it reads in the middle of a text, with any leading space."""
+        encoder = self.chat.encoder
+        return encoder.added.get(token) or encoder.decode([*encoder.word, token])[1:]
+
+    def token_bytes(self, token: int) -> bytes:
+        """A token can hold part of a character, which text cannot show."""
+        if "\ufffd" not in (text := self.token_text(token)):
+            return text.encode()
+        piece = self.tokenizer.convert_ids_to_tokens(token)
+        if isinstance(piece, bytes):
+            return piece
+        if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(byte[1])
+        spelling = piece.translate({spelt: byte for byte, spelt in BYTE_SPELLING.items()})
+        return spelling.encode("latin-1") if max(spelling) <= "\xff" else text.encode()
+
+    def render(self, prompt: Any, settings: RequestSettings) -> ChatPrompt:
+        content = read_prompt(prompt, self.context_length)
+        options = {key: settings.given[key] for key in TEMPLATE_KEYS if settings.given.get(key) is not None}
+        is_verbatim = settings.given.get("apply_chat_template") is False
+        if not (is_verbatim or isinstance(content, list)):
+            return self.chat.prompt(content, **options)
+        if isinstance(content, Conversation):
+            raise InputError("is False, but messages need the template", "apply_chat_template", "give text")
+        if used := [key for key, value in options.items() if value]:
+            raise InputError("needs the chat template, and this prompt is sent as it is", used[0], "give messages")
+        rendered = self.chat.prompt_from_ids(self._raw_ids(content))
+        return rendered._replace(reasoning="closed") if is_verbatim else rendered
+
+    def scored_sequences(self, item: Any) -> list[ScoredSequence]:
+        """What `LLM.score` runs for one item. A template that rewrites history makes several of one conversation."""
+        if isinstance(item, Mapping):
+            item = read_row(item, is_request=True).content
+        if _is_pair(item):
+            ids, start = self._pair_ids(*item)
+            sequences = [ScoredSequence(ids, list(range(start, len(ids))))]
+        elif isinstance(content := read_prompt(item, self.context_length), Conversation):
+            (samples,) = self.chat.training_samples([content])
+            if isinstance(samples, InputError):
+                raise samples
+            sequences = [
+                ScoredSequence(sample.ids.tolist(), (np.flatnonzero(sample.supervised[1:]) + 1).tolist())
+                for sample in samples
+            ]
+        else:
+            ids = self._raw_ids(content)
+            sequences = [ScoredSequence(ids, list(range(1, len(ids))))]
+        for sequence in sequences:
+            if len(sequence.ids) > self.context_length:
+                raise TooLong(f"{len(sequence.ids):,} tokens", self.context_length)
+        return [sequence for sequence in sequences if sequence.positions]
+
+    def _pair_ids(self, context: Any, continuation: Any) -> tuple[list[int], int]:
+        """The ids of both, and where the continuation starts. No token spans the two."""
+        context, continuation = (read_prompt(part, self.context_length) for part in (context, continuation))
+        ids = self.chat.prompt_ids(context) if isinstance(context, Conversation) else self._raw_ids(context)
+        if not ids:
+            raise InputError("the context is empty, so nothing predicts the continuation's first token")
+        if isinstance(continuation, Conversation):
+            raise InputError(
+                "a continuation is text or token ids", fix="to score messages, give the whole conversation"
+            )
+        if isinstance(continuation, str):
+            both, offsets = self.chat.encoder.encode_pairs([self.chat.encoder.decode(ids[-8:]), continuation])
+            continuation = both[offsets[1] :].tolist()
+        return ids + checked_ids(continuation, self.vocab_size), len(ids)
+
+    def _raw_ids(self, content: str | list[Any]) -> list[int]:
+        return self.chat.raw_ids(content) if isinstance(content, str) else checked_ids(content, self.vocab_size)
+
+    def _check_ids(self, settings: RequestSettings) -> None:
+        for key in ("eos_token_id", "logit_bias"):
+            if (largest := max(settings.given.get(key, ()), default=0)) >= self.vocab_size:
+                raise InputError(f"{largest} is past the tokenizer's last id, {self.vocab_size - 1}", key)
+
+    def _constraint(self, prompt: ChatPrompt, settings: RequestSettings) -> Callable[[], Constraint] | None:
+        choice, parallel = settings.given.get("tool_choice", "auto"), settings.given.get("parallel_tool_calls", True)
+        if choice not in ("auto", "none"):
+            if not prompt.tools:
+                raise InputError("asks for a tool call, but no tools are given", "tool_choice", "give tools")
+            name = None if choice == "required" else choice["function"]["name"]
+            key, grammar = "tool_choice", self.chat.tool_grammar(prompt, name, parallel and name is None)
+        elif rule := _constraint_rule(settings):
+            may_call = bool(prompt.tools) and choice == "auto"
+            key, grammar = (
+                settings.constraint_key,
+                self.chat.answer_grammar(prompt, rule, or_tools=may_call, parallel=parallel),
+            )
+        else:
+            return None
+        for other in ("ignore_eos", "min_new_tokens"):
+            if settings.given.get(other):
+                raise InputError(
+                    f"cannot be combined with {key}, which decides where the answer ends", other, "remove it"
+                )
+        return self._compile(grammar, key)
+
+    def _compile(self, grammar: str, key: str) -> Callable[[], Constraint]:
+        from launcher.engine.constraints import GrammarCompiler
+
+        try:
+            with self._compiler_lock:
+                if self._compiler is None:
+                    if not self.tokenizer.is_fast:
+                        raise InputError("needs a fast tokenizer", fix="set use_fast: True and use_legacy: False")
+                    if not (stops := self.stop_ids | self.chat.end_ids):
+                        raise InputError("needs a stop token, and this model names none", fix="set its eos_token")
+                    self._compiler = GrammarCompiler(self.tokenizer.backend_tokenizer, self.vocab_size, stops)
+            return self._compiler.compile(grammar)
+        except InputError as error:
+            raise InputError(error.cause, key, error.fix) from None
+
+
+def _constraint_rule(settings: RequestSettings) -> str | None:
+    """json_schema, regex or choices as an expression in llguidance's Lark syntax."""
+    if not (key := settings.constraint_key):
+        return None
+    from llguidance import regex_to_lark
+
+    value = settings.given[key]
+    if key == "json_schema":
+        return json_rule(value)
+    if key == "choices":  # one regular expression, since a rule can have only so many alternatives
+        value = "|".join("".join(c if c.isalnum() else f"\\x{{{ord(c):x}}}" for c in choice) for choice in value)
+    return f"/{regex_to_lark(value)}/"
+
+
+def _is_pair(item: Any) -> bool:
+    if isinstance(item, Conversation) or not isinstance(item, list | tuple) or len(item) != 2:
+        return False
+    return all(isinstance(part, str | list | tuple | np.ndarray) for part in item)
+
+
+def _model_folder(config: Config) -> Path | None:
+    """A legacy config may have none, since it describes the model and the tokenizer itself."""
+    is_named = config.pretrained_model_dir or Path(config.load_checkpoint, "config.json").exists()
+    return model_folder(config) if is_named or not config.use_legacy else None
+
+
+def _check_embedding(vocab_size: int, folder: Path) -> None:
+    if (rows := embedding_rows(folder)) is not None and not is_rounded_up(rows, vocab_size):
+        raise InputError(
+            f"the tokenizer does not fit the model: it has {vocab_size:,} tokens, and the embedding has {rows:,} rows",
+            folder,
+            "use the tokenizer that the model was trained with; `mindlaunch tokenizer add` grows the two together",
+        )
