@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from launcher.config import Config, load_config
-    from launcher.data.online import build_dataset
     from launcher.data.dataloader import build_dataloader
+    from launcher.data.online import build_dataset
     from launcher.errors import InputError
     from launcher.llm import LLM, Completion
     from launcher.tokenizer import build_tokenizer

@@ -14,3 +14,7 @@ class ServeConfig(Section):
     """The port to listen on. 0 picks a free one."""
     api_key: Text | None = Field(None, repr=False)
     """The bearer token that clients must send. It is never saved or printed."""
+    model_name: Text | None = None
+    """The name that clients give as `model`. Default: the model's folder or hub id, or the last part of that."""
+    max_pending: int = Field(1024, gt=0, le=100_000)
+    """The most answers that may be running or queued. A request that would pass it gets status 429."""

@@ -1,0 +1,1 @@
+"""The HTTP server: its speed beside llama-server, and a soak test."""

@@ -1,0 +1,51 @@
+"""`run_mode: serve`: the OpenAI-compatible server, until SIGTERM or Ctrl-C."""
+
+import logging
+import signal
+import socket
+
+from launcher.config import Config
+from launcher.errors import InputError
+from launcher.server.access import is_loopback
+from launcher.workers import Worker
+
+log = logging.getLogger(__name__)
+
+
+def run(config: Config) -> None:
+    if Worker.from_environment().count > 1:
+        raise InputError("the server runs in one process", config.where("run_mode"), "start it alone")
+    if "seed" in config.model_fields_set:
+        log.info("seed is not used: a request gives its own, or samples afresh")
+    with _bind(config) as listener:  # a port that is taken is found before the weights load
+        import uvicorn
+
+        from launcher.llm import LLM
+        from launcher.server.app import build_app
+
+        with LLM(config) as llm:
+            # The access log is off because a URL can hold a key or a prompt.
+            options = {"log_config": None, "log_level": "error", "access_log": False, "proxy_headers": False}
+            server = uvicorn.Server(uvicorn.Config(build_app(llm), lifespan="off", ws="none", **options))
+            # uvicorn lets running answers finish, and then passes the signal on to this handler.
+            signal.signal(signal.SIGTERM, server.handle_exit)
+            listener.listen(socket.SOMAXCONN)
+            host, port = listener.getsockname()[:2]
+            log.info("serving at http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
+            server.run([listener])
+
+
+def _bind(config: Config) -> socket.socket:
+    host, port = config.serve.host, config.serve.port
+    if not (config.serve.api_key or is_loopback(host)):
+        fix = "set serve.api_key, for example to '${oc.env:MINDLAUNCH_API_KEY}', or listen on 127.0.0.1"
+        raise InputError(f"other machines could reach {host}, so it needs an API key", config.where("serve.host"), fix)
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, port))
+    except (OSError, TypeError) as error:
+        listener.close()
+        cause = f"cannot listen on {host}, port {port}: {getattr(error, 'strerror', error)}"
+        raise InputError(cause, config.where("serve.port"), "choose another --port or serve.host") from None
+    return listener
