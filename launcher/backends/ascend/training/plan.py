@@ -48,10 +48,11 @@ class TrainingPlan:
     def make(cls, config: Config, cards: int) -> Self:
         model, degrees = Model.read(config), Degrees.read(config, cards)
         raise_together(
-            training_problems(config, model)
+            model_problems(config, model)
+            + setting_problems(config, model)
             + degrees.training_problems(cards)
             + degrees.model_problems(model, training=True)
-            + _parallel_problems(config, model, degrees)
+            + parallel_problems(config, model, degrees)
         )
         settings = common_settings(config, model, overlay(DEFAULTS, _model_defaults(config, model)))
         if evaluates(config):
@@ -95,9 +96,9 @@ def evaluates(config: Config) -> bool:
     return bool(can_evaluate and (config.finetune.eval_split or (loader and loader.is_ours)))
 
 
-def training_problems(config: Config, model: Model) -> list[InputError]:
-    """What is wrong with the job whatever the cards."""
-    return _model_problems(config, model) + lora_problems(config, model) + _refusals(config) + _unknown_keys(config)
+def setting_problems(config: Config, model: Model) -> list[InputError]:
+    """What is wrong with the training keys, whatever the cards."""
+    return lora_problems(config, model) + _refusals(config) + _unknown_keys(config)
 
 
 def _model_defaults(config: Config, model: Model) -> Settings:
@@ -147,7 +148,7 @@ def _callbacks(config: Config, model: Model, given: list[Settings], accumulation
     return callbacks
 
 
-def _model_problems(config: Config, model: Model) -> list[InputError]:
+def model_problems(config: Config, model: Model) -> list[InputError]:
     if config.use_legacy:
         return []
     trainable = ", ".join(family.model_type for family in families_for("Ascend") if family.mindformers in NETWORKS)
@@ -174,7 +175,7 @@ def _model_problems(config: Config, model: Model) -> list[InputError]:
     return [InputError(f"MindFormers {cause}", "pretrained_model_dir", fix) for broken, cause, fix in rules if broken]
 
 
-def _parallel_problems(config: Config, model: Model, degrees: Degrees) -> list[InputError]:
+def parallel_problems(config: Config, model: Model, degrees: Degrees) -> list[InputError]:
     problems = []
     if degrees.pipeline_stage > 1 and evaluates(config):
         key = "finetune.eval_split" if config.finetune.eval_split else "eval_dataset"
