@@ -25,11 +25,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from launcher.checks.preflight import admit
+    from launcher.checks.preflight import preflight
 
     config = freeze(config_from(args))
     job = plan(config)
-    admit(job, config, download=not args.dry_run)
+    preflight(job, config, download=not args.dry_run)
     if args.dry_run:
         print(SCHEDULERS[job.scheduler].render(job, config.cluster), end="")
         return

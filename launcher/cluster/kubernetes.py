@@ -13,10 +13,11 @@ import yaml
 
 from launcher.cluster.manifest import JOB_LABEL, build_manifest
 from launcher.cluster.shell import call
-from launcher.cluster.submission import Status, Submission, write_private
+from launcher.cluster.submission import Status, Submission
 from launcher.config import Config
 from launcher.config.sections.cluster import Cluster
 from launcher.errors import InputError, JobError
+from launcher.files import write_private
 
 log = logging.getLogger(__name__)
 

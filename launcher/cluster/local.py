@@ -11,10 +11,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from launcher.cluster.shell import node_command, preamble
-from launcher.cluster.submission import Status, Submission, is_locked, write_private
+from launcher.cluster.submission import Status, Submission, is_locked
 from launcher.config import Config
 from launcher.config.sections.cluster import Cluster
 from launcher.errors import InputError
+from launcher.files import write_private
 
 DEFAULT_PORT = 8118
 

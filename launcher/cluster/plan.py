@@ -13,10 +13,11 @@ from pathlib import Path
 from launcher.backends import why_no_ascend
 from launcher.cluster import local
 from launcher.cluster.control import SCHEDULERS, status
-from launcher.cluster.submission import SUBMISSIONS, Submission, next_folder, write_private
+from launcher.cluster.submission import SUBMISSIONS, Submission, next_folder
 from launcher.config import Config, load_config
 from launcher.config.sections.cluster import Cluster
 from launcher.errors import InputError, JobError
+from launcher.files import write_private
 
 log = logging.getLogger(__name__)
 

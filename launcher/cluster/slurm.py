@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from launcher.cluster.shell import call, node_command, preamble, worker_command
-from launcher.cluster.submission import Status, Submission, write_private
+from launcher.cluster.submission import Status, Submission
 from launcher.config import Config
 from launcher.config.sections.cluster import Cluster
 from launcher.errors import InputError, JobError
+from launcher.files import write_private
 
 WARNING_SECONDS = 60  # Slurm may send the signal up to a minute earlier still
 SHORTEST_MINUTES = 3

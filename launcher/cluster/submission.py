@@ -1,7 +1,6 @@
 """One submission of a job, and its folder under output_dir, through which its processes talk to each other."""
 
 import fcntl
-import os
 import re
 import signal
 from collections.abc import Iterable
@@ -156,12 +155,6 @@ class Submission:
         if self.workers_done() == self.workers:
             return Status("succeeded")
         return Status("cancelled") if self.cancel_file.exists() else None
-
-
-def write_private(path: Path, text: str) -> None:
-    """Write a file that only its owner can read, from the moment it exists."""
-    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="utf-8") as file:
-        file.write(text)
 
 
 def is_locked(path: Path) -> bool:

@@ -44,7 +44,8 @@ def run(config: Config) -> int:
     _check_settings(config)
     if not config.apply_chat_template:
         log.info("not used in a chat, which always needs the template: apply_chat_template")
-    return converse(LLM(config))
+    with LLM(config) as llm:
+        return converse(llm)
 
 
 def converse(llm: LLM) -> int:

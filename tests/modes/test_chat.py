@@ -3,10 +3,12 @@ import json
 
 import pytest
 
+from launcher import build_tokenizer
+from launcher.cli.main import main
 from launcher.config import load_config
 from launcher.errors import InputError
 from launcher.modes import chat, chat_input
-from tests.llm.scripted import saying
+from tests.llm.scripted import Scripted, saying
 
 
 @pytest.fixture
@@ -124,3 +126,32 @@ def test_a_setting_that_a_chat_does_not_use_is_named(tiny_model, monkeypatch, ty
     typing(b"")
     assert chat.run(load_config(None, {key: value})) == 0
     assert key in caplog.text
+
+
+def test_thinking_can_be_switched_off_in_the_middle(tiny_model, tmp_path, typing):
+    template = "{% for m in messages %}{{ m.content }} {% endfor %}{{ 'off' if enable_thinking is false else 'on' }}"
+    (tmp_path / "template.jinja").write_text(template)
+    llm = saying(tiny_model, "ok", chat_template=tmp_path / "template.jinja")
+    typing("a\n/clear\n/set enable_thinking False，\na\n".encode())
+    chat.converse(llm)
+    assert [llm.tokenizer.decode(request.prompt) for request in llm.backend.submitted] == ["a on", "a off"]
+
+
+def test_the_short_commands_take_a_model_and_a_prompt(tiny_model, tmp_path, monkeypatch, typing, capsys):
+    prompts = []
+
+    def load_backend(config, *_):
+        tokenizer = build_tokenizer(config)
+        return Scripted(
+            lambda request: prompts.append(tokenizer.decode(request.prompt)) or tokenizer.encode("ok<|im_end|>")
+        )
+
+    monkeypatch.setattr("launcher.llm.model.load_backend", load_backend)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.jsonl").write_text('{"prompt": "from the file"}')
+    typing(b"typed\n")
+    assert main(["chat", str(tiny_model)]) == 0
+    typing(b"piped\n")
+    assert [main(["run", str(tiny_model), "--prompt", text]) for text in ("-", "a.jsonl")] == [0, 0]
+    assert [prompt.split("<|im_end|>")[0].split()[-1] for prompt in prompts] == ["typed", "piped", "a.jsonl"]
+    assert capsys.readouterr().out == "ok\n" * 3
