@@ -1,6 +1,6 @@
 """What a file job costs: time to the first result, memory over a million rows, resuming, and throughput.
 
-    python -m benchmarks.batch_job [--rows 1000000] [--seconds 100] [--model FOLDER_OR_HUB_ID]
+    python -m benchmarks.batch_job [--rows 1000000] [--seconds 100] [--format csv] [--model FOLDER_OR_HUB_ID]
 
 A machine that cannot answer all the rows in `--seconds` is stopped there. The rest of the journal is then filled with
 placeholders, which the report counts, so that gathering and resuming are still measured at full size.
@@ -12,7 +12,7 @@ import statistics
 import subprocess
 import tempfile
 import time
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 from unittest.mock import patch
 
@@ -21,10 +21,11 @@ import psutil
 
 from launcher import LLM, load_config
 from launcher.checkpoint.folder import find_folder
+from launcher.data.records import read_records
 from launcher.llm import Completion
 from launcher.modes import predict
 from launcher.modes.batch.inputs import Prompt
-from launcher.modes.batch.results import result_of
+from launcher.modes.batch.results import ResultRows
 from launcher.store.journal import Journal, Shard
 from launcher.store.paths import JobPaths, results_file
 from launcher.store.status import read_status
@@ -35,7 +36,7 @@ MB = 1e6
 ROUNDS = 3
 
 
-def write_job(folder, model, prompts, **generation):
+def write_job(folder, model, prompts, suffix=".jsonl", **generation):
     folder.mkdir()
     with (folder / "prompts.jsonl").open("wb") as file:
         for number, prompt in enumerate(prompts):
@@ -44,6 +45,7 @@ def write_job(folder, model, prompts, **generation):
         "pretrained_model_dir": str(model),
         "predict_data": str(folder / "prompts.jsonl"),
         "output_dir": str(folder / "output"),
+        "save_file": str(folder / f"output/results{suffix}"),
         "generation_config": {"do_sample": False, "ignore_eos": True, **generation},
     }
     (folder / "job.yaml").write_bytes(orjson.dumps(job))
@@ -69,9 +71,9 @@ def watch(job_file, seconds):
     return time.monotonic() - started, samples
 
 
-def at_scale(folder, model, rows, seconds):
+def at_scale(folder, model, rows, seconds, suffix):
     LLM(model).generate(["Hi"] * 64, max_new_tokens=2)  # the kernels compile once, and that is no part of a job
-    job_file = write_job(folder, model, (f"{number}?" for number in range(rows)), max_new_tokens=1)
+    job_file = write_job(folder, model, (f"{number}?" for number in range(rows)), suffix, max_new_tokens=1)
     config = load_config(job_file)
 
     elapsed, samples = watch(job_file, seconds)
@@ -87,14 +89,15 @@ def at_scale(folder, model, rows, seconds):
     else:
         with closing(Journal(JobPaths.of(config).folder / "work", Shard(), rows)) as journal:
             print(f"stopped at {elapsed:.0f} s with {journal.done:,} rows; {rows - journal.done:,} are placeholders")
+            results = ResultRows(config, bytes)
             for number in filter(journal.lacks, range(rows)):
                 row = Prompt(number, "", {"prompt": f"{number}?"}, f"row-{number}")
-                journal.append(result_of(row, [Completion("?", None, [0], "length")], config))
+                journal.append(results.of(row, [Completion("?", None, [0], "length")]))
         elapsed, samples = watch(job_file, 600)
         peak = max((memory for _, _, memory in samples), default=0)
         print(f"resuming and gathering {rows:,} rows: {elapsed:.1f} s, in at most {peak:,.0f} MB with no model")
-    with results_file(config).open("rb") as file:
-        assert [orjson.loads(line)["id"] for line in file] == [f"row-{number}" for number in range(rows)]
+    ids = [record.fields["id"] for record in read_records(results_file(config))]
+    assert ids == [f"row-{number}" for number in range(rows)]
     print(f"resuming the finished job: {watch(job_file, 600)[0]:.1f} s")
 
 
@@ -108,7 +111,7 @@ def against_generate(folder, model, count):
         started = time.perf_counter()
         answers = llm.generate(prompts)
         direct.append(time.perf_counter() - started)
-        with patch.object(predict, "_load", lambda config: llm):
+        with patch.object(predict, "_load", lambda config: nullcontext(llm)):
             started = time.perf_counter()
             predict.run(config)
             through_file.append(time.perf_counter() - started)
@@ -124,13 +127,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--seconds", type=float, default=100)
+    parser.add_argument("--format", choices=["jsonl", "csv", "parquet", "xlsx"], default="jsonl", help="of the results")
     parser.add_argument("--model", default=SMOLLM2, help="for the comparison with LLM.generate")
     parser.add_argument("--prompts", type=int, default=96, help="for the comparison with LLM.generate")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         tiny = write_model(write_tokenizer(folder / "model"))
-        at_scale(folder / "scale", tiny, args.rows, args.seconds)
+        at_scale(folder / "scale", tiny, args.rows, args.seconds, f".{args.format}")
         against_generate(folder / "tiny model", tiny, args.prompts * 16)
         against_generate(folder / Path(args.model).name, find_folder(args.model, weights=True), args.prompts)
 

@@ -7,7 +7,7 @@ MOST_REPORTED = 30
 
 
 class InputError(ValueError):
-    """Something the user gave is wrong: where it is, what is wrong and how to mend it. Exit status 2."""
+    """Something the user gave is wrong: where it is, what is wrong and how to fix it. Exit status 2."""
 
     def __init__(self, cause: str, where: object = None, fix: str | None = None) -> None:
         super().__init__(cause, where, fix)
@@ -23,7 +23,7 @@ class JobError(RuntimeError):
 
 
 def raise_together(problems: Sequence[InputError]) -> None:
-    """Report every problem in one error, so that the user mends them in one go."""
+    """Report every problem in one error, so that the user can fix them all at once."""
     if len(problems) == 1:
         raise problems[0]
     if len(problems) > MOST_REPORTED:

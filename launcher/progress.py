@@ -6,63 +6,87 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Protocol
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.table import Table
 
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_LINES = 15.0
+SECONDS_BEFORE_ESTIMATE = 10.0
 
 
-class Bar(Protocol):
+def counted(number: int, noun: str) -> str:
+    """Such as "1 row" and "1,000 rows"."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+class Bar:
+    """Logs a plain line now and then."""
+
+    def __init__(self, description: str, total: int | None, done: int) -> None:
+        self.description, self.total, self.done, self.note = description, total, done, ""
+        self._done_before = done
+        self._started = self._logged = time.monotonic()
+
     def advance(self, count: int = 1, note: str = "") -> None:
         """Count finished work. A note, such as a rate or a loss, stays until the next one."""
+        self.done += count
+        self.note = note or self.note
+        self._show()
+
+    def status(self) -> str:
+        """The time so far, the time left, and the note."""
+        seconds, new = time.monotonic() - self._started, self.done - self._done_before
+        parts = [f"in {timedelta(seconds=round(seconds))}", self.note]
+        if self.total and self.done < self.total and seconds >= SECONDS_BEFORE_ESTIMATE:
+            # The first items say little: they pay for the start-up, and those of one batch finish together.
+            enough = min(max((self.total - self._done_before) // 10, 3), 200)
+            if new >= enough:
+                parts.insert(1, f"{timedelta(seconds=round(seconds / new * (self.total - self.done)))} left")
+        return ", ".join(filter(None, parts))
+
+    def amount(self) -> str:
+        return f"{self.done:,}" + (f" of {self.total:,}" if self.total else "")
+
+    def _show(self) -> None:
+        if (now := time.monotonic()) - self._logged >= SECONDS_BETWEEN_LINES:
+            self._logged = now
+            log.info("%s: %s %s", self.description, self.amount(), self.status())
+
+
+class _TerminalBar(Bar):
+    """Drawn by rich, which calls `__rich__` a few times a second."""
+
+    def _show(self) -> None:
+        pass
+
+    def __rich__(self) -> "Table":
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+        from rich.text import Text
+
+        line = Table.grid(padding=(0, 1))
+        words = Text(f"{self.amount()} {self.status()}", no_wrap=True)
+        line.add_row(Text(self.description), ProgressBar(self.total, self.done, width=20), words)
+        return line
 
 
 @contextmanager
-def progress(description: str, total: int | None = None) -> Iterator[Bar]:
-    """Show progress while the block runs. Programs that have not turned on our INFO messages see none."""
+def progress(description: str, total: int | None = None, *, done: int = 0) -> Iterator[Bar]:
+    """Show progress while the block runs. `done` is what earlier runs did, which the time estimate leaves out.
+
+    Programs that have not turned on our INFO messages see nothing.
+    """
     if not (sys.stderr.isatty() and log.isEnabledFor(logging.INFO)):
-        yield _Lines(description, total)
+        yield Bar(description, total, done)
         return
 
-    from rich import progress as rich
     from rich.console import Console
+    from rich.live import Live
 
-    columns = (
-        rich.TextColumn("{task.description}", markup=False),
-        rich.BarColumn(),
-        rich.MofNCompleteColumn(),
-        rich.TimeRemainingColumn() if total else rich.TimeElapsedColumn(),
-        rich.TextColumn("{task.fields[note]}", markup=False),
-    )
+    bar = _TerminalBar(description, total, done)
     # Left to itself, rich would send standard output, and so the answers, to the bar's stream.
-    with rich.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as display:
-        task = display.add_task(description, total=total, note="")
-
-        class Live:
-            def advance(self, count: int = 1, note: str = "") -> None:
-                display.advance(task, count)
-                if note:
-                    display.update(task, note=note)
-
-        yield Live()
-
-
-class _Lines:
-    def __init__(self, description: str, total: int | None) -> None:
-        self.description, self.total = description, total
-        self.done, self.note = 0, ""
-        self.started = self.reported = time.monotonic()
-
-    def advance(self, count: int = 1, note: str = "") -> None:
-        self.done += count
-        self.note = note or self.note
-        now = time.monotonic()
-        if now - self.reported >= SECONDS_BETWEEN_LINES:
-            self.reported = now
-            amount = f"{self.done:,}" + (f" of {self.total:,}" if self.total else "")
-            seconds = now - self.started
-            parts = [f"{amount} in {timedelta(seconds=round(seconds))}", self.note]
-            if self.total and 0 < self.done < self.total:
-                parts.insert(1, f"{timedelta(seconds=round(seconds * (self.total / self.done - 1)))} left")
-            log.info("%s: %s", self.description, ", ".join(filter(None, parts)))
+    with Live(bar, console=Console(stderr=True), transient=True, redirect_stdout=False):
+        yield bar

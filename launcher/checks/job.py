@@ -9,11 +9,14 @@ from launcher.backends.interface import Finding, finding
 from launcher.checkpoint.folder import find_folder, model_folder
 from launcher.checkpoint.weights import Weights
 from launcher.config import Config
-from launcher.data import handover
-from launcher.data.plan import data_loader
+from launcher.config.sections.data import DataLoader
+from launcher.data.checks import find_problems
+from launcher.data.plan import data_loader, eval_loader
 from launcher.data.source import local_files
 from launcher.errors import InputError, raise_together
+from launcher.modes.batch.gather import check_results_file
 from launcher.modes.batch.inputs import Prompts
+from launcher.progress import counted
 
 PACKAGES = ("mindspore", "mindformers", "transformers")
 
@@ -34,7 +37,7 @@ def _findings(config: Config, download: bool) -> Iterator[Finding]:
     yield Finding("packages", ", ".join(map(_package, PACKAGES)))
     if device := device_of(config):
         yield from get_device(device).check(config, has_weights=download or not lacks_hub_weights(config))
-    if config.mode.generates:
+    if config.mode.runs_inference:
         yield finding("tokenizer", lambda: _tokenizer(config))
     if config.mode.reads_prompts:
         yield finding("rows", lambda: _prompts(config))
@@ -55,6 +58,11 @@ def lacks_hub_weights(config: Config) -> bool:
     return False
 
 
+def fetches_rows(config: Config) -> bool:
+    """Whether the job reads a data set that is not in local files."""
+    return any(loader.is_ours and not local_files(loader) for loader in _loaders(config))
+
+
 def hub_folder(config: Config) -> Path:
     """The folder in the cache that the weights will be downloaded to."""
     return (
@@ -72,30 +80,38 @@ def _package(name: str) -> str:
 
 
 def _tokenizer(config: Config) -> str:
-    from launcher.chat.format import ChatFormat
-    from launcher.llm.inputs import vocabulary_size
-    from launcher.llm.settings import Settings
-    from launcher.tokenizer import build_tokenizer
-    from launcher.vocab.special import stop_ids
+    from launcher.llm.processor import InputProcessor
 
-    folder, tokenizer = model_folder(config), build_tokenizer(config)
-    stops = stop_ids(folder, tokenizer)
-    chat = ChatFormat(tokenizer, config, stops)
-    chat.prompt_ids("Hello")
-    vocabulary_size(chat.encoder, folder)
-    Settings.of_job(config, folder)
-    return f"{len(tokenizer):,} tokens, and answers stop at {', '.join(map(str, sorted(stops)))}"
+    processor = InputProcessor(config)
+    if config.mode.generates:
+        processor.check()
+    stops = [f"{processor.token_text(token)} (id {token})" for token in sorted(processor.stop_ids)]
+    return f"{len(processor.tokenizer):,} tokens; stop token{'s' * (len(stops) > 1)}: {', '.join(stops) or 'none'}"
 
 
 def _prompts(config: Config) -> str:
-    count = Prompts(config).count()
-    return f"{count:,} prompt{'s' * (count > 1)}"
+    prompts = Prompts(config)
+    count = prompts.count()
+    taken = min(count, config.limit or count)
+    if prompts.file or config.save_file:
+        check_results_file(config, taken)
+    total = counted(count, "prompt") + (f", of which `limit` takes {taken:,}" if taken < count else "")
+    return "; ".join([total, *prompts.describe_columns()])
 
 
 def _training_rows(config: Config) -> str:
-    raise_together(handover.find_problems(config))
-    if not (loader := data_loader(config)).is_ours:
-        return f"not checked: only MindFormers reads those of {loader.type}"
-    if not local_files(loader):
+    raise_together(find_problems(config))
+    if theirs := [loader.type for loader in _loaders(config) if not loader.is_ours]:
+        return f"not checked: only MindFormers reads those of {theirs[0]}"
+    if fetches_rows(config):
         return "not read, as they are not in local files; the handlers and their tokenizer load"
-    return "the first go through the tokenizer and the handlers"
+    return "the first rows go through the tokenizer and the handlers"
+
+
+def _loaders(config: Config) -> list[DataLoader]:
+    if not config.mode.reads_training_data:
+        return []
+    evaluation = eval_loader(config)
+    if evaluation and config.mode.runs_inference:
+        return [evaluation]
+    return list(filter(None, (data_loader(config), evaluation)))

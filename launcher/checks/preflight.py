@@ -5,13 +5,11 @@ import os
 from importlib import import_module
 
 from launcher.backends import card_count, why_no_ascend
-from launcher.checks.job import examine, hub_folder, lacks_hub_weights
+from launcher.checks.job import examine, fetches_rows, hub_folder, lacks_hub_weights
 from launcher.cluster import kubernetes
 from launcher.cluster.plan import cluster_problems
 from launcher.cluster.submission import Submission
 from launcher.config import Config
-from launcher.data.plan import data_loader
-from launcher.data.source import local_files
 from launcher.errors import InputError, raise_together
 from launcher.store.output import check_claim
 from launcher.store.paths import JobPaths
@@ -31,7 +29,7 @@ def preflight(job: Submission, config: Config, *, download: bool) -> None:
         if problem and str(problem) not in map(str, problems):
             problems.append(problem)
     raise_together(problems)
-    if download or not _fetches_rows(config):
+    if download or not fetches_rows(config):
         _check_files(config, has_weights=download or not lacks_hub_weights(config))
     else:
         log.info("not checked until the data set is fetched: whether the output belongs to another job")
@@ -46,10 +44,6 @@ def _too_few_cards(config: Config) -> InputError | None:
     return (
         InputError(cause, config.where("cluster.workers_per_node"), f"set it to {cards}") if workers > cards else None
     )
-
-
-def _fetches_rows(config: Config) -> bool:
-    return config.mode.reads_training_data and (loader := data_loader(config)).is_ours and not local_files(loader)
 
 
 def _check_files(config: Config, has_weights: bool) -> None:

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 COMMANDS = {
     "run": "answer a prompt or a file of prompts, or run the job in a config",
     "chat": "chat with a model in the terminal",
+    "serve": "serve a model through OpenAI's API",
     "init": "list the shipped configs, or write one out to start from",
     "check": "find a job's problems without loading any weights",
     "tokenizer": "check, show, apply, extend or export a tokenizer",
@@ -41,7 +42,7 @@ EXAMPLES = {
     "init": ("", "smollm2/predict_smollm2"),
     "tokenizer": ("check ./Qwen3-0.6B", "show ./Qwen3-0.6B 'Hello, 世界'"),
     "data": ("preview --config job.yaml",),
-    "export": ("merged --config finetune.yaml --output merged", "gguf --config job.yaml --output model.gguf"),
+    "export": ("merged --config finetune.yaml --output merged", "gguf ./Qwen3-0.6B --output model.gguf"),
     "submit": ("--config job.yaml --config cluster.yaml --dry-run", "--config job.yaml --cluster.workers_per_node 8"),
     "status": ("./output",),
     "logs": ("./output", "./output --follow"),

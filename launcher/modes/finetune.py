@@ -7,7 +7,7 @@ from launcher.backends import choose_device, device_of, get_device, serve_as_sch
 from launcher.backends.interface import ADAPTER, CHECKPOINTS, METRICS, MODEL, PLOT, Device, TrainingRun
 from launcher.config import Config
 from launcher.data.plan import Plan, data_loader
-from launcher.data.source import KEY, open_source
+from launcher.data.source import KEY
 from launcher.errors import InputError
 from launcher.files import remove
 from launcher.modes.preprocess import describe_plan
@@ -48,9 +48,12 @@ def describe(config: Config) -> Job:
     has_weights = on_cpu or bool(config.load_checkpoint or config.pretrained_model_dir)
     files, runs_user_code = model_files(config, weights=has_weights), False
     if loader.is_ours or on_cpu:
-        data = describe_plan(Plan.of(config), open_source(loader))
-        settings = {name: value for name, value in settings.items() if not name.startswith(KEY)} | dict(data.settings)
-        files, runs_user_code = dict(data.files) | files, data.runs_user_code
+        settings = {name: value for name, value in settings.items() if not name.startswith(KEY)}
+        training = Plan.of(config)
+        for plan in filter(None, (training.evaluation(), training)):
+            data = describe_plan(plan, plan.open())
+            settings, files = settings | dict(data.settings), dict(data.files) | files
+            runs_user_code |= data.runs_user_code
     result = [ADAPTER] if on_cpu or config.lora else [] if config.use_legacy else [MODEL]
     checkpoints = [] if on_cpu else [CHECKPOINTS]
     return Job(

@@ -27,7 +27,7 @@ TOKENIZER_KEYS = (
 )
 # A model folder may also hold the user's prompts, results and scripts, which are no part of the model.
 MODEL_FILE_WORDS = ("config", "token", "vocab", "merges", "template", ".model")
-NEWER_PARTS = ("the adapter's ", "eval_dataset")
+NEWER_PARTS = ("the adapter's ", "eval_dataset", "evaluation ", "the evaluation ")
 """How the names begin of the parts that release 0.1.0 did not record. Its jobs resume whatever those hold."""
 
 

@@ -7,7 +7,10 @@ from typing import Self
 from launcher.config import Config
 from launcher.files import real_output
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
+
+def is_table(name: str | Path) -> bool:
+    """Whether a result file of this name is a table, and not JSON Lines."""
+    return Path(name).suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet")
 
 
 def results_file(config: Config) -> Path:
@@ -27,7 +30,7 @@ class JobPaths:
         named = results_file(config) if config.mode.reads_prompts else output_dir / config.mode.module
         folder = named.with_name(f".{named.name}.job")
         uses_output_dir = folder.is_relative_to(output_dir) or "output_dir" in config.to_dict()
-        name = named.name if named.suffix.lower() in TABLE_SUFFIXES else named.stem
+        name = named.name if is_table(named) else named.stem
         return cls(folder, (output_dir if uses_output_dir else folder) / f"{name}.resolved.yaml")
 
     @property

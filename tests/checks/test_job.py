@@ -1,6 +1,8 @@
 import json
 import subprocess
 import sys
+from collections import defaultdict
+from importlib import import_module
 
 import pytest
 
@@ -8,6 +10,7 @@ from launcher import load_config
 from launcher.backends.ascend import host
 from launcher.checks.job import examine
 from launcher.cli.main import main
+from launcher.config.run_modes import RUN_MODES
 from tests.commands import environment
 from tests.hub import serve_from_hub
 from tests.models import write_model, write_tokenizer
@@ -27,7 +30,11 @@ def job(tiny_model):
 
 
 def problems(config):
-    return {finding.subject: str(finding.result) for finding in examine(config) if not isinstance(finding.result, str)}
+    found = defaultdict(str)
+    for subject, result in examine(config):
+        if not isinstance(result, str):
+            found[subject] += f"{result}\n"
+    return dict(found)
 
 
 @pytest.mark.parametrize("device", ["CPU", "Ascend"])
@@ -49,6 +56,25 @@ def test_all_problems_come_at_once(job, tmp_path):
     assert "3 does not divide the model's num_attention_heads, 4" in found["cards"]
     assert "it has 300 tokens, and the embedding has 200 rows" in found["tokenizer"]
     assert "there is no file missing.jsonl" in found["rows"]
+
+
+def test_the_findings_name_the_stop_token_and_the_columns(job, tmp_path):
+    (tmp_path / "in.csv").write_text("prompt,topic\na,x\nb,y\n")
+    found = dict(examine(job(predict_data=str(tmp_path / "in.csv"), limit=1)))
+    assert "<|im_end|> (id 2)" in found["tokenizer"]
+    assert found["rows"].startswith("2 prompts, of which `limit` takes 1; columns that make the prompt: prompt;")
+    assert "cannot be written as .xls" in problems(job(save_file="answers.xls"))["rows"]
+
+
+@pytest.mark.parametrize("run_mode", RUN_MODES)
+def test_every_mode_has_its_module_and_its_checks(job, tmp_path, run_mode):
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"instruction": "Hello", "output": "world"}))
+    data = {"train_dataset.data_loader.data_files": tmp_path / "rows.jsonl", "lora.rank": 2}
+    config = job(**TRAINING | data | {"run_mode": run_mode})
+    module = import_module(f"launcher.modes.{config.mode.module}")
+    assert callable(module.run) and hasattr(module, "describe") != config.mode.is_interactive
+    assert ("rows" in dict(examine(config))) != config.mode.is_interactive
+    assert not problems(config)
 
 
 def test_a_missing_model_is_reported_once(job):
@@ -83,7 +109,7 @@ def test_a_bad_training_row_is_found(job, tmp_path):
 
 
 def test_a_model_too_large_for_its_card_is_found(job):
-    found = problems(job(device_target="Ascend", **{"context.max_device_memory": "0.01GB"}))
+    found = problems(job(device_target="Ascend", **{"context.max_device_memory": "0.0001GB"}))
     assert "each card would need" in found["memory"]
 
 

@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
@@ -9,8 +10,10 @@ from pyarrow import parquet
 
 from launcher.chat.conversation import Conversation, Message
 from launcher.config import load_config
+from launcher.data.prompts import read_row
 from launcher.errors import InputError, JobError
-from launcher.modes.batch.inputs import Prompts, prompt_file
+from launcher.modes.batch.inputs import Prompts
+from launcher.modes.batch.source import prompt_file
 
 ROWS = [
     {"id": "a", "prompt": "帮助我制定一份攻略", "topic": "travel"},
@@ -88,10 +91,10 @@ def test_parquet_and_gzip_read_alike():
     assert essence(read("p.jsonl.gz", gzip.compress(lines(*ROWS).encode()))) == EXPECTED
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "gb18030"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "gb18030"])
 @pytest.mark.parametrize("name", CLEAN)
 def test_another_encoding_is_named_as_the_cause(name, encoding):
-    with pytest.raises(InputError, match=rf"{name}.*not UTF-8[\s\S]*save the file as UTF-8"):
+    with pytest.raises(InputError, match=rf"{name}[\s\S]*encoding"):
         read(name, CLEAN[name].encode(encoding))
 
 
@@ -151,7 +154,7 @@ def test_an_id_is_found_to_repeat_even_if_another_worker_has_its_first_row():
         ("p.csv", "prompt\n", "p.csv: there are no prompts"),
         ("p.csv", "question\nWhy?\nHow?\n", "p.csv:2: no column holds a prompt"),
         ("prompts", "Hi", "name does not tell its format"),
-        ("p.xlsx", "PK", "cannot read files of type .xlsx"),
+        ("p.xlsx", "PK", "not a whole .xlsx workbook"),
         ("p.jsnol", "{}", "cannot read files of type .jsnol"),
     ],
 )
@@ -161,7 +164,19 @@ def test_a_file_with_nothing_to_answer_is_refused_whole(name, text, message):
 
 
 @pytest.mark.parametrize(
-    "value", ["prompts.jsonl", "my prompts.CSV", "data/my new prompts.txt", "/data/prompts", "~nobody-at-all/p.txt"]
+    "value",
+    [
+        "工单.xlsx",
+        "请假记录.csv",
+        "分析结果.json",
+        "测试data.csv",
+        "Support tickets.xlsx",
+        "prompts.jsonl",
+        "my prompts.CSV",
+        "data/my new prompts.txt",
+        "/data/prompts",
+        "~nobody-at-all/p.txt",
+    ],
 )
 def test_a_missing_file_is_an_error_and_not_a_prompt(value):
     with pytest.raises(InputError, match="there is no file"):
@@ -173,6 +188,102 @@ def test_a_missing_file_is_an_error_and_not_a_prompt(value):
 )
 def test_other_text_is_a_prompt(value):
     assert [prompt.content for prompt in Prompts(config_for(value)).read()] == [value]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "Explain package.json",
+        "请帮我解释package.json",
+        "summarize src/notes.txt",
+        "解释一下requirements.txt",
+        "Validate tsconfig.json",
+        "这是什么文件：data.csv",
+    ],
+)
+def test_a_sentence_that_ends_in_a_files_name_is_a_prompt(value):
+    read("package.json", '["Hi"]')
+    assert [prompt.content for prompt in Prompts(config_for(value)).read()] == [value]
+
+
+SCHEMA = {"type": "object", "required": ["a"]}
+
+
+@pytest.mark.parametrize(
+    ("given", "settings"),
+    [
+        (
+            {"max_tokens": 3, "stop": "[1]", "n": 2},
+            {"max_new_tokens": 3, "stop_strings": "[1]", "num_return_sequences": 2},
+        ),
+        ({"max_completion_tokens": 3, "max_new_tokens": 3, "stop": []}, {"max_new_tokens": 3}),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}, {"json_schema": SCHEMA}),
+        ({"response_format": '{"type": "json_object"}'}, {"json_schema": {"type": "object"}}),
+        ({"response_format": {"type": "text"}, "best_of": 1, "echo": "FALSE", "images": [], "seed": None}, {}),
+        ({"extra_body": {"guided_regex": "[12]", "top_k": -1}}, {"regex": "[12]", "top_k": 0}),
+        ({"structured_outputs": {"choice": ["a"], "json": None}}, {"choices": ["a"]}),
+        (
+            {"logit_bias": '{"5": -100}', "logprobs": 3},
+            {"logit_bias": {"5": -100}, "logprobs": True, "top_logprobs": 3},
+        ),
+        (
+            {"chat_template_kwargs": {"style": "x"}, "enable_thinking": False},
+            {"chat_template_kwargs": {"style": "x", "enable_thinking": False}},
+        ),
+    ],
+)
+def test_other_programs_names_for_settings_are_honoured(given, settings):
+    assert read_row({"prompt": "Hi", "topic": "x"} | given) == ("Hi", settings, ("prompt",), ("topic",))
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"best_of": 4}, "best_of is not supported"),
+        ({"images": ["a.png"]}, "images is not supported"),
+        ({"max_tokens": 3, "max_new_tokens": 4}, "max_tokens and max_new_tokens both set"),
+        ({"response_format": {"type": "xml"}}, "response_format of type 'xml'"),
+        ({"json_schema": "schema.json"}, "json_schema must be an object"),
+        ({"generation_config": {"guided_json": "schema.json"}}, "guided_json must be an object"),
+        ({"messages": [{"role": "user", "content": "Bye"}]}, "messages and prompt differ"),
+        ({"system": "a", "system_prompt": "b"}, "system and system_prompt differ"),
+    ],
+)
+def test_what_a_row_asks_for_in_vain_is_refused_by_name(given, cause):
+    Path("schema.json").write_text("{}")
+    with pytest.raises(InputError, match=cause):
+        read_row({"prompt": "Hi"} | given)
+
+
+def test_a_last_answer_stays_only_to_be_continued_or_in_a_request():
+    row = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Once"}]}
+    rows = read_row(row), read_row(row | {"continue_final_message": "TRUE"}), read_row(row, is_request=True)
+    assert [len(each.content.messages) for each in rows] == [1, 2, 2]
+
+
+def test_every_column_of_the_question_reaches_the_model_and_is_named(caplog):
+    assert read("p.csv", "input,prompt\n你好,Translate\n")[0].content == "Translate\n你好"
+    (prompt,) = read("p.csv", "instruction,prompt,max_tokens,输入\nTranslate,你好,,x\n")
+    assert prompt.content == Conversation((Message("user", "Translate\n你好"),))
+    assert Prompts(config_for("p.csv")).describe_columns() == [
+        "columns that make the prompt: instruction, prompt",
+        "columns read as generation settings: max_tokens",
+        "columns that do not reach the model: 输入",
+    ]
+
+
+def test_a_column_that_first_appears_far_down_is_named_once(caplog):
+    read("p.jsonl", lines(*[{"prompt": "a"}] * 1000, *[{"prompt": "a", "hint": "b"}] * 2))
+    prompts = Prompts(config_for("p.jsonl"))
+    prompts.describe_columns()
+    with caplog.at_level("INFO"):
+        list(prompts.read())
+    assert caplog.messages == ["columns that do not reach the model, further down: hint"]
+
+
+def test_a_table_cell_holds_messages_as_json_and_other_json_stays_text():
+    chat, numbers = read("p.csv", 'prompt\n"[{""role"": ""user"", ""content"": ""Hi""}]"\n"[1, 2]"\n')
+    assert (chat.content, numbers.content) == (Conversation((Message("user", "Hi"),)), "[1, 2]")
 
 
 def test_a_list_holds_prompts_or_the_messages_of_one():

@@ -222,6 +222,11 @@ def test_a_failed_overwrite_leaves_the_old_result(job, tmp_path, capsys, mistake
     assert "finished already" in capsys.readouterr().err
 
 
+def test_other_evaluation_data_makes_another_job(job, tmp_path):
+    held_out = {"eval_dataset.data_loader.data_files": write_rows(tmp_path / "held.jsonl", ROWS[:1])}
+    assert tmp_path / "held.jsonl" in describe(load_config(job("out", held_out)[-1])).files.values()
+
+
 def test_a_result_is_exported_only_with_the_config_that_trained_it(job, tmp_path, interrupted):
     def config(**changes):
         return load_config(job("out", changes)[-1])
@@ -314,7 +319,7 @@ def test_an_ascend_job_is_refused_if_its_workers_cannot_meet(job, monkeypatch, c
     monkeypatch.setattr("launcher.backends.ascend.host.obstacle", lambda: None)
     monkeypatch.setenv("JOB_COMPLETION_INDEX", "0")
     monkeypatch.setenv("MINDLAUNCH_WORKERS", "2")
-    assert main(job("out")) == 2
+    assert main(job("out", {"lora": None})) == 2
     assert "needs msrun" in capsys.readouterr().err
 
 

@@ -12,7 +12,7 @@ from launcher.cli.main import main
 from launcher.llm import Completion
 from launcher.modes import predict
 from launcher.modes.batch.inputs import Prompt
-from launcher.modes.batch.results import result_of
+from launcher.modes.batch.results import ResultRows
 from tests.models import write_model
 
 RESULTS = Path("output/results.jsonl")
@@ -109,7 +109,7 @@ def test_a_file_gives_a_row_for_each_prompt_with_its_other_columns(run, answers)
 def test_the_saved_config_is_the_same_job(run, capsys):
     run(write({"prompt": "Hi"}))
     assert main(["run", "--config", "output/results.resolved.yaml"]) == 0
-    assert "already finished: 1 rows" in capsys.readouterr().err
+    assert "already finished: 1 row," in capsys.readouterr().err
 
 
 def test_rows_have_settings_and_samples_of_their_own(run):
@@ -122,6 +122,29 @@ def test_rows_have_settings_and_samples_of_their_own(run):
     assert (short["completion_tokens"], len(short["logprobs"]), short["input_logprobs"]) == (2, 2, "TRUE")
     assert [(row["id"], row["sample"], row["completion_tokens"]) for row in (first, second)] == [(1, 0, 5), (1, 1, 5)]
     assert first["text"] != second["text"]
+
+
+def test_a_row_means_the_same_in_python_and_shows_its_top_logprobs(run, tiny_model):
+    given = [
+        {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2, "logit_bias": {"40": 100}, "logprobs": 3},
+        {"prompt": "Hi", "guided_choice": ["yes"]},
+    ]
+    assert run(write(*given))[0] == 0
+    with LLM(tiny_model) as llm:
+        biased, chosen = llm.generate(given, max_new_tokens=5)
+    assert (biased.token_ids, chosen.text) == ([40, 40], "yes")
+    assert [(row["text"], row.get("top_logprobs")) for row in rows()] == [
+        (biased.text, biased.top_logprobs),
+        ("yes", None),
+    ]
+
+
+def test_a_tool_call_is_saved_and_printed_as_a_row(run, monkeypatch):
+    calls = [{"id": "1", "type": "function", "function": {"name": "tide", "arguments": "{}"}}]
+    calling = [Completion(finish_reason="stop", tool_calls=calls)]
+    monkeypatch.setattr(LLM, "complete", lambda llm, queries: ((query, calling) for query in queries))
+    run(write({"prompt": "Tide?"}))
+    assert rows()[0]["tool_calls"] == json.loads(run("Tide?", "And then?")[1].splitlines()[0])["tool_calls"] == calls
 
 
 def test_integers_past_64_bits_keep_every_digit(run):
@@ -164,7 +187,7 @@ def test_bad_rows_become_error_rows_and_the_job_goes_on_to_exit_1(run, answers, 
 
 
 def test_a_row_that_json_cannot_hold_becomes_an_error_row():
-    result = result_of(Prompt(4, "predict_data.4", {"note": "\ud800"}), [Completion("Hi")], load_config())
+    result = ResultRows(load_config(), bytes).of(Prompt(4, "predict_data.4", {"note": "\ud800"}), [Completion("Hi")])
     assert result.failed
     assert json.loads(result.rows)["error"].startswith("predict_data.4: the row cannot be written as JSON")
 
@@ -199,7 +222,7 @@ def test_results_of_another_model_input_or_setting_are_never_mixed_in(run, tiny_
 
 
 @pytest.mark.parametrize(
-    ("save_file", "message"), [("in.jsonl", "would replace it"), (".", "not a regular file"), ("a.csv", "JSON Lines")]
+    ("save_file", "message"), [("in.jsonl", "would replace it"), (".", "not a regular file"), ("a.xls", "as .xls")]
 )
 def test_a_save_file_that_cannot_be_one_is_refused(run, save_file, message):
     status, _, err = run(write({"prompt": "Hi"}), "--save_file", save_file, "--overwrite", True)
@@ -212,7 +235,7 @@ def test_a_scheduler_process_does_nothing(run, monkeypatch):
     assert run("missing.jsonl") == (0, "", "")
 
 
-def test_the_workers_of_a_replica_get_the_same_prompts_and_one_writes(run, monkeypatch):
+def test_the_first_worker_of_a_replica_answers_and_the_others_follow(run, monkeypatch):
     asked, complete = [], LLM.complete
 
     def watched(llm, queries):
@@ -222,13 +245,14 @@ def test_the_workers_of_a_replica_get_the_same_prompts_and_one_writes(run, monke
 
     monkeypatch.setattr(LLM, "complete", watched)
     monkeypatch.setattr(backends, "workers_per_replica", lambda config: 2)
+    monkeypatch.setattr(backends, "follow", lambda config: asked.append("follows"))
     file = write(*({"prompt": letter} for letter in "abcde"))
     for rank in (1, 3):
         run(file, worker=(rank, 4))
     assert not list(Path().rglob("journal-*"))
     for rank in (0, 2):
         run(file, worker=(rank, 4))
-    assert asked == [["a", "c", "e"], ["b", "d"]] * 2
+    assert asked == ["follows", "follows", ["a", "c", "e"], ["b", "d"]]
     assert [row["prompt"] for row in rows()] == list("abcde")
     assert run("Hi", worker=(1, 2))[:2] == (0, "")
     assert "3 workers cannot form replicas of 2" in run(file, worker=(0, 3))[2]

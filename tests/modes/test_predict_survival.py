@@ -12,6 +12,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import pytest
@@ -112,11 +113,14 @@ def test_a_job_on_two_msrun_workers(job_file, config, unbroken):
     assert all(f"answered {ROWS // 2} rows" in Path(f"logs/worker_{rank}.log").read_text() for rank in (0, 1))
 
 
-class Echo:
+class Echo(AbstractContextManager):
     """Stands in for the model in forked processes, where the kernels' threads do not exist."""
 
     def __init__(self, config):
         self.seed = config.seed
+
+    def __exit__(self, *error):
+        pass
 
     def complete(self, queries):
         for query in queries:

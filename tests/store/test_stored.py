@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -26,7 +27,7 @@ def test_a_stopped_prediction_keeps_its_answers(config, monkeypatch):
         def complete(self, queries):
             return ((query, [Completion("new", finish_reason="stop")]) for query in queries)
 
-    monkeypatch.setattr(predict, "_load", lambda config: Model())
+    monkeypatch.setattr(predict, "_load", lambda config: nullcontext(Model()))
     assert main(["run", "--config", config]) == 0
     rows = map(json.loads, Path("answers/results.jsonl").read_text().splitlines())
     assert [(row["id"], row["text"]) for row in rows] == [(0, "stored"), (1, "stored"), (2, "new")]

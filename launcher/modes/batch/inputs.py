@@ -1,25 +1,28 @@
 """`predict_data` as a stream of prompts: one, a list, or the rows of a file."""
 
-import os
+import logging
 import sqlite3
-from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing, suppress
-from itertools import islice
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from launcher.chat import conversation
-from launcher.chat.conversation import Conversation
+from launcher.chat.conversation import Conversation, as_text
 from launcher.config import Config
-from launcher.data.prompts import KNOWN_COLUMNS, SETTING_COLUMNS, is_blank, read_row
-from launcher.data.readers.chunks import COLUMNS
-from launcher.data.records import ReadOptions, Record, count_records, is_data_file, read_chunks
-from launcher.errors import InputError, JobError, suggest
-from launcher.files import user_path
+from launcher.data.prompts import KNOWN_COLUMNS, SETTING_COLUMNS, PromptRow, is_blank, read_row
+from launcher.data.records import ReadOptions, Record, count_records, read_chunks
+from launcher.errors import InputError, JobError
+from launcher.modes.batch import openai_files
+from launcher.modes.batch.source import prompt_file
 
-OPTIONS = ReadOptions(columns=COLUMNS | KNOWN_COLUMNS)
-USABLE_WITHIN = 1000
-AS_A_PROMPT = "if this is a prompt, write it as a list of one: predict_data: ['...']"
+if TYPE_CHECKING:
+    from launcher.modes.batch.template import PromptTemplate
+
+log = logging.getLogger(__name__)
+
+FIRST_ROWS = 1000
+"""How many rows are read to learn a file's columns, and whether it is a file of prompts at all."""
+MOST_COLUMNS_NAMED = 100
 
 
 class Prompt(NamedTuple):
@@ -28,84 +31,99 @@ class Prompt(NamedTuple):
     where: str
     columns: dict[str, Any]
     """The row as it was written, but for its id."""
-    id: str | int | None = None
+    id: Any = None
     """The row's own id, if it has one."""
     content: str | Conversation | list[int] = ""
     settings: Mapping[str, Any] = {}
     error: InputError | None = None
     """Why the row cannot be answered. It names no place."""
-
-
-def prompt_file(config: Config) -> Path | None:
-    """The file that `predict_data` names, or None if it holds the prompts themselves."""
-    given, where = config.predict_data, config.where("predict_data")
-    if not given or (isinstance(given, str) and given.isspace()):
-        raise InputError("there is no prompt", where, "give --predict_data a prompt or a file of prompts")
-    if not isinstance(given, str):
-        for item in given:
-            if isinstance(item, str) and is_data_file(item) and os.path.isfile(item):  # noqa: PTH113
-                raise InputError(f"the list names the file {item}", where, "give one file, not inside a list")
-        return None
-    if "\n" in given:
-        return None
-    # os.path, unlike pathlib, says no to a text that is too long for a name.
-    path, words = user_path(given), given.split()
-    if os.path.isfile(path) or (os.path.exists(path) and ("/" in given or is_data_file(path))):  # noqa: PTH110, PTH113
-        return path
-    is_rooted = given.startswith(("/", "./", "../", "~/")) and len(words) == 1 and (path.suffix or "/" in given[1:])
-    is_misspelt = len(words) == 1 and "/" in given and path.suffix and os.path.isdir(path.parent)  # noqa: PTH112
-    if is_rooted or is_misspelt or (is_data_file(given) and (len(words) <= 2 or "/" in words[0])):
-        nearest = None
-        with suppress(OSError, ValueError):
-            nearest = suggest(path.name, [other.name for other in path.parent.iterdir()])
-        raise InputError(f"there is no file {given}", where, f"{nearest or 'check the path;'} {AS_A_PROMPT}")
-    return None
+    is_request: bool = False
+    """Whether it is a line of an OpenAI Batch file."""
 
 
 class Prompts:
     """A job's prompts. Making one refuses an input that is missing or holds no usable row near its top."""
 
     def __init__(self, config: Config) -> None:
-        self.file = prompt_file(config)
-        self._listed = [] if self.file else _listed(config.predict_data)
+        self.file, self._limit, self._template = prompt_file(config), config.limit, _template(config)
+        self._listed = [] if self.file else _listed(config.predict_data, "text" if self._template else "prompt")
+        names = self._template.columns if self._template else KNOWN_COLUMNS | {"output"}
+        self._options = ReadOptions(columns=names | {"id"}, encoding=config.encoding, parses_json=not self._template)
         self._stamp = self._take_stamp()
-        with closing(self.read()) as prompts:
-            first = next(prompts, None)
-            if first is None:
-                raise InputError("there are no prompts in it", self.file, "write one prompt in each row")
-            if first.error and all(prompt.error for prompt in islice(prompts, USABLE_WITHIN - 1)):
-                place = self.file.with_name(first.where) if self.file else first.where
-                raise InputError(first.error.cause, place, first.error.fix)
-        self.setting_columns = sorted(SETTING_COLUMNS.intersection(first.columns))
-        """Those of the first row. A column such as temperature may have been meant as data."""
+
+        first = list(islice(self._records(), FIRST_ROWS))
+        if not first:
+            raise InputError("there are no prompts in it", self.file, "write one prompt in each row")
+        rows = [record.fields for record in first if not record.error]
+        self._are_requests = bool(self.file and not self._template and any(map(openai_files.is_request, rows)))
+        if self._template and rows:
+            self._template.check_columns(dict.fromkeys(chain(*rows)), self.file or "predict_data")
+        self._columns = _ColumnRoles()
+        self._check_first_rows(first)
 
     def count(self) -> int:
-        """It reads the whole file, and so finds one that is broken further down."""
-        return count_records(self.file, OPTIONS) if self.file else len(self._listed)
+        """All rows, whatever the `limit`. It reads the whole file, and so finds one that is broken further down."""
+        return count_records(self.file, self._options) if self.file else len(self._listed)
 
     def read(self, wanted: Callable[[int], bool] = lambda number: True) -> Generator[Prompt, None, None]:
-        """The prompts whose numbers are wanted. The others are read only for their ids."""
+        """The prompts, up to the `limit`, whose numbers are wanted. The others are read only for their ids."""
+        return self._read(islice(self._records(), self._limit), wanted)
+
+    def describe_columns(self) -> list[str]:
+        """What becomes of each column of the first rows. From now on, a column that turns up later is logged."""
+        return self._columns.describe() if self.file else self._columns.describe(_ColumnRoles.UNREAD)
+
+    def _check_first_rows(self, records: list[Record]) -> None:
+        first, *rest = self._read(records, lambda number: True)
+        if first.error and all(prompt.error for prompt in rest):
+            self.count()  # a file that is broken or in another encoding further down is the likelier cause
+            place = self.file.with_name(first.where) if self.file else first.where
+            raise InputError(first.error.cause, place, first.error.fix)
+
+    def _read(self, records: Iterable[Record], wanted: Callable[[int], bool]) -> Generator[Prompt, None, None]:
         # A result names its row without the folder, so that it is the same wherever the job ran.
         folder = str(self.file).removesuffix(self.file.name) if self.file else ""
+        id_column = openai_files.ID if self._are_requests else "id"
         with closing(_Ids()) as ids:
-            for number, record in enumerate(self._records()):
-                columns, own_id, problem = record.fields, None, record.error
+            for number, record in enumerate(records):
+                own_id, problem = None, record.error
                 try:
-                    own_id = _id(columns.get("id"))
-                    ids.add(own_id, number)
+                    if self._template:  # every column is data, so an id may be anything, and may repeat
+                        own_id = None if is_blank(record.fields.get("id")) else record.fields["id"]
+                    else:
+                        ids.add(own_id := _id(record.fields.get(id_column)), number)
                 except InputError as error:
                     problem = error
-                if wanted(number):
-                    kept = {name: value for name, value in columns.items() if name != "id"}
-                    if kept.keys() == {"text"}:
-                        kept = {"prompt": kept["text"]}
-                    yield _prompt(Prompt(number, record.where.removeprefix(folder), kept, own_id), problem)
+                if not wanted(number):
+                    continue
+                columns = {name: value for name, value in record.fields.items() if name != id_column}
+                if len(columns) == 1 and "text" in columns and not self._template:
+                    columns = {"prompt": columns["text"]}
+                head = number, record.where.removeprefix(folder), columns, own_id
+                try:
+                    if problem:
+                        raise problem
+                    row = self._read_row(record.fields, columns)
+                except InputError as error:
+                    yield Prompt(*head, error=InputError(error.cause, fix=error.fix), is_request=self._are_requests)
+                else:
+                    yield Prompt(*head, row.content, row.settings, None, self._are_requests)
+
+    def _read_row(self, fields: dict[str, Any], columns: dict[str, Any]) -> PromptRow:
+        if self._template:
+            used = tuple(name for name in fields if name in self._template.columns)
+            self._columns.note(used, (), ())
+            return PromptRow(as_text(self._template.render(fields), "the prompt"), {}, used)
+        row = openai_files.read_request(fields) if self._are_requests else read_row(columns)
+        names = fields["body"] if self._are_requests else columns
+        self._columns.note(row.prompt_columns, sorted(SETTING_COLUMNS.intersection(names)), row.unread)
+        return row
 
     def _records(self) -> Iterator[Record]:
         if not self.file:
             yield from self._listed
             return
-        for chunk in read_chunks(self.file, OPTIONS):
+        for chunk in read_chunks(self.file, self._options):
             if self._take_stamp() != self._stamp:
                 raise JobError(f"{self.file} changed while the job was reading it; the answers so far are kept")
             yield from chunk
@@ -113,6 +131,33 @@ class Prompts:
     def _take_stamp(self) -> tuple[int, int] | None:
         status = self.file.stat() if self.file else None
         return status and (status.st_size, status.st_mtime_ns)
+
+
+class _ColumnRoles:
+    """What each column was used for, so that the user hears of each one once."""
+
+    ROLES = PROMPT, SETTING, UNREAD = (
+        "columns that make the prompt",
+        "columns read as generation settings",
+        "columns that do not reach the model",
+    )
+
+    def __init__(self) -> None:
+        self._names: dict[str, dict[str, None]] = {role: {} for role in self.ROLES}
+        self._was_described = False
+
+    def note(self, *names_by_role: Iterable[str]) -> None:
+        for (role, known), names in zip(self._names.items(), names_by_role, strict=True):
+            for name in names:
+                if name not in known and len(known) < MOST_COLUMNS_NAMED:
+                    known[name] = None
+                    if self._was_described:
+                        log.info("%s, further down: %.60s", role, name)
+
+    def describe(self, *roles: str) -> list[str]:
+        self._was_described = True
+        lists = {role: ", ".join(f"{name!s:.60}" for name in self._names[role]) for role in roles or self.ROLES}
+        return [f"{role}: {names}" for role, names in lists.items() if names]
 
 
 class _Ids:
@@ -142,25 +187,25 @@ class _Ids:
             self.database.close()
 
 
-def _listed(given: Any) -> list[Record]:
+def _template(config: Config) -> "PromptTemplate | None":
+    if config.prompt_template is None:
+        return None
+    from launcher.modes.batch.template import PromptTemplate
+
+    return PromptTemplate(config.prompt_template, config.where("prompt_template"))
+
+
+def _listed(given: Any, column: str) -> list[Record]:
+    """`column` is the name that an item gets if it is not a row."""
     if isinstance(given, str) or all(isinstance(item, Mapping) and "role" in item for item in given):
         given = [given if isinstance(given, str) else list(given)]
     return [
         Record(
-            dict(item) if isinstance(item, Mapping) else {"prompt": item},
+            dict(item) if isinstance(item, Mapping) else {column: item},
             f"predict_data.{number}" if len(given) > 1 else "predict_data",
         )
         for number, item in enumerate(given)
     ]
-
-
-def _prompt(row: Prompt, problem: InputError | None) -> Prompt:
-    if problem is None:
-        try:
-            return Prompt(*row[:4], *read_row(row.columns)[:2])
-        except InputError as error:
-            problem = error
-    return row._replace(error=InputError(problem.cause, fix=problem.fix))
 
 
 def _id(value: Any) -> str | int | None:
@@ -169,7 +214,7 @@ def _id(value: Any) -> str | int | None:
     if is_blank(value):
         return None
     if isinstance(value, str):
-        return conversation.as_text(value, "id")
+        return as_text(value, "id")
     # pandas makes floats of a column of integers with a gap. Past 2**53, digits may already have been lost.
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return int(value)

@@ -1,72 +1,129 @@
 """A prompt and its answers as rows of the result file."""
 
 import base64
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from launcher.config import Config
 from launcher.data import exact_json
+from launcher.data.prompts import parse_cell
 from launcher.errors import InputError
+from launcher.modes.batch import openai_files
 from launcher.modes.batch.inputs import Prompt
 from launcher.store.journal import Result
+from launcher.store.paths import is_table, results_file
 
 if TYPE_CHECKING:
     from launcher.llm import Completion
 
-OUR_COLUMNS = frozenset(
-    {"sample", "text", "reasoning", "finish_reason", "prompt_tokens", "completion_tokens"}
-    | {"token_ids", "logprobs", "error"}
+ANSWER_COLUMNS = (
+    "sample",
+    "text",
+    "reasoning",
+    "tool_calls",
+    "finish_reason",
+    "prompt_tokens",
+    "completion_tokens",
+    "token_ids",
+    "logprobs",
+    "top_logprobs",
+    "error",
 )
 
 
-def result_of(prompt: Prompt, completions: Sequence["Completion"], config: Config) -> Result:
-    """A prompt with an error of its own has no completions."""
-    error = prompt.error or next((completion.error for completion in completions if completion.error), None)
-    samples = config.generation_config.num_return_sequences or 1
-    if error:
-        answers = [_no_answer(f"{prompt.where}: {error}", config)] * (len(completions) or samples)
-    else:
-        answers = [_answer(completion, config) for completion in completions]
-    if len(answers) > 1 or samples > 1:
-        answers = [{"sample": sample, **answer} for sample, answer in enumerate(answers)]
-    head = {"id": prompt.number if prompt.id is None else prompt.id, **_passed_through(prompt.columns)}
-    try:
-        rows = b"\n".join([exact_json.dumps(head | answer, _as_text) for answer in answers])
-    except TypeError as problem:
-        unwritable = InputError(f"the row cannot be written as JSON ({problem})")
-        return result_of(prompt._replace(columns={}, error=unwritable), [], config)
-    cut = sum(answer["finish_reason"] == "length" for answer in answers)
-    return Result(prompt.number, bool(error), cut, sum(answer["completion_tokens"] for answer in answers), rows)
+class ResultRows:
+    """Makes the rows of one job."""
+
+    def __init__(self, config: Config, token_bytes: Callable[[int], bytes]) -> None:
+        self._config, self._samples = config, config.generation_config.num_return_sequences or 1
+        self._is_table = is_table(results_file(config))
+        self._responses = openai_files.Responses(config.chat_template_date or "1970-01-01", token_bytes)
+        self._schema = job_schema(config)
+
+    def of(self, prompt: Prompt, completions: Sequence["Completion"]) -> Result:
+        """A prompt with an error of its own has no completions."""
+        problem = prompt.error or next((completion.error for completion in completions if completion.error), None)
+        error = f"{prompt.where}: {problem}" if problem else None
+        if not prompt.is_request or self._is_table:
+            rows = self._rows(prompt, completions, error)
+        elif error:
+            rows = [self._responses.failure(prompt.number, prompt.id, error)]
+        else:
+            rows = [self._responses.success(prompt.number, prompt.id, prompt.columns, completions)]
+        try:
+            lines = b"\n".join([exact_json.dumps(row, _as_text) for row in rows])
+        except TypeError as cause:
+            unwritable = InputError(f"the row cannot be written as JSON ({cause})")
+            own_id = prompt.id if prompt.columns else None  # on the second try, only the id can be at fault
+            return self.of(prompt._replace(columns={}, id=own_id, error=unwritable), [])
+        kept = [] if error else completions
+        cut = sum(completion.finish_reason == "length" for completion in kept)
+        return Result(prompt.number, bool(error), cut, sum(len(completion.token_ids) for completion in kept), lines)
+
+    def _rows(self, prompt: Prompt, completions: Sequence["Completion"], error: str | None) -> list[dict[str, Any]]:
+        if error:
+            answers = [self._no_answer(error)] * (len(completions) or self._samples)
+        else:
+            answers = [self._answer(completion) for completion in completions]
+        if len(answers) > 1 or self._samples > 1:
+            answers = [{"sample": sample, **answer} for sample, answer in enumerate(answers)]
+        taken: Collection[str] = ANSWER_COLUMNS
+        if self._is_table and (schema := prompt.settings.get("json_schema", self._schema)) is not None:
+            answers = [_properties(schema, answer["text"]) | answer for answer in answers]
+            taken = set(ANSWER_COLUMNS).union(*answers)
+        head = {"id": prompt.number if prompt.id is None else prompt.id, **_renamed(prompt.columns, taken, "input_")}
+        return [head | answer for answer in answers]
+
+    def _answer(self, completion: "Completion") -> dict[str, Any]:
+        row: dict[str, Any] = {"text": completion.text}
+        if completion.reasoning:
+            row["reasoning"] = completion.reasoning
+        if completion.tool_calls:
+            row["tool_calls"] = completion.tool_calls
+        row["finish_reason"] = completion.finish_reason
+        row["prompt_tokens"] = completion.prompt_tokens
+        row["completion_tokens"] = len(completion.token_ids)
+        if self._config.save_token_ids:
+            row["token_ids"] = completion.token_ids
+        if completion.logprobs:
+            row["logprobs"] = completion.logprobs
+        if completion.top_logprobs:
+            row["top_logprobs"] = completion.top_logprobs
+        row["error"] = None
+        return row
+
+    def _no_answer(self, error: str) -> dict[str, Any]:
+        row = {"text": "", "finish_reason": "error", "prompt_tokens": 0, "completion_tokens": 0}
+        return row | ({"token_ids": []} if self._config.save_token_ids else {}) | {"error": error}
 
 
-def _answer(completion: "Completion", config: Config) -> dict[str, Any]:
-    row: dict[str, Any] = {"text": completion.text}
-    if completion.reasoning:
-        row["reasoning"] = completion.reasoning
-    row["finish_reason"] = completion.finish_reason
-    row["prompt_tokens"] = completion.prompt_tokens
-    row["completion_tokens"] = len(completion.token_ids)
-    if config.save_token_ids:
-        row["token_ids"] = completion.token_ids
-    if completion.logprobs:
-        row["logprobs"] = completion.logprobs
-    row["error"] = None
-    return row
+def job_schema(config: Config) -> dict[str, Any] | None:
+    """`generation_config.json_schema`, read from its file if it names one."""
+    if config.generation_config.json_schema is None:
+        return None
+    from launcher.llm.settings import json_schema_of
+
+    return json_schema_of(config.generation_config.json_schema)
 
 
-def _no_answer(error: str, config: Config) -> dict[str, Any]:
-    row = {"text": "", "finish_reason": "error", "prompt_tokens": 0, "completion_tokens": 0}
-    return row | ({"token_ids": []} if config.save_token_ids else {}) | {"error": error}
+def _properties(schema: Mapping[str, Any], text: str) -> dict[str, Any]:
+    """A column for each top-level property. They are empty where the answer was cut short."""
+    answer = parsed if isinstance(parsed := parse_cell(text), dict) else {}
+    listed = schema.get("properties")
+    is_composed = not schema.keys().isdisjoint(("$ref", "allOf", "anyOf", "oneOf"))
+    names = [*(listed if isinstance(listed, Mapping) else ()), *(answer if is_composed else ())]
+    return _renamed({name: answer.get(name) for name in names}, ("id", *ANSWER_COLUMNS), "output_")
 
 
-def _passed_through(columns: dict[str, Any]) -> dict[str, Any]:
-    if OUR_COLUMNS.isdisjoint(columns):
+def _renamed(columns: dict[str, Any], taken: Collection[str], prefix: str) -> dict[str, Any]:
+    """The columns, with a prefix on each whose name is taken."""
+    if columns.keys().isdisjoint(taken):
         return columns
     renamed = {}
     for name, value in columns.items():
-        if name in OUR_COLUMNS:
-            while name in columns:
-                name = f"input_{name}"
+        if name in taken:
+            while name in columns or name in taken:
+                name = prefix + name
         renamed[name] = value
     return renamed
 

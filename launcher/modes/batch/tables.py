@@ -1,0 +1,158 @@
+"""Result rows as CSV, TSV, Parquet or an Excel workbook. The rows are read twice, and never held in memory."""
+
+import csv
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from launcher.data import exact_json
+from launcher.modes.batch.results import ANSWER_COLUMNS
+
+MAX_SHEET_ROWS, MAX_SHEET_COLUMNS, MAX_CELL_LENGTH = 1_048_575, 16_384, 32_767
+"""Excel's limits. The rows are those below the header, and a cell's length is in UTF-16 units."""
+MAX_EXCEL_INTEGER = 10**15
+CUT = "… [cut]"
+ROW_GROUP_BYTES = 4 << 20
+
+FORMULA = re.compile(r"\s*(?:[=@]|[+-](?!(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?\Z))")
+"""The start of a CSV cell that a spreadsheet would evaluate. A signed number is not one."""
+DIGITS_THAT_EXCEL_CHANGES = re.compile(r"0\d+|\d{16,}")
+NEEDS_ESCAPE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
+"""What XML cannot hold, and an underscore that Excel would take for the start of such an escape."""
+
+Lines = Callable[[], Iterable[bytes]]
+"""Gives the rows as lines of JSON, from the first, each time that it is called."""
+
+
+def write_table(lines: Lines, path: Path, name: Path) -> str | None:
+    """Write to `path` in the format of `name`. Returns a warning if the format cannot show everything."""
+    suffix = name.suffix.lower()
+    if suffix == ".parquet":
+        return _write_parquet(lines, path)
+    names = _in_order({column: None for line in lines() for column in exact_json.loads(line)})
+    rows = (list(map(exact_json.loads(line).get, names)) for line in lines())
+    if suffix != ".xlsx":
+        return _write_csv(names, rows, path, "\t" if suffix == ".tsv" else ",")
+    whole = path.with_name(f"{name.name}.jsonl")
+    whole.unlink(missing_ok=True)
+    if _write_workbook(names, rows, path):
+        return None
+    with whole.open("wb") as file:
+        file.writelines(line + b"\n" for line in lines())
+    limits = f"{MAX_CELL_LENGTH:,} characters in a cell, {MAX_SHEET_ROWS:,} rows and {MAX_SHEET_COLUMNS:,} columns"
+    return f"a workbook holds only {limits}, so this one is cut short. Everything is in {whole.name}, beside it"
+
+
+def _in_order(names: Iterable[str]) -> list[str]:
+    """The user's columns as they first appear, and then ours."""
+    return sorted(names, key=lambda name: ANSWER_COLUMNS.index(name) if name in ANSWER_COLUMNS else -1)
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else "" if value is None else exact_json.dumps(value).decode()
+
+
+def _write_csv(names: list[str], rows: Iterable[list[Any]], path: Path, delimiter: str) -> str | None:
+    changed = None
+
+    def cell(value: Any) -> str:
+        nonlocal changed
+        text = _text(value)
+        if changed is None and not isinstance(value, float) and DIGITS_THAT_EXCEL_CHANGES.fullmatch(text):
+            changed = text
+        return f"'{text}" if FORMULA.match(text) else text
+
+    with path.open("w", encoding="utf-8-sig", newline="") as file:  # without the BOM, Excel garbles Chinese
+        writer = csv.writer(file, delimiter=delimiter)
+        writer.writerow(map(cell, names))
+        writer.writerows(map(cell, row) for row in rows)
+    return changed and f"Excel would show {changed:.30} in this file as another number: for Excel, save as .xlsx"
+
+
+def _write_workbook(names: list[str], rows: Iterable[list[Any]], path: Path) -> bool:
+    """Returns whether everything fitted."""
+    from openpyxl import Workbook
+    from openpyxl.cell import WriteOnlyCell
+
+    workbook, fits = Workbook(write_only=True), len(names) <= MAX_SHEET_COLUMNS
+    sheet = workbook.create_sheet("results")
+    sheet.freeze_panes = "A2"
+
+    def cell(value: Any) -> Any:
+        nonlocal fits
+        if value is None or isinstance(value, float) or (isinstance(value, int) and abs(value) < MAX_EXCEL_INTEGER):
+            return value
+        text = NEEDS_ESCAPE.sub(lambda found: f"_x{ord(found[0]):04X}_", _text(value))
+        if len(text) > MAX_CELL_LENGTH // 2 and len(units := text.encode("utf-16-le")) > 2 * MAX_CELL_LENGTH:
+            text, fits = units[: 2 * (MAX_CELL_LENGTH - len(CUT))].decode("utf-16-le", "ignore") + CUT, False
+        if not text.startswith(("=", "#")):
+            return text or None
+        as_text = WriteOnlyCell(sheet, text)
+        as_text.data_type = "s"  # and neither a formula nor an error value, as openpyxl would have it
+        return as_text
+
+    sheet.append(list(map(cell, names[:MAX_SHEET_COLUMNS])))
+    for number, row in enumerate(rows):
+        if number == MAX_SHEET_ROWS:
+            fits = False
+            break
+        sheet.append(list(map(cell, row[:MAX_SHEET_COLUMNS])))
+    workbook.save(path)
+    return fits
+
+
+def _write_parquet(lines: Lines, path: Path) -> None:
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    kinds: defaultdict[str, set[str]] = defaultdict(set)
+    for line in lines():
+        for name, value in exact_json.loads(line).items():
+            kinds[name].add(_kind(value))
+    types = {name: _parquet_type(kinds[name]) for name in _in_order(kinds)}
+    schema = pa.schema({name: kind or pa.string() for name, kind in types.items()})
+    with parquet.ParquetWriter(path, schema) as writer:
+        for rows in _row_groups(lines()):
+            columns = {name: [row.get(name) for row in rows] for name in types}
+            for name in (name for name, kind in types.items() if kind is None):
+                columns[name] = [None if value is None else _text(value) for value in columns[name]]
+            writer.write_table(pa.table(columns, schema))
+
+
+def _kind(value: Any) -> str:
+    if type(value) is int:
+        return "int" if abs(value) <= 2**53 else "long" if abs(value) < 2**63 else "huge"
+    if type(value) is list:
+        items = {_kind(item) for item in value}
+        return f"list of {items.pop()}" if len(items) == 1 else "list" if items else "empty list"
+    return type(value).__name__
+
+
+def _parquet_type(kinds: set[str]) -> Any:
+    """The type that holds every value of a column exactly, or None if only JSON text does."""
+    import pyarrow as pa
+
+    choices = [
+        ({"str"}, pa.string()),
+        ({"bool"}, pa.bool_()),
+        ({"int", "long"}, pa.int64()),
+        ({"int", "float"}, pa.float64()),
+        ({"empty list", "list of int"}, pa.list_(pa.int64())),
+        ({"empty list", "list of float"}, pa.list_(pa.float64())),
+        ({"empty list", "list of str"}, pa.list_(pa.string())),
+    ]
+    return next((kind for held, kind in choices if kinds - {"NoneType"} <= held), None)
+
+
+def _row_groups(lines: Iterable[bytes]) -> Iterator[list[dict[str, Any]]]:
+    rows, size = [], 0
+    for line in lines:
+        rows.append(exact_json.loads(line))
+        size += len(line)
+        if size >= ROW_GROUP_BYTES:
+            yield rows
+            rows, size = [], 0
+    if rows:
+        yield rows

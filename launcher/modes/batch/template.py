@@ -1,0 +1,72 @@
+"""`prompt_template`: a prompt made from a row's columns. A cell is only ever a value, and is never evaluated."""
+
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from jinja2 import StrictUndefined, TemplateSyntaxError, UndefinedError, meta, nodes
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from launcher.data.prompts import is_blank
+from launcher.errors import InputError, suggest
+
+ROW = "row"
+"""The variable that holds the whole row, for columns whose names are not identifiers: {{ row["Order no."] }}."""
+
+
+class PromptTemplate:
+    def __init__(self, text: str, where: str) -> None:
+        environment = ImmutableSandboxedEnvironment(undefined=StrictUndefined, finalize=_as_text)
+        environment.filters["tojson"] = _to_json  # Jinja's own escapes Chinese and HTML
+        self._functions, environment.globals = dict(environment.globals), {}  # so that `range` may be a column
+        self._where = where
+        try:
+            tree = environment.parse(text)
+            self._template = environment.from_string(tree)
+        except TemplateSyntaxError as error:
+            fix = 'write a column as {{ name }}, or as {{ row["any name"] }} if it has spaces or punctuation'
+            raise InputError(f"line {error.lineno} is not valid Jinja: {error.message}", where, fix) from None
+        except RecursionError:
+            raise InputError("the template is nested too deeply", where, "simplify it") from None
+
+        variables = meta.find_undeclared_variables(tree) - {_column(call.node) for call in tree.find_all(nodes.Call)}
+        if not variables:
+            raise InputError("uses no column, so every prompt would be the same", where, "write one as {{ name }}")
+        self.columns = frozenset({*variables, *filter(None, map(_column, tree.find_all(nodes.Getitem)))} - {ROW})
+        self._optional = {_column(node.node) for node in tree.find_all(nodes.Filter) if node.name in ("default", "d")}
+        self._optional |= {_column(node.node) for node in tree.find_all(nodes.Test) if node.name.endswith("defined")}
+
+    def check_columns(self, found: Collection[str], source: object) -> None:
+        if missing := sorted(self.columns - self._optional - set(found)):
+            cause = f"{source} has no column {missing[0]} (it has: {', '.join(map(str, found)):.200})"
+            raise InputError(cause, self._where, suggest(missing[0], map(str, found)) or "use one of its columns")
+
+    def render(self, columns: Mapping[str, Any]) -> str:
+        row = {name: "" if is_blank(value) else value for name, value in columns.items()}
+        try:
+            prompt = self._template.render({**self._functions, ROW: row, **row})
+        except UndefinedError as error:
+            fix = "fill in the column, or write {{ name | default('') }}"
+            raise InputError(f"prompt_template needs a column that this row lacks: {error.message}", fix=fix) from None
+        except Exception as error:  # a template can raise whatever its expressions do
+            raise InputError(f"prompt_template failed on this row: {type(error).__name__}: {error}") from None
+        if not prompt.strip():
+            raise InputError("the prompt is empty")
+        return prompt
+
+
+def _column(node: nodes.Node | None) -> str | None:
+    """The column that `name` or `row["name"]` reads."""
+    if isinstance(node, nodes.Name):
+        return node.name
+    if isinstance(node, nodes.Getitem) and _column(node.node) == ROW and isinstance(node.arg, nodes.Const):
+        return str(node.arg.value)
+    return None
+
+
+def _as_text(value: Any) -> Any:
+    return "" if value is None else _to_json(value) if isinstance(value, dict | list) else value
+
+
+def _to_json(value: Any, indent: int | None = None) -> str:
+    return json.dumps(value, ensure_ascii=False, indent=indent, default=str)
