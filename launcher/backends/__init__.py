@@ -4,7 +4,7 @@ import logging
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import cast
+from typing import Any, cast
 
 from launcher.backends.ascend import host
 from launcher.backends.interface import Device
@@ -82,6 +82,16 @@ def serve_as_scheduler(config: Config) -> None:
 def trial_step(config: Config, samples: list[list[int]], work: Path) -> list[float]:
     """The losses of two training steps on Ascend."""
     return _ascend().trial_step(config, samples, work)
+
+
+def describe_card() -> str:
+    """The kind of card and the CANN release."""
+    return _ascend().describe_card()
+
+
+def export_mindformers(config: Config, output: Path, draft: Path) -> dict[str, Any]:
+    """Write into `draft` the files with which MindFormers runs the job from `output`, and return its settings."""
+    return _ascend().export_mindformers(config, output, draft)
 
 
 def _runs_on_cards(config: Config) -> bool:

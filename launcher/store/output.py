@@ -144,6 +144,8 @@ class Output:
         record, paths = self._record, self._paths
         files = finished_files(self.job, paths)
         record.replacing, record.files = record.files or {}, {name: file_digest(path) for name, path in files.items()}
+        written = {name.partition("/")[0] for name in files}.union(self.job.live)
+        record.outputs = [name for name in record.outputs if name in written]
         record.sizes = {name: files[name].stat().st_size for name in record.outputs if name in files}
         record.summary, record.previous = summary, None
         with uninterrupted():
