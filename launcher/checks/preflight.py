@@ -35,9 +35,6 @@ def preflight(job: Submission, config: Config, *, download: bool) -> None:
         log.info("not checked until the data set is fetched: whether the output belongs to another job")
 
 
-admit = preflight
-
-
 def _too_few_cards(config: Config) -> InputError | None:
     workers, cards = config.cluster.workers_per_node, card_count()
     cause = f"each of {workers} workers needs a card, and this machine has {cards}"
