@@ -12,7 +12,7 @@ from launcher.checkpoint.folder import model_folder
 from launcher.config import Config, without_secrets
 from launcher.errors import InputError, raise_together
 from launcher.files import new_folder, real_output, user_path
-from launcher.llm.settings import Settings as DecodingSettings
+from launcher.llm.settings import RequestSettings
 from launcher.tokenizer.load import build_tokenizer, tokenizer_folder
 from launcher.tokenizer.tools.export import write_tokenizer
 from launcher.vocab.special import stop_ids
@@ -58,7 +58,7 @@ def export_mindformers(config: Config, output: Path) -> None:
 def _generation(config: Config) -> dict[str, Any]:
     """The job's decoding settings, under MindFormers' keys."""
     folder, tokenizer = model_folder(config), build_tokenizer(config)
-    decoding = DecodingSettings.of_job(config, folder)
+    decoding = RequestSettings.of_job(config, folder)
     lacking = [key for key, value in decoding.given.items() if value and key not in UNDERSTOOD]
     if decoding.samples > 1:
         lacking.append("num_return_sequences")
@@ -67,7 +67,7 @@ def _generation(config: Config) -> dict[str, Any]:
 
     generation = {key: decoding.given.get(key, default) for key, default in THEIR_DECODING.items()} | {
         "do_sample": not decoding.is_greedy,
-        "eos_token_id": sorted(stop_ids(folder, tokenizer).union(decoding.own_stop_ids)),
+        "eos_token_id": sorted(stop_ids(folder, tokenizer).union(decoding.given.get("eos_token_id", ()))),
         "pad_token_id": tokenizer.pad_token_id,
     }
     if "max_length" in decoding.given and "max_new_tokens" not in decoding.given:
