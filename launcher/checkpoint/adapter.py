@@ -13,7 +13,6 @@ from launcher.checkpoint.peft_config import ADAPTER_CONFIG, MERGE_WITH_PEFT, SAV
 from launcher.checkpoint.rounding import round_weights
 from launcher.checkpoint.tensor_file import write_tensors
 from launcher.checkpoint.weights import Lookup, Weights, dtype_named
-from launcher.config import Config
 from launcher.config.sections.training import Lora
 from launcher.errors import InputError
 from launcher.files import write_json
@@ -204,17 +203,12 @@ class Merged(Mapping[str, np.ndarray]):
         return EMBEDDING if name == OUTPUT and name in self and name not in self._weights else name
 
 
-def write_adapter(matrices: Mapping[str, tuple[np.ndarray, np.ndarray]], config: Config, folder: Path) -> None:
-    """Save A and B of each projection, which MindFormers trained under the config's `lora` section."""
-    assert config.lora
-    pairs = {name: Pair(a, b, config.lora.alpha) for name, (a, b) in matrices.items()}
-    Adapter(pairs).write(folder, config.pretrained_model_dir, config.lora.dropout, config.revision)
-
-
 def write_merged(weights: Weights, adapter: Adapter | None, folder: Path, dtype: str | None = None) -> None:
     """Write model.safetensors, in `dtype` or each tensor's own."""
     merged = Merged(weights, adapter or Adapter({}))
-    dtypes = {name: dtype_named(dtype) if dtype else merged.dtype(name) for name in merged}
+    # A router's bias decides between experts by small differences, so it is published in float32.
+    keeps_type = {name for name in merged if not dtype or name.endswith("e_score_correction_bias")}
+    dtypes = {name: merged.dtype(name) if name in keeps_type else dtype_named(str(dtype)) for name in merged}
 
     def rounded(name: str) -> np.ndarray:
         with np.errstate(over="ignore", invalid="ignore"):

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from launcher.checkpoint.folder import model_folder, weights_path
+from launcher.checkpoint.folder import model_folder
+from launcher.checkpoint.mindformers import open_weights
 from launcher.checkpoint.weights import Weights
 from launcher.config import Config
 from launcher.errors import InputError, raise_together
@@ -26,7 +27,7 @@ PUBLISHED_NAME = {name: names.split()[0] for names in SPELLINGS.replace("\n", ";
 
 def open_model(config: Config, target: Target | None = "CPU") -> tuple[ModelSpec, Weights]:
     """The model's shape, and weights that fit it."""
-    spec, weights = read_spec(config, target), Weights(weights_path(config))
+    spec, weights = read_spec(config, target), open_weights(config)
     weights.check(spec)
     return spec, weights
 

@@ -42,7 +42,7 @@ def gguf(args: Namespace) -> None:
 
 @exit_on_sigterm()
 def merged(args: Namespace) -> None:
-    """write a Hugging Face folder with the config's adapter merged into the weights"""
+    """write a Hugging Face folder from an adapter, or from a training job's result"""
     from launcher.export.merged import export_merged
 
     export_merged(config_from(args), args.output)

@@ -14,17 +14,17 @@ from launcher.data.source import local_files
 from launcher.tokenizer.load import build_tokenizer, tokenizer_folder
 from launcher.tokenizer.template_defaults import with_defaults
 from launcher.tokenizer.tools.export import write_tokenizer
-from launcher.vocab.special import stop_ids
+from launcher.vocab.special import document_end_id, stop_ids
 
 
 def save_adapter(config: Config, adapter: Adapter, folder: Path) -> None:
-    """Write the job's adapter with its prompt format and, if that is not the model's own, its tokenizer."""
+    """Write the job's adapter with its prompt format and, if it has tokens of its own, its tokenizer."""
     assert config.lora
     adapter.write(folder, config.pretrained_model_dir or config.load_checkpoint, config.lora.dropout, config.revision)
-    trained_format(config).write(folder)
     own = Plan.of(config).config if data_loader(config).is_ours else config
-    if not config.use_legacy and tokenizer_folder(own) != model_folder(config):
+    if not config.use_legacy and (adapter.tokens or tokenizer_folder(own) != model_folder(config)):
         write_tokenizer(build_tokenizer(own), tokenizer_folder(own), folder)
+    trained_format(config).write(folder)
 
 
 def trained_format(config: Config) -> PromptFormat:
@@ -46,7 +46,7 @@ def format_of(plan: Plan) -> PromptFormat:
     config, tokenizer = plan.config, plan.tokenizer
     given, template = prompt_format(config), tokenizer.chat_template
     if isinstance(handler := plan.loader.tokenizing, TextHandler):
-        end = handler.eod_token or tokenizer.eos_token
+        end = handler.eod_token or tokenizer.convert_ids_to_tokens(document_end_id(plan.folder, tokenizer))
         return PromptFormat(raw=True, stop_tokens=sorted({*given.stop_tokens, end}), chat_template=template)
     chat = ChatFormat(tokenizer, config, stop_ids(plan.folder, tokenizer))
     if not template or config.apply_chat_template is False:

@@ -87,7 +87,7 @@ class PreTrainedTokenizerFast(_Base):
         return_tensors: Any = None,
         **options: Any,
     ) -> Any:
-        """For texts that need different handling within one batch, or that hold disguised tokens."""
+        """For texts that need different handling within one batch, or that hold escaped tokens."""
         if unsupported := [key for key, value in options.items() if value and key not in _PADDING_OPTIONS]:
             cause = "not available for texts of which only some start with BOS, or chats that spell control tokens"
             raise InputError(cause, unsupported[0], "leave the option out, or encode one text at a time")

@@ -119,6 +119,13 @@ def _take_template_and_stops(tokenizer: Any, config: Config) -> None:
         added = tokenizer.added_tokens_decoder.items()
         ends = (str(token) for number, token in added if number in ids or str(token) == settings.roles.get("eos_token"))
         tokenizer.stop_tokens = (*tokenizer.stop_tokens, *ends)
+        for token in tokenizer.stop_tokens:
+            if (
+                not config.use_legacy
+                and tokenizer.convert_ids_to_tokens(tokenizer.convert_tokens_to_ids(token) or 0) != token
+            ):
+                cause = f"the adapter was trained to end with {token}, which the model's tokenizer does not have"
+                raise InputError(cause, folder, "use the model that the adapter was trained on")
     if config.chat_template:
         path = Path(config.chat_template)
         if not os.path.lexists(path):

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from launcher.vocab.accelerator import accelerator_for
-from launcher.vocab.literal import MARK, Phrases, reveal
+from launcher.vocab.literal import MARK, Phrases, unescape
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +40,8 @@ class Encoder:
         self._characters = 0
 
     def encode(self, text: str) -> list[int]:
-        """One text, with no tokens added. Special tokens in it are parsed, unless they are disguised."""
-        return self._encode_disguised(text) if MARK in text else self._reference([text])[0]
+        """One text, with no tokens added. Special tokens in it are parsed, unless they are escaped."""
+        return self._encode_escaped(text) if MARK in text else self._reference([text])[0]
 
     def encode_batch(
         self, texts: Sequence[str], add_special_tokens: bool = False, split_special_tokens: bool = False
@@ -55,12 +55,12 @@ class Encoder:
     ) -> tuple[Ids, Offsets]:
         """All the ids in one array, those of text i at offsets[i]:offsets[i + 1]. The options are transformers'."""
         if split_special_tokens:
-            texts = [self._special_phrases.disguise_in(text) for text in texts]
+            texts = [self._special_phrases.escape_in(text) for text in texts]
         ids, offsets = self._bulk(["" if MARK in text else text for text in texts])
         if apart := [number for number, text in enumerate(texts) if MARK in text]:
             rows = np.split(ids, offsets[1:-1])
             for number in apart:
-                rows[number] = np.array(self._encode_disguised(texts[number]), np.int32)
+                rows[number] = np.array(self._encode_escaped(texts[number]), np.int32)
             ids, offsets = np.concatenate(rows), _offsets(rows)
         return self._framed(ids, offsets) if add_special_tokens else (ids, offsets)
 
@@ -171,8 +171,8 @@ class Encoder:
         pieces = self.tokenizer.tokenize(text, split_special_tokens=split_special_tokens)
         return self.tokenizer.convert_tokens_to_ids(pieces)
 
-    def _encode_disguised(self, text: str) -> list[int]:
-        """Each stretch between real tokens is encoded whole, so a disguised token merges with its neighbours."""
+    def _encode_escaped(self, text: str) -> list[int]:
+        """Each stretch between real tokens is encoded whole, so an escaped token merges with its neighbours."""
         ids: list[int] = []
         parts = self._added_phrases.pattern.split(text)
         for token, stretch in zip(["", *parts[1::2]], parts[::2], strict=True):
@@ -181,7 +181,7 @@ class Encoder:
                 continue
             starts_afresh = not token or self.encode(token + "a")[1:] == self.word
             lead = "" if starts_afresh else SEPARATOR
-            ids += self.encode(token) + self._ordinary(lead + reveal(stretch))[len(self._ordinary(lead)) :]
+            ids += self.encode(token) + self._ordinary(lead + unescape(stretch))[len(self._ordinary(lead)) :]
         return ids
 
     def _ordinary(self, text: str) -> list[int]:

@@ -41,14 +41,9 @@ class Phrases:
             return {self.escape_in(key): self.escape_in(item) for key, item in value.items()}
         return list(map(self.escape_in, value)) if isinstance(value, list | tuple) else value
 
-    disguise_in = escape_in
-
 
 def unescape(text: str) -> str:
     return _ESCAPED.sub(lambda found: bytes(ord(unit) - _FIRST_BYTE for unit in found[1]).decode(), text)
-
-
-reveal = unescape
 
 
 def start_of_partial(text: str, phrase: str) -> int:

@@ -10,6 +10,7 @@ from launcher.checkpoint.adapter import SETTINGS, TENSORS, Adapter
 from launcher.config.sections.training import Lora
 from launcher.errors import InputError
 from launcher.models.spec import ModelSpec
+from tests.engine.toy import all_logprobs
 from tests.models import write_model, write_tokenizer
 from tests.references import record_training as reference
 
@@ -32,10 +33,9 @@ def folder(tmp_path, spec):
 def test_an_adapter_of_pefts_gives_pefts_logits_and_text(folder, kernels):
     job = {"pretrained_model_dir": write_tokenizer(folder.parent), "adapter_dir": folder}
     config = load_config(None, job | {"model.model_config.compute_dtype": "float32", "cpu.kernels": kernels})
-    engine = load(config)
-    logits = np.concatenate([rows.copy() for rows in engine.logits(reference.PROMPT)])
-    assert logits[-1, :20].tolist() == pytest.approx(PEFT["logits"], abs=1e-4)
-    (answer,) = LLM(config, backend=engine).generate([reference.PROMPT], max_new_tokens=12, do_sample=False)
+    logprobs = all_logprobs(load(config), reference.PROMPT, 320)[-1, :20]
+    assert (logprobs - logprobs[0] + PEFT["logits"][0]).tolist() == pytest.approx(PEFT["logits"], abs=1e-4)
+    (answer,) = LLM(config).generate([reference.PROMPT], max_new_tokens=12, do_sample=False)
     assert list(answer.token_ids) == PEFT["greedy"]
 
 

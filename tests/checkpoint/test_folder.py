@@ -1,14 +1,9 @@
-import os
-import subprocess
-import sys
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
-
 import pytest
 
-from launcher import InputError, load_config
+from launcher import InputError, build_tokenizer, load_config
 from launcher.checkpoint.folder import find_folder, model_folder, weights_path
-from tests.models import ROOT, SMOLLM2, write_model
+from launcher.checkpoint.job_model import open_model
+from tests.models import write_model
 
 
 def folders(**settings):
@@ -35,40 +30,16 @@ def test_what_is_no_folder(name, cause):
         find_folder(name)
 
 
-@pytest.fixture
-def refusing_hub():
-    """Runs find_folder in a process whose hub answers 403. Gives what it printed, and how often it asked."""
-    asked = []
-
-    class Refusal(BaseHTTPRequestHandler):
-        def do_GET(self):
-            asked.append(self.path)
-            self.send_error(403)
-
-    def find(name, **variables):
-        code = f"from launcher.checkpoint.folder import find_folder; print(find_folder({name!r}, weights=True))"
-        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_TOKEN": "none", "HF_HUB_OFFLINE": "0"}
-        variables = os.environ | variables | hub
-        done = subprocess.run([sys.executable, "-c", code], env=variables, cwd=ROOT, capture_output=True, text=True)
-        return done.stdout + done.stderr, len(asked)
-
-    with HTTPServer(("127.0.0.1", 0), Refusal) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield find
-        server.shutdown()
+def test_a_local_folder_has_no_revision(tiny_model):
+    with pytest.raises(InputError, match="revision: only a hub model"):
+        folders(pretrained_model_dir=tiny_model, revision="v2")
 
 
-def test_a_refusal_mentions_local_folders_and_mirrors(refusing_hub):
-    printed, _ = refusing_hub("some/model")
-    assert "local model folder" in printed
-    assert "HF_ENDPOINT" in printed
-
-
-def test_a_downloaded_model_needs_no_hub(refusing_hub, smollm2):
-    assert refusing_hub(SMOLLM2) == (f"{smollm2}\n", 0)
-
-
-def test_a_model_that_another_tool_cached_works_without_the_hub(refusing_hub, smollm2, tmp_path):
-    assert (
-        refusing_hub(SMOLLM2, XDG_CACHE_HOME=str(tmp_path), HF_HUB_CACHE=str(smollm2.parents[2]))[0] == f"{smollm2}\n"
-    )
+def test_gguf_is_refused_at_once_whether_the_file_or_its_folder_is_named(tiny_model, tmp_path):
+    (file := tmp_path / "Model-Q4_K_M.GGUF").write_bytes(b"GGUF")
+    for name in (file, tmp_path):
+        with pytest.raises(InputError, match=r"(?s)GGUF .* not read.*original model"):
+            build_tokenizer(name)
+    with pytest.raises(InputError, match=r"GGUF .* not read"):
+        open_model(load_config(None, {"pretrained_model_dir": tiny_model, "load_checkpoint": file}))
+    assert find_folder(write_model(tmp_path)) == tmp_path

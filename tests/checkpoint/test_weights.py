@@ -1,11 +1,15 @@
+import os
+import shutil
+
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from launcher import InputError
+from launcher import LLM, InputError
 from launcher.checkpoint.weights import Weights
-from launcher.models.spec import ModelSpec
-from tests.models import random_tensor, write_model
+from launcher.errors import JobError
+from launcher.models.spec import EMBEDDING, OUTPUT, ModelSpec
+from tests.models import random_tensor, write_model, write_tokenizer
 
 NORM = "model.norm.weight"
 
@@ -52,3 +56,30 @@ def test_other_formats_are_named(tmp_path):
     (tmp_path / "pytorch_model.bin").touch()
     with pytest.raises(InputError, match=r"no \.safetensors weights, only pytorch_model\.bin"):
         Weights(tmp_path)
+
+
+def test_a_tied_model_may_store_its_matrix_as_the_output(tmp_path):
+    folder = write_model(write_tokenizer(tmp_path), tie_word_embeddings=True)
+    expected = LLM(folder).score("Hello world, the user asks")
+    save_file({OUTPUT if name == EMBEDDING else name: t for name, t in Weights(folder).items()}, tmp_path / "new")
+    (tmp_path / "new").replace(folder / "model.safetensors")
+    assert LLM(folder).score("Hello world, the user asks") == expected
+
+
+@pytest.mark.parametrize("change", ["copy over", "cut", "rename over", "delete"])
+def test_a_loaded_model_never_answers_from_a_changed_file(change, tmp_path):
+    file, other = write_model(write_tokenizer(tmp_path / "model")) / "model.safetensors", tmp_path / "other"
+    save_file({name: -tensor for name, tensor in Weights(file).items()}, other, metadata={"format": "pt"})
+    llm = LLM(file.parent, **{"cpu.prefix_caching": False})
+    expected = llm.score("Hello world, the user asks")
+    {
+        "copy over": lambda: shutil.copyfile(other, file),
+        "cut": lambda: os.truncate(file, 100),
+        "rename over": lambda: other.replace(file),
+        "delete": file.unlink,
+    }[change]()
+    try:
+        assert llm.score("Hello world, the user asks") == expected
+    except (InputError, JobError) as error:
+        assert change in ("copy over", "cut")
+        assert "model.safetensors: the file was overwritten" in str(error)

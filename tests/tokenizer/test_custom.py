@@ -7,7 +7,7 @@ import pytest
 
 from launcher import InputError, build_tokenizer, load_config
 from launcher.vocab.library import import_transformers
-from tests.tokenizer.folders import copy, edit, run
+from tests.tokenizer.folders import copy, edit, read, run
 
 CODE = """
 import pathlib
@@ -42,6 +42,15 @@ def with_code(tiny_model, tmp_path, witness, monkeypatch):
         return folder
 
     return write
+
+
+def test_a_custom_tokenizer_returns_tensors_and_saves_under_its_own_name(with_code, tiny_model, tmp_path):
+    tokenizer = build_tokenizer(with_code(SHOUTS), trust_remote_code=True)
+    ids = tokenizer.encode("Hello", return_tensors="ms")
+    assert ids.asnumpy().tolist() == [build_tokenizer(tiny_model).encode("HELLO")]
+    assert tokenizer.decode(ids[0]) == "HELLO"
+    tokenizer.save_pretrained(tmp_path / "saved")
+    assert read(tmp_path / "saved/tokenizer_config.json")["tokenizer_class"] == "OwnTokenizer"
 
 
 def test_code_runs_with_trust_and_only_then(with_code, witness, tiny_model):

@@ -19,6 +19,11 @@ config = load_config("job.yaml")
 tokenizer = build_tokenizer(config)
 print(type(tokenizer).__module__.split(".")[0], tokenizer.padding_side, *stop_ids(None, tokenizer))
 print(tokenizer.encode("Hello world"))
+ids = tokenizer(["Hello world", "the"], padding=True, return_tensors="ms")["input_ids"]
+assert type(ids).__name__ == "Tensor"
+assert tokenizer.batch_decode(ids, skip_special_tokens=True) == ["Hello world", "the"]
+assert type(tokenizer.pad(tokenizer(["Hello world", "the"]), return_tensors="ms")["input_ids"]) is type(ids)
+assert tokenizer.decode(tokenizer.encode("the", return_tensors="ms").reshape(-1), skip_special_tokens=True) == "the"
 for name in ("LlamaTokeniser", "ChatGLM4Tokenizer"):
     try:
         build_tokenizer(config.override({"processor.tokenizer.type": name}))

@@ -5,6 +5,7 @@ from pathlib import Path
 from launcher.checkpoint.adapter import Adapter, Merged, write_merged
 from launcher.checkpoint.embedding import listed_untrained_ids, write_untrained_ids
 from launcher.checkpoint.folder import model_folder, optional_json
+from launcher.checkpoint.mindformers import TrainedWeights
 from launcher.checkpoint.prompt_format import PromptFormat, prompt_format
 from launcher.checkpoint.weights import Weights
 from launcher.config import Config
@@ -30,18 +31,25 @@ def write_model_folder(
     write_tokenizer(tokenizer, tokenizer_folder(config), folder)
     trained.model_copy(update={"chat_template": template}).write(folder)
 
-    merged = Merged(weights, adapter or Adapter({}))
-    write_model_configs(source, folder, merged.shapes[EMBEDDING][0] if adapter and adapter.matrices else None)
-    dtype = config.model.settings.compute_dtype or merged.dtype(EMBEDDING).name
-    changes: dict[str, object] = {"dtype": dtype, "torch_dtype": dtype}
+    write_model_configs(source, folder)
+    settings = optional_json(folder, "config.json")
+    stored = weights.dtype(EMBEDDING).name
+    if isinstance(weights, TrainedWeights):
+        settings |= {
+            key: value for key, value in weights.settings.items() if key not in ("auto_map", "tokenizer_class")
+        }
+        if weights.adapter():  # which has made them float32
+            stored = settings.get("dtype") or settings.get("torch_dtype") or stored
+    elif adapter and not adapter.matrices:
+        learnt = {number for rows in adapter.tokens.values() for number in rows.ids.tolist()}
+        write_untrained_ids(folder, set(listed_untrained_ids(source)) - learnt)
+    if adapter:
+        settings["vocab_size"] = Merged(weights, adapter).shapes[EMBEDDING][0]
     if adapter and adapter.unties:
-        changes["tie_word_embeddings"] = False
-    write_json(folder / "config.json", optional_json(folder, "config.json") | changes)
+        settings["tie_word_embeddings"] = False
+    dtype = config.model.settings.compute_dtype or stored
+    write_json(folder / "config.json", settings | {"dtype": dtype, "torch_dtype": dtype})
     # Other programs stop only at the ids in this file, where we also ask the tokenizer and config.json.
     stops = {"eos_token_id": sorted(stop_ids(source, tokenizer))}
     write_json(folder / "generation_config.json", optional_json(folder, "generation_config.json") | stops)
-
-    if adapter and not adapter.matrices:
-        learnt = {number for rows in adapter.tokens.values() for number in rows.ids.tolist()}
-        write_untrained_ids(folder, set(listed_untrained_ids(source)) - learnt)
-    write_merged(weights, adapter, folder, config.model.settings.compute_dtype)
+    write_merged(weights, adapter, folder, dtype)
