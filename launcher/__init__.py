@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from launcher.backends.cpu.backend import load_model
     from launcher.config import Config, load_config
     from launcher.data.dataloader import build_dataloader
     from launcher.data.online import build_dataset
@@ -21,6 +22,7 @@ __all__ = [
     "build_dataset",
     "build_tokenizer",
     "load_config",
+    "load_model",
 ]
 
 # Each name is imported on first use: transformers and MindSpore take seconds, and most commands need neither.
@@ -33,6 +35,7 @@ _MODULES = {
     "build_dataset": "data.online",
     "build_tokenizer": "tokenizer",
     "load_config": "config",
+    "load_model": "backends.cpu.backend",
 }
 
 

@@ -129,7 +129,7 @@ class InputProcessor:
         if used := [key for key, value in options.items() if value]:
             raise InputError("needs the chat template, and this prompt is sent as it is", used[0], "give messages")
         rendered = self.chat.prompt_from_ids(self._raw_ids(content))
-        return rendered._replace(reasoning="closed") if is_verbatim else rendered
+        return rendered._replace(reasoning="closed", verbatim=True) if is_verbatim else rendered
 
     def scored_sequences(self, item: Any) -> list[ScoredSequence]:
         """What `LLM.score` runs for one item. A template that rewrites history makes several of one conversation."""

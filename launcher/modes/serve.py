@@ -4,6 +4,7 @@ import logging
 import signal
 import socket
 
+from launcher import backends
 from launcher.config import Config
 from launcher.errors import InputError
 from launcher.server.access import is_loopback
@@ -13,8 +14,17 @@ log = logging.getLogger(__name__)
 
 
 def run(config: Config) -> None:
-    if Worker.from_environment().count > 1:
-        raise InputError("the server runs in one process", config.where("run_mode"), "start it alone")
+    worker = Worker.from_environment()
+    if worker.is_scheduler:
+        backends.serve_as_scheduler(config)
+        return
+    if worker.count > backends.workers_per_replica(config):
+        fix = "start one worker, or on Ascend as many as parallel_config.model_parallel"
+        raise InputError("a server runs one copy of the model", config.where("run_mode"), fix)
+    config = worker.take_resources(config)
+    if worker.rank:
+        backends.follow(config)
+        return
     if "seed" in config.model_fields_set:
         log.info("seed is not used: a request gives its own, or samples afresh")
     with _bind(config) as listener:  # a port that is taken is found before the weights load

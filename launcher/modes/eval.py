@@ -1,0 +1,102 @@
+"""`run_mode: eval`: the loss, perplexity and token accuracy of a model or an adapter, in eval.json."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from launcher import backends
+from launcher.backends.interface import ADAPTER
+from launcher.config import Config
+from launcher.data.online import build_eval_samples
+from launcher.data.plan import Plan
+from launcher.errors import InputError
+from launcher.files import read_json, write_json
+from launcher.modes.preprocess import describe_plan
+from launcher.progress import progress
+from launcher.store.identity import Job, model_files, settings_of
+from launcher.store.output import Output, claim
+from launcher.store.record import Summary
+from launcher.workers import Worker
+
+log = logging.getLogger(__name__)
+
+RESULT, VERSION = "eval.json", 1
+KEYS = ("model", "cpu.kernels", "cpu.quantization", "finetune.eval_split")
+
+
+def run(config: Config) -> None:
+    worker = Worker.from_environment()
+    if worker.is_scheduler:
+        backends.serve_as_scheduler(config)
+        return
+    config = worker.take_resources(config)
+    if not config.adapter_dir and (trained := Path(config.output_dir, ADAPTER)).is_dir():
+        log.info("evaluating the model alone: add --adapter_dir %s for the adapter", trained)
+    with claim(config, describe(config), worker) as output:
+        was_finished = output.summary is not None
+        if not was_finished:
+            _evaluate_shard(output)
+            output.finish(lambda: _gather(output))
+    if output.summary and not (was_finished and worker.rank):
+        print(output.summary["text"])
+        log.info("%s %s", "this job has finished already: see" if was_finished else "written to", *output.job.outputs)
+
+
+def describe(config: Config) -> Job:
+    plan = Plan.of(config, evaluation=config.eval_dataset is not None)
+    data = describe_plan(plan, plan.open())
+    return Job(
+        (Path(config.output_dir) / RESULT,),
+        {**data.settings, **settings_of(config, KEYS), "the device": backends.device_of(config)},
+        {**data.files, **model_files(config, weights=True)},
+        summary_keys=("text",),
+        runs_user_code=data.runs_user_code,
+    )
+
+
+def _evaluate_shard(output: Output) -> None:
+    from launcher.llm import LLM
+    from launcher.llm.evaluation import evaluate
+
+    config, worker = output.config, output.worker
+    width = backends.workers_per_replica(config)
+    if worker.rank % width:
+        backends.follow(config)
+        return
+    samples = build_eval_samples(config)
+    shard, done = samples[worker.rank // width :: worker.count // width], 0
+    is_unset = not config.model.settings.compute_dtype and config.cpu.quantization == "none"
+    if is_unset and backends.device_of(config) == "CPU":  # 16-bit activations can move a loss in its third decimal
+        config = config.override({"model.model_config.compute_dtype": "float32"})
+    with LLM(config) as llm, progress("samples", len(shard)) as bar:
+
+        def count_sample() -> None:
+            nonlocal done
+            done += 1
+            bar.advance(1)
+            output.report(done, len(samples))
+
+        totals = evaluate(llm, shard, count_sample)
+    sources = dict.fromkeys(sample.source for sample in samples)
+    write_json(output.work / f"totals-{worker.rank}-of-{worker.count}.json", sources | totals)
+
+
+def _gather(output: Output) -> Summary:
+    from launcher.llm.evaluation import metrics
+
+    shards = [read_json(path) for path in sorted(output.work.glob(f"totals-*-of-{output.worker.count}.json"))]
+    totals = {source: found for source in shards[0] if (found := [shard[source] for shard in shards if shard[source]])}
+    if not totals:
+        raise InputError("no sample has a supervised token", "eval_dataset", "see them with `mindlaunch data preview`")
+    overall = metrics(part for parts in totals.values() for part in parts)
+    sources = {source: metrics(parts) for source, parts in totals.items()}
+    write_json(output.drafts / RESULT, {"version": VERSION, **overall, "sources": sources})
+    lines = [_line(overall), *(f"  {source}: {_line(own)}" for source, own in sources.items() if len(sources) > 1)]
+    return {"done": overall["samples"], "failed": 0, "text": "\n".join(lines)}
+
+
+def _line(found: dict[str, Any]) -> str:
+    return (
+        "loss {loss:.4f}, perplexity {perplexity:,.2f}, token accuracy {token_accuracy:.1%}, "
+        "over {tokens:,} tokens in {samples:,} samples"
+    ).format(**found)

@@ -1,0 +1,65 @@
+import json
+import math
+from pathlib import Path
+
+import pytest
+
+from launcher import LLM
+from launcher.cli.main import main
+from tests.references.record_evaluation import FILE, SOURCES, messages
+
+
+@pytest.fixture
+def evaluate(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, chats in SOURCES.items():
+        Path(name).write_text("".join(json.dumps({"messages": messages(chat)}) + "\n" for chat in chats))
+    loader = {
+        "sources": [{"data_files": name} for name in SOURCES],
+        "handler": [{"type": "ChatDataHandler", "seq_length": 256}],
+    }
+
+    def evaluate(model, *flags, status=0, **keys):
+        job = {"run_mode": "eval", "pretrained_model_dir": str(model), "train_dataset": {"data_loader": loader}}
+        Path("job.yaml").write_text(json.dumps(job | keys))
+        assert main(["run", "--config", "job.yaml", *flags]) == status
+        result = Path("output/eval.json")
+        return json.loads(result.read_text()) if result.exists() else None
+
+    return evaluate
+
+
+def test_a_real_models_figures_are_those_of_transformers(evaluate, smollm2):
+    result, expected = evaluate(smollm2), json.loads(FILE.read_text())
+    overall = {key: sum(source[key] for source in expected.values()) for key in ("tokens", "loss", "correct")}
+    for ours, theirs in [(result, overall), *((result["sources"][name], expected[name]) for name in SOURCES)]:
+        assert ours["tokens"] == theirs["tokens"]
+        assert ours["loss"] == pytest.approx(theirs["loss"] / theirs["tokens"], abs=1e-4)
+        assert ours["perplexity"] == pytest.approx(math.exp(ours["loss"]))
+        assert ours["token_accuracy"] == theirs["correct"] / theirs["tokens"]
+
+
+def test_eval_dataset_comes_before_the_training_data(evaluate, tiny_model, capsys):
+    result = evaluate(tiny_model, eval_dataset={"data_loader": {"data_files": "sums.jsonl"}})
+    with LLM(tiny_model, **{"model.model_config.compute_dtype": "float32"}) as llm:
+        scores = [score for chat in llm.score(map(messages, SOURCES["sums.jsonl"])) for score in chat]
+    assert (result["samples"], result["loss"]) == (3, pytest.approx(-sum(scores) / len(scores)))
+    assert f"loss {result['loss']:.4f}" in capsys.readouterr().out
+
+
+def test_another_job_replaces_the_result_only_when_asked(evaluate, tiny_model):
+    first = evaluate(tiny_model)
+    assert evaluate(tiny_model, "--finetune.eval_split", "0.4", status=2) == first
+    assert 0 < evaluate(tiny_model, "--finetune.eval_split", "0.4", "--overwrite", "True")["samples"] < first["samples"]
+
+
+def test_workers_share_the_samples(evaluate, tiny_model, monkeypatch):
+    alone = evaluate(tiny_model)
+    monkeypatch.setattr("launcher.workers.Worker.take_resources", lambda self, config: config)
+    Path("output").rename("alone")
+    for rank in range(3):
+        for name, value in {"MS_ROLE": "MS_WORKER", "RANK_ID": rank, "RANK_SIZE": 3, "MS_WORKER_NUM": 3}.items():
+            monkeypatch.setenv(name, str(value))
+        together = evaluate(tiny_model)
+    assert together.pop("sources").keys() == alone.pop("sources").keys()
+    assert together == pytest.approx(alone)
