@@ -35,5 +35,6 @@ def train(config: Config, run: TrainingRun) -> Trained:
     return Trained(0)
 
 
+describe_card = runtime.describe_card
 workers_per_replica = runtime.workers_per_replica
 serve_as_scheduler = runtime.introduce_workers

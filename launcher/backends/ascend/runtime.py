@@ -117,6 +117,14 @@ def _diverted(descriptor: int, path: Path) -> Iterator[None]:
         point_to(original)
 
 
+def describe_card() -> str:
+    """CANN's folders are named after their release."""
+    from mindspore._c_expression import MSContext
+
+    cann = Path(os.environ.get("ASCEND_HOME_PATH", "unknown")).resolve().name
+    return f"{MSContext.get_instance().get_ascend_soc_version() or 'unknown card'}, CANN {cann}"
+
+
 def workers_per_replica(config: Config) -> int:
     """In inference, how many workers hold one copy of the model between them."""
     return Degrees.read(config, host.worker_count()).model_parallel

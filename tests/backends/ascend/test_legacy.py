@@ -47,6 +47,9 @@ def run_legacy_llama():
     keys = {"use_legacy": True, "model.arch.type": "LlamaForCausalLM", "load_ckpt_format": "safetensors"}
     backend = jobs.on_ascend("model", keys, **model)
 
+    # A card keeps a graph for each phase, so MindFormers sets the phase's flags only once. Here there are no graphs.
+    type(backend.network)._exec_add_flags = property(lambda _: True, lambda *_: None)
+
     turns, take_turn = [], Generation._take_turn
 
     def note_turn(generation, input_ids, logits):

@@ -1,0 +1,46 @@
+"""What `mindlaunch check` says of an Ascend job, and under which heading."""
+
+from launcher import InputError, load_config
+from launcher.backends.ascend import device
+from tests.backends.ascend.checkpoints import write_family
+
+
+def findings(folder, **keys):
+    found = device.check(load_config(None, {"pretrained_model_dir": folder} | keys), has_weights=True)
+    return [finding for finding in found if finding.subject != "packages"]
+
+
+def problems(folder, **keys):
+    return [(subject, str(result)) for subject, result in findings(folder, **keys) if isinstance(result, InputError)]
+
+
+def assert_problems(found, expected):
+    assert [subject for subject, _ in found] == [subject for subject, _ in expected]
+    for (_, text), (_, named) in zip(found, expected, strict=True):
+        assert named in text
+
+
+def test_a_sound_job_has_a_line_under_each_heading(tiny_model):
+    found = dict(findings(tiny_model))
+    assert list(found) == ["model", "weights", "cards", "memory"]
+    assert "room for a KV cache of up to 32,768 tokens" in found["memory"]  # 64 requests of the model's whole context
+
+
+def test_every_problem_is_reported_at_once(tmp_path):
+    keys = {"parallel_config.model_parallel": 3, "predict_batch_size": 0, "context.max_device_memory": "lots"}
+    found = problems(write_family(tmp_path, "qwen3", num_hidden_layers=3), **keys, adapter_dir=tmp_path)
+    expected = [("weights", "model.layers.2"), ("adapter", "adapter_config.json"), ("cards", "exactly that many")]
+    expected += [("cards", name) for name in ("num_attention_heads", "num_key_value_heads", "vocab_size")]
+    assert_problems(found, [*expected, ("settings", "predict_batch_size"), ("memory", "58GB")])
+
+
+def test_a_model_that_cannot_run_hides_no_other_problem(tmp_path):
+    keys = {"parallel_config.pipeline_stage": 2, "postprocess_use_numpy": True}
+    found = problems(write_family(tmp_path, "llama", model_type="gemma"), **keys)
+    assert_problems(found, [("model", "gemma"), ("cards", "pipeline_stage"), ("settings", "postprocess_use_numpy")])
+
+
+def test_a_family_that_cannot_be_trained_is_a_problem_of_the_model(tmp_path):
+    keys = {"run_mode": "finetune", "lr_schedule.warmup_epochs": 1, "parallel_config.model_parallel": 2}
+    found = problems(write_family(tmp_path, "glm4"), **keys)
+    assert_problems(found, [("model", "train"), ("cards", "the job has 1 card"), ("settings", "warmup_epochs")])
