@@ -6,6 +6,7 @@ from launcher import InputError, backends, load_config
 from launcher.checks import on_device
 from launcher.engine.batch import Batch
 from launcher.errors import JobError
+from tests.backends.ascend.checkpoints import write_family
 from tests.engine.toy import score
 from tests.models import ROOT, write_model
 
@@ -13,9 +14,13 @@ KINDS = ["prefill", "chunked prefill", "decode", "mixed"]
 
 
 def job(folder, **keys):
-    return load_config(
-        None, {"pretrained_model_dir": folder, "device_target": "CPU", "cpu.kernels": "mindspore"} | keys
-    )
+    on_cpu = {
+        "device_target": "CPU",
+        "cpu.kernels": "mindspore",
+        "cpu.threads": 1,
+        "model.model_config.seq_length": 100,
+    }
+    return load_config(None, {"pretrained_model_dir": folder} | on_cpu | keys)
 
 
 def load(folder):
@@ -31,6 +36,7 @@ def check_with(monkeypatch):
     """Runs the check in this process, with the given backend as the device."""
     monkeypatch.setattr(on_device, "_in_another_process", lambda call: call())
     monkeypatch.setattr(on_device, "NEW_TOKENS", 6)
+    monkeypatch.setattr(on_device, "PREFIX_TOKENS", 40)
 
     def check(backend, config):
         monkeypatch.setattr(backends, "load_backend", lambda *_: backend)
@@ -96,7 +102,5 @@ def test_the_eight_card_example_takes_a_training_step_on_one(
 
 
 def test_a_family_with_no_reference_is_refused(tmp_path):
-    from tests.backends.ascend.checkpoints import write_family
-
     with pytest.raises(InputError, match="there is no reference"):
         on_device.compare_with_reference(job(write_family(tmp_path, "glm4")))

@@ -11,7 +11,9 @@ from launcher.backends.ascend.model import Model
 from launcher.backends.ascend.parallel import Degrees
 from launcher.backends.ascend.settings import given_settings
 from launcher.backends.ascend.staging import own_checkpoint, read_adapter
-from launcher.backends.ascend.training_plan import TrainingPlan
+from launcher.backends.ascend.training import plan as training_plan
+from launcher.backends.ascend.training.plan import TrainingPlan
+from launcher.backends.ascend.training.weights import describe_weights
 from launcher.backends.interface import Finding, finding
 from launcher.config import Config
 from launcher.errors import InputError
@@ -31,12 +33,16 @@ def findings(config: Config, has_weights: bool) -> Iterator[Finding]:
     problems: dict[str, list[InputError]] = {"model": [], "cards": [], "settings": []}
     model = _attempt(lambda: Model.read(config), problems["model"])
     degrees = _attempt(lambda: Degrees.read(config, cards), problems["cards"])
-    if model and not trains:
+    if model and trains:
+        problems["model"] += training_plan.model_problems(config, model)
+        problems["settings"] += training_plan.setting_problems(config, model)
+    elif model:
         problems["model"] += inference_plan.model_problems(model)
     if degrees:
         problems["cards"] += degrees.training_problems(cards) if trains else degrees.inference_problems(cards)
     if model and degrees:
         problems["cards"] += degrees.model_problems(model, trains)
+        problems["cards"] += training_plan.parallel_problems(config, model, degrees) if trains else []
     if not trains:
         problems["settings"] += inference_plan.setting_problems(config)
     plan = None
@@ -76,10 +82,11 @@ def _summary(model: Model) -> str:
 def _weights(config: Config, model: Model, has_weights: bool) -> str:
     if not has_weights:
         return "not checked: `run` or `submit` will download them"
+    if config.mode.trains:
+        return describe_weights(config, model)
     if weights := model.open_weights(config):
         return f"{len(weights)} tensors fit config.json"
-    own = own_checkpoint(config)
-    return f"not checked: only MindFormers reads {own}" if own else "none, so training starts from random numbers"
+    return f"not checked: only MindFormers reads {own_checkpoint(config)}"
 
 
 def _adapter(config: Config, model: Model) -> str:

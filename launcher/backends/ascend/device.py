@@ -1,9 +1,10 @@
-"""Ascend as a device. See `launcher.backends.interface.Device`."""
+"""Ascend as a device. See `launcher.backends.interface.Device`. Each function imports only what it needs."""
 
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 from launcher.backends.ascend import runtime
-from launcher.backends.ascend.check import findings
 from launcher.backends.interface import Finding, Trained, TrainingRun
 from launcher.config import Config
 from launcher.engine.types import Backend
@@ -11,6 +12,8 @@ from launcher.machine import uninterrupted
 
 
 def check(config: Config, *, has_weights: bool) -> Iterator[Finding]:
+    from launcher.backends.ascend.check import findings
+
     return findings(config, has_weights)
 
 
@@ -29,10 +32,21 @@ def follow(config: Config) -> None:
 
 
 def train(config: Config, run: TrainingRun) -> Trained:
-    from launcher.backends.ascend.train import train
+    from launcher.backends.ascend.training.run import train
 
-    train(config, run.work)
-    return Trained(0)
+    return train(config, run)
+
+
+def trial_step(config: Config, samples: list[list[int]], work: Path) -> list[float]:
+    from launcher.backends.ascend.training.trial import trial_step
+
+    return trial_step(config, samples, work)
+
+
+def export_mindformers(config: Config, output: Path, draft: Path) -> dict[str, Any]:
+    from launcher.backends.ascend.export import export_mindformers
+
+    return export_mindformers(config, output, draft)
 
 
 describe_card = runtime.describe_card

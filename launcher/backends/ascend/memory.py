@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from launcher.backends.ascend.inference_plan import InferencePlan
 from launcher.backends.ascend.model import Model
 from launcher.backends.ascend.settings import ALL_MEMORY, Settings
-from launcher.backends.ascend.training_plan import TrainingPlan
+from launcher.backends.ascend.training.plan import TrainingPlan
 from launcher.errors import InputError
 
 GIB = 1 << 30

@@ -6,7 +6,6 @@ from typing import Any, Self
 
 from launcher.checkpoint import mindformers
 from launcher.checkpoint.folder import model_folder, weights_path
-from launcher.checkpoint.mindformers import is_training_checkpoint as is_training_checkpoint
 from launcher.checkpoint.weights import Weights
 from launcher.config import Config
 from launcher.errors import InputError, raise_together

@@ -28,7 +28,9 @@ def test_a_sound_job_has_a_line_under_each_heading(tiny_model):
 
 def test_every_problem_is_reported_at_once(tmp_path):
     keys = {"parallel_config.model_parallel": 3, "predict_batch_size": 0, "context.max_device_memory": "lots"}
-    found = problems(write_family(tmp_path, "qwen3", num_hidden_layers=3), **keys, adapter_dir=tmp_path)
+    found = problems(
+        write_family(tmp_path, "qwen3", num_hidden_layers=3, layer_types=None), **keys, adapter_dir=tmp_path
+    )
     expected = [("weights", "model.layers.2"), ("adapter", "adapter_config.json"), ("cards", "exactly that many")]
     expected += [("cards", name) for name in ("num_attention_heads", "num_key_value_heads", "vocab_size")]
     assert_problems(found, [*expected, ("settings", "predict_batch_size"), ("memory", "58GB")])

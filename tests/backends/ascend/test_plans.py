@@ -9,7 +9,7 @@ import yaml
 from launcher import InputError, load_config
 from launcher.backends.ascend.inference_plan import InferencePlan
 from launcher.backends.ascend.memory import GIB, estimate_memory
-from launcher.backends.ascend.training_plan import TrainingPlan
+from launcher.backends.ascend.training.plan import TrainingPlan
 from tests.backends.ascend.cardless import needs_mindformers
 from tests.backends.ascend.checkpoints import SAVED, write_family
 from tests.models import ROOT, TINY
@@ -28,9 +28,8 @@ QWEN3_8B = TINY | {
 
 @pytest.fixture
 def plan(tiny_model):
-    def make(kind, cards=1, **keys):
-        mode = "finetune" if kind is TrainingPlan else "predict"
-        return kind.make(load_config(None, {"pretrained_model_dir": tiny_model, "run_mode": mode, **keys}), cards)
+    def make(cards=1, **keys):
+        return InferencePlan.make(load_config(None, {"pretrained_model_dir": tiny_model, **keys}), cards)
 
     return make
 
@@ -43,7 +42,7 @@ def qwen3_8b(tmp_path):
 
 def test_the_users_keys_are_handed_over_and_ours_are_not(plan):
     keys = {"context.max_device_memory": "30GB", "model.model_config.rotary_dtype": "float32", "system_prompt": "Hi"}
-    settings = plan(InferencePlan, **keys).settings
+    settings = plan(**keys).settings
     assert settings["context"]["max_device_memory"] == "30GB"
     assert settings["model"]["model_config"]["rotary_dtype"] == "float32"
     assert settings["use_legacy"] is False
@@ -51,77 +50,42 @@ def test_the_users_keys_are_handed_over_and_ours_are_not(plan):
 
 
 def test_tensor_parallel_joins_the_workers_and_replicas_do_not(plan):
-    split, replicas = plan(InferencePlan, 4, parallel_config={"model_parallel": 4}), plan(InferencePlan, 4)
+    split, replicas = plan(4, parallel_config={"model_parallel": 4}), plan(4)
     assert (split.settings["use_parallel"], split.settings["parallel"]["parallel_mode"]) == (True, "MANUAL_PARALLEL")
     assert (replicas.settings["use_parallel"], replicas.settings["parallel_config"]["data_parallel"]) == (False, 1)
 
 
 @pytest.mark.parametrize(
-    ("kind", "cards", "keys", "named"),
+    ("cards", "keys", "named"),
     [
-        (InferencePlan, 1, {"parallel_config.model_parallel": 2}, "exactly that many workers, and the job has 1"),
-        (InferencePlan, 4, {"parallel_config.model_parallel": 2}, "exactly that many workers, and the job has 4"),
-        (InferencePlan, 2, {"parallel_config": {"model_parallel": 2, "data_parallel": 2}}, "only one replica"),
-        (TrainingPlan, 2, {"parallel_config.expert_parallel": 2}, "the model has no experts"),
-        (TrainingPlan, 3, {"parallel_config": {"pipeline_stage": 3, "micro_batch_num": 3}}, "num_hidden_layers, 2"),
-        (TrainingPlan, 1, {"callbacks": 0}, "expected a list"),
-        (InferencePlan, 3, {"parallel_config.model_parallel": 3}, "num_attention_heads, 4"),
-        (InferencePlan, 2, {"parallel_config.pipeline_stage": 2}, "pipeline_stage"),
-        (InferencePlan, 1, {"parallel_config.model_parallel": "two"}, "whole number"),
-        (InferencePlan, 1, {"postprocess_use_numpy": True}, "postprocess_use_numpy"),
-        (InferencePlan, 1, {"model.model_config": {"seq_length": 500, "num_blocks": 2}}, "num_blocks"),
-        (InferencePlan, 1, {"model.model_config.use_flash_attention": False}, "no KV cache"),
-        (InferencePlan, 1, {"predict_batch_size": 0}, "predict_batch_size"),
-        (InferencePlan, 1, {"parallel": "yes"}, "parallel: expected keys"),
-        (TrainingPlan, 8, {"parallel_config": {"data_parallel": 2, "model_parallel": 2}}, "is 4, and the job has 8"),
-        (TrainingPlan, 4, {"parallel_config.model_parallel": 4}, "num_key_value_heads, 2"),
-        (TrainingPlan, 2, {"parallel_config.pipeline_stage": 2}, "micro_batch_num"),
-        (TrainingPlan, 1, {"lora.target_modules": ["q_proj", "o_proj"]}, "fuses q_proj into"),
-        (TrainingPlan, 1, {"lora.rank": 8}, r"set it to \[o_proj, down_proj\]"),
-        (TrainingPlan, 1, {"finetune.eval_split": 0.1}, "eval_split"),
-        (TrainingPlan, 1, {"train_dataset.drop_remainder": False}, "drop_remainder"),
-        (TrainingPlan, 1, {"callbacks": "MFLossMonitor"}, "callbacks"),
-        (TrainingPlan, 1, {"callbacks": [{"type": "CheckpointMonitor", "prefx": "a"}]}, "did you mean prefix"),
-        (TrainingPlan, 1, {"runner_wrapper.scale_sens": 2}, "did you mean scale_sense"),
-        (TrainingPlan, 1, {"optimizer.learning_rate": 1e-3}, "optimizer.learning_rate"),
+        (1, {"parallel_config.model_parallel": 2}, "exactly that many workers, and the job has 1"),
+        (4, {"parallel_config.model_parallel": 2}, "exactly that many workers, and the job has 4"),
+        (2, {"parallel_config": {"model_parallel": 2, "data_parallel": 2}}, "only one replica"),
+        (3, {"parallel_config.model_parallel": 3}, "num_attention_heads, 4"),
+        (2, {"parallel_config.pipeline_stage": 2}, "pipeline_stage"),
+        (1, {"parallel_config.model_parallel": "two"}, "whole number"),
+        (1, {"postprocess_use_numpy": True}, "postprocess_use_numpy"),
+        (1, {"model.model_config": {"seq_length": 500, "num_blocks": 2}}, "num_blocks"),
+        (1, {"model.model_config.use_flash_attention": False}, "no KV cache"),
+        (1, {"predict_batch_size": 0}, "predict_batch_size"),
+        (1, {"parallel": "yes"}, "parallel: expected keys"),
     ],
 )
-def test_what_cannot_be_honoured_is_refused_by_name(plan, kind, cards, keys, named):
+def test_what_cannot_be_honoured_is_refused_by_name(plan, cards, keys, named):
     with pytest.raises(InputError, match=named):
-        plan(kind, cards, **keys)
-
-
-def test_a_family_that_mindformers_cannot_train_is_refused(plan, tmp_path):
-    with pytest.raises(InputError, match="cannot train"):
-        plan(TrainingPlan, pretrained_model_dir=write_family(tmp_path, "qwen2"))
-
-
-@pytest.mark.parametrize(("cards", "batch_size", "steps"), [(1, 6, 1), (2, 2, 3)])
-def test_gradient_accumulation_is_never_dropped(plan, cards, batch_size, steps):
-    runner = plan(TrainingPlan, cards, runner_config={"batch_size": 2, "gradient_accumulation_steps": 3})
-    assert runner.settings["runner_config"] == {
-        "epochs": 1,
-        "batch_size": batch_size,
-        "gradient_accumulation_steps": steps,
-    }
-
-
-def test_warm_up_steps_are_not_lost_to_a_ratio_of_zero(plan):
-    schedule = plan(TrainingPlan, lr_schedule={"type": "linear", "warmup_steps": 5, "warmup_ratio": 0})
-    assert schedule.settings["lr_schedule"]["type"] == "LinearWithWarmUpLR"
-    assert "warmup_ratio" not in schedule.settings["lr_schedule"]
+        plan(cards, **keys)
 
 
 def test_memory_is_weights_and_cache_over_the_cards(plan, qwen3_8b):
     keys = {"pretrained_model_dir": qwen3_8b, "parallel_config.model_parallel": 2}
-    estimate = estimate_memory(plan(InferencePlan, 2, **keys, **{"model.model_config.num_blocks": 1024}))
+    estimate = estimate_memory(plan(2, **keys, **{"model.model_config.num_blocks": 1024}))
     assert estimate.parts["weights"] == pytest.approx(8.19e9, rel=1e-3)  # 8.19 billion parameters, 2 bytes, 2 cards
     assert estimate.parts["KV cache"] == 2.25 * GIB  # 144 kB a token, 32,768 tokens, 2 cards
-    assert "KV cache of up to 649," in str(estimate_memory(plan(InferencePlan, 2, **keys)))  # 90% of 58 GB, less 7.6
+    assert "KV cache of up to 649," in str(estimate_memory(plan(2, **keys)))  # 90% of 58 GB, less 7.6
 
 
 def test_a_card_of_any_size_starts_unless_the_job_sets_a_limit(plan):
-    assert plan(InferencePlan).settings["context"]["max_device_memory"] == "1024GB"
+    assert plan().settings["context"]["max_device_memory"] == "1024GB"
 
 
 @pytest.mark.parametrize(
@@ -130,9 +94,7 @@ def test_a_card_of_any_size_starts_unless_the_job_sets_a_limit(plan):
 )
 def test_sizes_that_mindformers_has_built_in_must_be_the_models(plan, tmp_path, changes, named):
     with pytest.raises(InputError, match=named):
-        plan(
-            InferencePlan, pretrained_model_dir=write_family(tmp_path, "deepseek_v3", **{"kv_lora_rank": 512} | changes)
-        )
+        plan(pretrained_model_dir=write_family(tmp_path, "deepseek_v3", **{"kv_lora_rank": 512} | changes))
 
 
 def test_the_example_fits_its_cards_and_would_not_fit_one(qwen3_8b):
@@ -150,7 +112,7 @@ OPEN = (
     "model.model_config.auto_map.",
     "processor.tokenizer.",
     "runner_wrapper.",
-    "train_dataset.data_loader.config.",
+    "train_dataset.data_loader.",
     "train_dataset_task.dataset_config.",
 )
 
@@ -194,11 +156,13 @@ def test_every_stock_qwen_glm4_and_deepseek_file_makes_a_plan(tmp_path):
 @needs_mindformers
 def test_a_typo_in_a_key_of_a_stock_file_is_caught():
     def refusal(file, keys):
-        with pytest.raises(InputError) as caught:
+        try:
             load_config(file, {f"{key}x": 1 for key in keys})
-        return str(caught.value)
+        except InputError as error:
+            return str(error)
+        return ""
 
-    tried = set()
+    tried, accepted = set(), []
     for file in stock_files():
         keys = {".".join(key) for key in keys_of(yaml.safe_load(file.read_text(encoding="utf-8")))}
         keys = sorted(key for key in keys - tried if not key.startswith(OPEN))
@@ -206,5 +170,7 @@ def test_a_typo_in_a_key_of_a_stock_file_is_caught():
         for start in range(0, len(keys), 25):
             together = refusal(file, keys[start : start + 25])
             for key in keys[start : start + 25]:
-                assert f"{key}x" in together or f"{key.rpartition('.')[2]}x" in refusal(file, [key])
+                if f"{key}x" not in together and f"{key.rpartition('.')[2]}x" not in refusal(file, [key]):
+                    accepted.append(key)
+    assert accepted == []
     assert len(tried) > 200

@@ -1,3 +1,0 @@
-"""Until the training modules import it from settings.py."""
-
-from launcher.backends.ascend.settings import Settings as Settings
