@@ -1,9 +1,10 @@
-"""Data preparation against MindFormers' handlers and `datasets.map`: whole commands, one after another, caches cold.
+"""Data preparation against its peers: whole commands, one after another, caches cold.
 
-    python benchmarks/data.py QWEN3_FOLDER
+    python benchmarks/data.py QWEN3_FOLDER --peers PYTHON
 
-The folder needs a tokenizer and config.json only. The corpus is cut from installed Python sources and from Debian's
-linux-doc and manpages-zh, and no paragraph of it occurs twice.
+PYTHON is an interpreter that has llamafactory and datatrove, whose pins conflict with ours. Without it, only
+MindFormers and `datasets.map` run. The folder needs a tokenizer and config.json only. The corpus is cut from installed
+Python sources and from Debian's linux-doc and manpages-zh, and no paragraph of it occurs twice.
 """
 
 import argparse
@@ -18,7 +19,9 @@ import sysconfig
 import tempfile
 import time
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -30,6 +33,7 @@ MANUALS = [Path("/usr/share/man/zh_CN"), Path("/usr/share/man/zh_TW"), *Path("/u
 SOURCES = [Path(sysconfig.get_path("purelib")), Path(sysconfig.get_path("stdlib")), Path("/usr/include")]
 SOURCE_SUFFIXES = {".py", ".pyi", ".pyx", ".h", ".hpp", ".md", ".rst"}
 DOCUMENT_BYTES, SEQ_LENGTH, ROWS_COMPARED, FEW_ROWS = 4000, 4096, 2000, 50
+LONG_TURNS = 500
 
 MAP = """
 import sys, datasets, transformers
@@ -49,6 +53,45 @@ HFDataLoader(path="json", data_files=sys.argv[2], split="train", handler=[
     dict(type="PackingHandler", seq_length={SEQ_LENGTH}, pack_strategy="pack"),
 ])
 """
+LLAMA_FACTORY = f"""
+import json, os, sys
+from llamafactory.data import get_dataset, get_template_and_fix_tokenizer
+from llamafactory.hparams import get_train_args
+from llamafactory.model import load_tokenizer
+described = dict(file_name=sys.argv[2], formatting="sharegpt", columns=dict(messages="conversations", tools="tools"))
+with open("dataset_info.json", "w") as file:
+    json.dump(dict(chats=described), file)
+model, data, training, *_ = get_train_args(dict(
+    model_name_or_path=sys.argv[1], stage="sft", do_train=True, use_cpu=True, template="qwen3", enable_thinking=False,
+    dataset="chats", dataset_dir=".", cutoff_len={SEQ_LENGTH}, preprocessing_num_workers=len(os.sched_getaffinity(0)),
+    tokenized_path="cache/tokenized", output_dir="cache/saves", report_to="none",
+))
+loaded = load_tokenizer(model)
+template = get_template_and_fix_tokenizer(loaded["tokenizer"], data)
+rows = get_dataset(template, model, data, training, "sft", **loaded)["train_dataset"]
+with open(sys.argv[2]) as file:
+    assert len(rows) == sum(1 for _ in file), "it left rows out"
+"""
+DATATROVE = """
+import sys
+from datatrove.executor import LocalPipelineExecutor
+from datatrove.pipeline.readers import JsonlReader
+from datatrove.pipeline.tokens import MegatronDocumentTokenizer
+writer = MegatronDocumentTokenizer("cache/tokens", tokenizer_name_or_path=sys.argv[1] + "/tokenizer.json")
+LocalPipelineExecutor([JsonlReader(".", glob_pattern=sys.argv[2]), writer], logging_dir="cache/logs").run()
+"""
+CHAT = {"type": "ChatDataHandler", "seq_length": SEQ_LENGTH, "padding": False}
+HANDLERS = {
+    "alpaca": [{"type": "AlpacaInstructDataHandler"}, {"type": "PackingHandler", "seq_length": SEQ_LENGTH}],
+    "chats": [CHAT | {"multi_turn": "single"}],  # one unpadded sample for each, which is what LLaMA-Factory makes
+    "text": [{"type": "TextDataHandler"}],
+}
+
+
+class Peer(NamedTuple):
+    program: str
+    target: int
+    python: Path | str | None = sys.executable
 
 
 def documents(more: list[Path]) -> Iterator[str]:
@@ -87,6 +130,37 @@ def alpaca_rows(texts: list[str], chance: random.Random) -> Iterator[dict[str, s
                 yield {name: value.strip() for name, value in row.items()}
 
 
+def sentences(texts: list[str], chance: random.Random) -> Iterator[str]:
+    for text in texts:
+        while len(text) > 200 and not any(mark in text for mark in ("<|", "think>", "tool_")):
+            end = chance.randint(30, 200)
+            if piece := text[:end].strip():
+                yield piece
+            text = text[end:]
+
+
+def chat_rows(pieces: Iterator[str], chance: random.Random) -> Iterator[dict[str, object]]:
+    """ShareGPT rows of two to four exchanges. Each has a tool of its own, which half of the answers call first."""
+    for number, about in enumerate(pieces):
+        name, turns = f"look_up_{number}", []
+        parameters = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
+        for _ in range(chance.randint(2, 4)):
+            roles = ["human", *["function_call", "observation"] * chance.randint(0, 1), "gpt"]
+            for role in roles:
+                if (text := next(pieces, None)) is None:
+                    return
+                call = {"name": name, "arguments": {"query": text[:40]}}
+                turns.append({"from": role, "value": to_json(call) if role == "function_call" else text})
+        yield {
+            "conversations": turns,
+            "tools": to_json([{"name": name, "description": about, "parameters": parameters}]),
+        }
+
+
+def to_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
 def write_corpus(folder: Path, megabytes: float, rows: int, more: list[Path]) -> None:
     texts, size = [], 0
     for text in documents(more):
@@ -99,29 +173,35 @@ def write_corpus(folder: Path, megabytes: float, rows: int, more: list[Path]) ->
     chance.shuffle(texts)
     distinct: dict[str, None] = {}
     for row in alpaca_rows(texts, chance):
-        distinct[json.dumps(row, ensure_ascii=False) + "\n"] = None
+        distinct[to_json(row) + "\n"] = None
         if len(distinct) == rows:
             break
     else:
         sys.exit(f"the text gives only {len(distinct):,} rows: raise --megabytes")
+    chats = [to_json(row) + "\n" for row in islice(chat_rows(sentences(texts, chance), chance), rows)]
+    if len(chats) < rows:
+        sys.exit(f"the text gives only {len(chats):,} chats: raise --megabytes")
+    long = enumerate(islice(sentences(texts, chance), 2 * LONG_TURNS))
+    turns = [{"from": ("human", "gpt")[number % 2], "value": text} for number, text in long]
+    (folder / "long.jsonl").write_text(to_json({"conversations": turns}), encoding="utf-8")
     lines = {
         "alpaca": list(distinct),
-        "text": [json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts],
+        "chats": chats,
+        "text": [to_json({"text": text}) + "\n" for text in texts],
     }
     for name, all_lines in lines.items():
         (folder / f"{name}.jsonl").write_text("".join(all_lines), encoding="utf-8")
         (folder / f"{name}-tenth.jsonl").write_text("".join(all_lines[: len(all_lines) // 10]), encoding="utf-8")
         (folder / f"{name}-few.jsonl").write_text("".join(all_lines[:FEW_ROWS]), encoding="utf-8")
     chinese = sum(len(encoded) for text in texts if len(encoded := text.encode()) > 1.2 * len(text))
-    print(f"{size / 1e6:.0f} MB of text, {chinese / 1e6:.0f} MB of it in Chinese documents; {rows:,} Alpaca rows")
+    print(f"{size / 1e6:.0f} MB of text, {chinese / 1e6:.0f} MB of it in Chinese documents; {rows:,} rows of each kind")
 
 
 def start(command: list[object], folder: Path) -> psutil.Popen:
     shutil.rmtree(folder / "cache", ignore_errors=True)
     variables = os.environ | {"HF_HOME": str(folder / "cache"), "HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT)}
     with (folder / "log").open("w") as log:
-        arguments = [sys.executable, *map(str, command)]
-        return psutil.Popen(arguments, cwd=folder, env=variables, stdout=log, stderr=subprocess.STDOUT)
+        return psutil.Popen(list(map(str, command)), cwd=folder, env=variables, stdout=log, stderr=subprocess.STDOUT)
 
 
 def finish(process: psutil.Popen, folder: Path) -> None:
@@ -135,11 +215,11 @@ def seconds(command: list[object], folder: Path) -> float:
     return time.perf_counter() - began
 
 
-def peer_seconds(program: str, model: Path, folder: Path, name: str, from_tenth: bool) -> tuple[float, str]:
+def peer_seconds(peer: Peer, model: Path, folder: Path, name: str, from_tenth: bool) -> tuple[float, str]:
     """With a note if it is an estimate. That counts start-up once, since ten times a short run would flatter us."""
 
     def run(data: str) -> float:
-        return seconds(["-c", program, model, f"{data}.jsonl", folder / f"{name}.arrow"], folder)
+        return seconds([peer.python, "-c", peer.program, model, f"{data}.jsonl", folder / f"{name}.arrow"], folder)
 
     if not from_tenth:
         return run(name), ""
@@ -161,20 +241,16 @@ def peak_megabytes(command: list[object], folder: Path) -> float:
     return peak / 1e6
 
 
-def ours(model: Path, folder: Path, files: list[str]) -> list[object]:
-    is_text = files[0].startswith("text")
-    alpaca = [{"type": "AlpacaInstructDataHandler"}, {"type": "PackingHandler", "seq_length": SEQ_LENGTH}]
+def ours(model: Path, folder: Path, files: list[str], handlers: list[dict[str, object]]) -> list[object]:
     config = {
         "run_mode": "preprocess",
         "pretrained_model_dir": str(model),
-        "preprocess": {"format": "megatron" if is_text else "parquet"},
-        "train_dataset": {
-            "data_loader": {"data_files": files, "handler": [{"type": "TextDataHandler"}] if is_text else alpaca}
-        },
+        "preprocess": {"format": "megatron" if handlers == HANDLERS["text"] else "parquet"},
+        "train_dataset": {"data_loader": {"data_files": files, "handler": handlers}},
     }
     (folder / "job.yaml").write_text(json.dumps(config))
     shutil.rmtree(folder / "output", ignore_errors=True)
-    return [ROOT / "run_infer.py", "--config", "job.yaml"]
+    return [sys.executable, ROOT / "run_infer.py", "--config", "job.yaml"]
 
 
 def check_alpaca(tokenizer: object, folder: Path) -> None:
@@ -195,15 +271,56 @@ def check_alpaca(tokenizer: object, folder: Path) -> None:
             sys.exit(f"no packed sample has the reference ids of {row}")
 
 
+def check_chats(tokenizer: object, folder: Path) -> None:
+    """Each sample must supervise its row's answers and calls, in order, and nothing else."""
+    batch = next(pq.ParquetFile(folder / "output/train.parquet").iter_batches(ROWS_COMPARED, columns=["labels"]))
+    with (folder / "chats.jsonl").open(encoding="utf-8") as file:
+        for labels, row in zip(batch["labels"].to_pylist(), map(json.loads, file), strict=False):
+            forms = {"gpt": "{}<|im_end|>", "function_call": "<tool_call>\n{}\n</tool_call><|im_end|>"}
+            answers = [
+                forms[turn["from"]].format(turn["value"]) for turn in row["conversations"] if turn["from"] in forms
+            ]
+            expected = [token for ids in tokenizer(answers, add_special_tokens=False)["input_ids"] for token in ids]
+            if [label for label in labels if label != -100] != expected:
+                sys.exit(f"the labels are not the reference's for {row}")
+
+
 def check_text(tokenizer: object, folder: Path) -> None:
     written, position = np.memmap(folder / "output/train.bin", np.int32, "r"), 0
     for batch in pa.ipc.open_stream(pa.memory_map(str(folder / "text.arrow"))):
         ids, ends = batch["input_ids"].flatten().to_numpy(), np.cumsum(batch["input_ids"].value_lengths())
-        expected = np.insert(ids, ends, tokenizer.eos_token_id)
+        expected = np.insert(ids, ends, tokenizer.convert_tokens_to_ids("<|endoftext|>"))
         if not np.array_equal(written[position : (position := position + len(expected))], expected):
             sys.exit(f"train.bin differs from the reference before token {position:,}")
     if position != len(written):
         sys.exit("train.bin has more tokens than the reference")
+
+
+def measure_speed(name: str, peers: dict[str, Peer], args: argparse.Namespace, folder: Path) -> None:
+    amount, unit = (args.megabytes, "MB/s") if name == "text" else (args.rows, "rows/s")
+
+    def show(who: str, taken: float, note: str = "") -> None:
+        print(f"{name:7}{who:14}{taken:7.1f} s{amount / taken:11,.1f} {unit}{note}", flush=True)
+
+    if name == "chats":
+        show(
+            "mindlaunch", seconds(ours(args.model, folder, ["chats.jsonl"], [CHAT]), folder), " with multi_turn: exact"
+        )
+    show("mindlaunch", own := seconds(ours(args.model, folder, [f"{name}.jsonl"], HANDLERS[name]), folder))
+    for who, peer in peers.items():
+        if not peer.python:
+            print(f"{name:7}{who:14}skipped", flush=True)
+            continue
+        taken, note = peer_seconds(peer, args.model, folder, name, who == "MindFormers" and args.mindformers == "tenth")
+        show(who, taken, f": ours is {taken / own:.1f}x, target {peer.target}x{note}")
+
+
+def measure_long_conversation(model: Path, folder: Path) -> None:
+    for mode in ("exact", "single"):
+        handlers = [CHAT | {"multi_turn": mode}]
+        taken = seconds(ours(model, folder, ["long.jsonl"], handlers), folder)
+        peak = peak_megabytes(ours(model, folder, ["long.jsonl"], handlers), folder)
+        print(f"long   {LONG_TURNS} turns, {mode}: {taken:.1f} s and {peak:.0f} MB, target 2 s and 200 MB", flush=True)
 
 
 def main() -> None:
@@ -219,6 +336,8 @@ def main() -> None:
         help="how many of the rows MindFormers gets: all of them take it over a minute and a half",
     )
     parser.add_argument("--tenfold", action="store_true", help="also measure memory on each corpus given ten times")
+    parser.add_argument("--peers", type=lambda name: Path(name).absolute(), help="a Python with the other two peers")
+    parser.add_argument("--only", nargs="+", choices=[*HANDLERS, "long"], default=[*HANDLERS, "long"])
     args = parser.parse_args()
     from transformers import AutoTokenizer
 
@@ -226,27 +345,24 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_corpus(folder, args.megabytes, args.rows, args.text_from)
+        mindformers = Peer(MINDFORMERS, 10, None if args.mindformers == "skip" else sys.executable)
         jobs = {
-            "alpaca": (args.rows, "rows/s", check_alpaca, {"datasets.map": (MAP, 3), "MindFormers": (MINDFORMERS, 10)}),
-            "text": (args.megabytes, "MB/s", check_text, {"datasets.map": (MAP, 10)}),
+            "alpaca": (check_alpaca, {"datasets.map": Peer(MAP, 3), "MindFormers": mindformers}),
+            "chats": (check_chats, {"LLaMA-Factory": Peer(LLAMA_FACTORY, 5, args.peers)}),
+            "text": (check_text, {"datasets.map": Peer(MAP, 10), "datatrove": Peer(DATATROVE, 20, args.peers)}),
         }
-        for name, (amount, unit, check, peers) in jobs.items():
-            own = seconds(ours(args.model, folder, [f"{name}.jsonl"]), folder)
-            print(f"{name:7}{'mindlaunch':13}{own:7.1f} s{amount / own:11,.1f} {unit}", flush=True)
-            for peer, (program, target) in peers.items():
-                share = args.mindformers if peer == "MindFormers" else "all"
-                if share == "skip":
-                    print(f"{name:7}{peer:13}skipped", flush=True)
-                    continue
-                taken, note = peer_seconds(program, args.model, folder, name, from_tenth=share == "tenth")
-                ratio = f"ours is {taken / own:.1f}x, target {target}x{note}"
-                print(f"{name:7}{peer:13}{taken:7.1f} s{amount / taken:11,.1f} {unit}: {ratio}", flush=True)
+        for name in args.only:
+            if name == "long":
+                measure_long_conversation(args.model, folder)
+                continue
+            check, peers = jobs[name]
+            measure_speed(name, peers, args, folder)
             check(tokenizer, folder)
             fill = json.loads((folder / "output/summary.json").read_text())["fill"]
             sizes = {"a tenth": [f"{name}-tenth.jsonl"], "all": [f"{name}.jsonl"]}
             sizes |= {"tenfold": sizes["all"] * 10} if args.tenfold else {}
             peaks = (
-                f"{size} {peak_megabytes(ours(args.model, folder, files), folder):.0f} MB"
+                f"{size} {peak_megabytes(ours(args.model, folder, files, HANDLERS[name]), folder):.0f} MB"
                 for size, files in sizes.items()
             )
             print(f"{name:7}ids equal the reference's; fill {fill:.2%}; peak memory: {', '.join(peaks)}", flush=True)

@@ -1,15 +1,20 @@
 """Every format gives the same sample, and every column and message key is used, refused or named."""
 
+import json
 import logging
+import re
 
 import pytest
+import yaml
 
 from launcher import InputError
 from launcher.data.online import build_samples
 from launcher.data.pipeline import raw_end_token
 from launcher.data.plan import Plan
 from tests.data.examples import ALPACA, CHAT, TEXT, chat, taught
+from tests.models import ROOT
 
+MANUAL = ROOT / "docs/training-data.md"
 END = "<|im_end|>"
 QA = {"instruction": "q", "output": "a"}
 Q1, A1, Q2, A2 = chat("q1", "a1", "q2", "a2")["messages"]
@@ -194,3 +199,16 @@ def test_an_own_handler_sees_columns_as_they_are_spelt(job, tmp_path, tokenizer)
 )
 def test_an_adapter_can_be_told_how_raw_samples_end(job, row, handler, token):
     assert raw_end_token(Plan.of(job([row], handler, apply_chat_template=False))) == token
+
+
+RECIPES = re.findall(r"^\| [^|]+ \| `({.*})` \|(?: `(.*)` (on|at) the .* \|)? (.*) \|$", MANUAL.read_text(), re.MULTILINE)
+
+
+def test_the_manuals_recipes_supervise_what_it_says(samples, caplog):
+    assert len(RECIPES) == 15
+    for row, setting, place, supervised in RECIPES:
+        keys = yaml.safe_load(setting) or {}
+        handler, top = (CHAT | keys, {}) if place == "on" else (CHAT, keys)
+        ((_, answers),) = samples([json.loads(row)], handler, **top)
+        assert answers == "".join(f"{answer}." for answer in re.findall("`(.*?)`", supervised))
+    assert "not read" not in caplog.text
