@@ -27,6 +27,7 @@ WEIGHT_KEYS = frozenset(
 MASK_KEYS = frozenset({"mask", "masked"})
 """The same switch the other way round, as torchtune has it."""
 SWITCH_KEYS = WEIGHT_KEYS | MASK_KEYS
+CALL_ROLES = ("function_call", "tool_call")
 ROLES = {
     "system": "system",
     "developer": "system",
@@ -110,7 +111,7 @@ def from_alpaca(row: Mapping[str, Any]) -> Conversation:
     messages += _history(row)
     messages.append(Message("user", question))
     if output := as_text(row.get("output"), "output"):
-        messages.append(_answer(output))
+        messages.append(parse_answer(output))
     return Conversation(tuple(messages), parse_tools(row.get("tools")))
 
 
@@ -168,11 +169,16 @@ def _history(row: Mapping[str, Any]) -> list[Message]:
     for pair in _as_list(row.get("history") or (), "history"):
         if not isinstance(pair, list | tuple) or len(pair) != 2:
             raise InputError("history is not a list of [question, answer] pairs")
-        messages += Message("user", as_text(pair[0], "history")), _answer(as_text(pair[1], "history"))
+        messages += Message("user", as_text(pair[0], "history")), parse_answer(as_text(pair[1], "history"))
     return messages
 
 
 def _message(turn: object) -> Message:
+    if type(turn) is dict and len(turn) == 2:  # most messages are a role and a text, and need none of the rest
+        speaker, body = turn.get("role") or turn.get("from"), turn.get("content") or turn.get("value")
+        if type(speaker) is str and type(body) is str and speaker in ROLES and speaker not in CALL_ROLES:
+            text = as_text(body, "content")
+            return parse_answer(text) if ROLES[speaker] == "assistant" else Message(ROLES[speaker], text)
     if type(turn) is not dict and not isinstance(turn, Mapping):
         raise InputError(f"expected an object with role and content, not {reprlib.repr(turn)}")
     speaker = as_text(_first(turn, *ROLE_KEYS), "the role").strip().lower()
@@ -182,20 +188,21 @@ def _message(turn: object) -> Message:
 
     body = _first(turn, *CONTENT_KEYS)
     trained = SWITCH_KEYS.isdisjoint(turn) or all(loss_weight(key, turn[key]) != 0 for key in SWITCH_KEYS & turn.keys())
-    if speaker in ("function_call", "tool_call"):
-        written = _answer(body) if isinstance(body, str) else None
+    if speaker in CALL_ROLES:
+        written = parse_answer(body) if isinstance(body, str) else None
         calls = _tool_calls(written.content if written else body)
         reasoning = as_text(_first(turn, *REASONING_KEYS) or (written and written.reasoning), "reasoning")
         return Message(role, "", reasoning.strip(), calls, trained=trained)
     if role == "tool" and isinstance(body, Mapping | list) and not _is_parts(body):
         body = json.dumps(_plain_json(body, "the tool's result"), ensure_ascii=False)
     text, reasoning, calls = _parts(body) if isinstance(body, list) else (as_text(body, "content"), "", ())
-    reasoning += as_text(_first(turn, *REASONING_KEYS), "reasoning")
+    if (given := as_text(_first(turn, *REASONING_KEYS), "reasoning")).strip() != reasoning.strip():
+        reasoning += given
     if listed := _first(turn, *CALL_KEYS):
         calls += _tool_calls(listed)
 
     if role == "assistant":
-        message = Message(role, text, reasoning.strip()) if reasoning else _answer(text)
+        message = Message(role, text, reasoning.strip()) if reasoning else parse_answer(text)
         return message._replace(tool_calls=calls, trained=trained) if calls or not trained else message
     if body is None:
         raise InputError("it has no content", fix="put the text under content, or value")
@@ -204,7 +211,7 @@ def _message(turn: object) -> Message:
     return Message(role, text, tool_call_id=as_text(turn.get("tool_call_id"), "tool_call_id") or None)
 
 
-def _answer(text: str) -> Message:
+def parse_answer(text: str) -> Message:
     """An assistant message, whose text may start with its reasoning. Think tags anywhere else are just words."""
     for start, end in THINK_TAGS:
         if end in text:

@@ -22,9 +22,11 @@ from launcher.chat.conversation import (
     Conversation,
     Message,
     as_text,
+    from_alpaca,
     from_messages,
     from_row,
     loss_weight,
+    parse_answer,
 )
 from launcher.data.exact_json import loads
 from launcher.data.readers.chunks import plain
@@ -50,6 +52,8 @@ UNSUPPORTED_KEYS = frozenset({*TOOLS, "train_detail", "training_detail"})
 COLUMNS = frozenset({*CHAT_COLUMNS, *WEIGHT_KEYS, *MEDIA, *UNSUPPORTED_COLUMNS, "text"})
 LISTS_IN_CELLS = frozenset({*MEDIA, *UNSUPPORTED_COLUMNS, *TURN_COLUMNS, *TOOLS, "history"})
 
+PLAIN_ROW = ("instruction", "input", "output")
+NOT_IN_PLAIN_ROWS = COLUMNS.difference(PLAIN_ROW, ["text"])
 PLAIN_MESSAGE = frozenset({"role", "content"}), frozenset({"from", "value"})
 PAIR_KEYS = ("system", "human", "user", "input", "assistant", "output")
 """ms-swift and XTuner write a question and its answer as one object."""
@@ -94,12 +98,12 @@ class RowReader:
         return text
 
     def alpaca(self, fields: Mapping[str, Any]) -> Example:
-        has_pair = not fields.keys().isdisjoint(CHOSEN)
-        needed = ["instruction"] if has_pair or "chosen" in self._mapping else ["instruction", "output"]
-        if absent := [name for name in needed if self._mapping.get(name, name) not in fields]:
+        absent = [name for name in ("instruction", "output") if self._mapping.get(name, name) not in fields]
+        if absent and (absent != ["output"] or {*fields, *self._mapping}.isdisjoint(CHOSEN)):
             raise _missing(absent, fields, "or use ChatDataHandler, which knows the usual formats")
         row = self._row(fields)
-        self._note([name for name in TURN_COLUMNS if row.pop(name, None)])
+        if not row.keys().isdisjoint(TURN_COLUMNS):
+            self._note([name for name in TURN_COLUMNS if row.pop(name, None)])
         return self._example(row, fields)
 
     def chat(self, fields: Mapping[str, Any]) -> Example:
@@ -131,6 +135,11 @@ class RowReader:
                 self.unread[f"{prefix}{name!s:.60}".encode(errors="replace").decode()] = None
 
     def _example(self, row: dict[str, Any], fields: Mapping[str, Any]) -> Example:
+        if NOT_IN_PLAIN_ROWS.isdisjoint(row) and type(row.get("instruction")) is type(row.get("output")) is str:
+            # Plain Alpaca rows are the commonest, and looking for everything else would add a third to their time.
+            conversation = from_alpaca({name: row.pop(name, None) for name in PLAIN_ROW})
+            self._note(row)
+            return Example(conversation)
         if not UNSUPPORTED_COLUMNS.isdisjoint(row):
             raise _unsupported(min(UNSUPPORTED_COLUMNS.intersection(row)), "the row has")
         is_preference = self._take_preference(row)
@@ -145,6 +154,7 @@ class RowReader:
             turns = _take_turns(row)
         if turns is not None:
             prompt, answer = from_row(shared | {"messages": self._messages(turns)}), chosen
+            _refuse_lost_text(row, prompt)
             if chosen is not None:
                 prompt = prompt.without_answer()
             elif prompt.messages[-1].role != "assistant":
@@ -196,7 +206,7 @@ class RowReader:
         turns = [answer] if isinstance(answer, dict) else answer
         if isinstance(turns, list) and all(map(_role, turns)):
             return from_messages(self._messages(turns)).messages
-        return from_messages([{"role": "assistant", "content": as_text(answer, "output")}]).messages
+        return (parse_answer(as_text(answer, "output")),)
 
     def _messages(self, turns: Any) -> Any:
         """The turns without their ignored keys. What is malformed is left for `from_messages` to refuse."""
@@ -272,6 +282,15 @@ def _take_turns(row: dict[str, Any]) -> Any:
         if name in row and (name in TURN_COLUMNS or isinstance(row[name], list)):
             return row.pop(name)
     return None
+
+
+def _refuse_lost_text(row: dict[str, Any], conversation: Conversation) -> None:
+    """Beside messages, a question or a context has no place in the prompt. Many data sets keep a copy, which is fine."""
+    for name in (*QUESTION, *DETAILS):
+        text = row.get(name)
+        if isinstance(text, str) and not any(text.strip() in message.content for message in conversation.messages):
+            fix = f"put it in a message, or set `ignore_columns: [{name}]`"
+            raise InputError(f"the row has messages, and its {name} is in none of them", fix=fix)
 
 
 def _take_question(row: dict[str, Any], fields: Mapping[str, Any], mapping: Mapping[str, str]) -> str:

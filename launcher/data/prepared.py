@@ -1,5 +1,6 @@
 """Rows that are finished already, as `preprocess` writes them, and so go through no handler."""
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,8 @@ from launcher.data.samples import Ids
 from launcher.data.source import Data
 from launcher.data.steps import OwnFunction
 from launcher.errors import InputError
+
+log = logging.getLogger(__name__)
 
 NEEDS_A_HANDLER = f"{ADD_A_HANDLER}, or give rows that are prepared"
 
@@ -35,6 +38,7 @@ def _checked_batches(plan: Plan, data: Data) -> Iterator[Any]:
         )
     own = [OwnFunction(step) for step in plan.in_workers]
     schema = None
+    unread: set[str] = set()
     for chunk in chosen_chunks(plan, data):
         try:
             table = chunk.table() if isinstance(chunk, TableChunk) and not own else _table(chunk, own)
@@ -42,6 +46,9 @@ def _checked_batches(plan: Plan, data: Data) -> Iterator[Any]:
                 continue
             if missing := [name for name in COLUMNS[:2] if name not in table.column_names]:
                 raise _lacks(missing[0])
+            if others := [name for name in table.column_names if name not in COLUMNS and name not in unread]:
+                log.warning("not read in the prepared rows: %s", ", ".join(others))
+                unread.update(others)
             found = pa.schema([(name, pa.list_(pa.int32())) for name in COLUMNS if name in table.column_names])
             if found != (schema := schema or found):
                 raise InputError("the prepared files differ in their columns", fix="prepare them in one way")
@@ -51,6 +58,7 @@ def _checked_batches(plan: Plan, data: Data) -> Iterator[Any]:
         _check_columns(table)
         _check_ids(table, plan.vocab_size)
         _check_labels(table, plan.model_shifts)
+        _check_loss_mask(table)
         yield from table.to_batches()
     if schema is None:
         raise InputError("the data has no rows", fix="check the files and `take`")
@@ -114,6 +122,14 @@ def _check_labels(table: Any, model_shifts: bool) -> None:
     )
 
 
+def _check_loss_mask(table: Any) -> None:
+    """Some trainers read the mask and others only the labels, so a label that the mask hides could be trained on."""
+    if "loss_mask" in table.column_names:
+        mask, labels = (table[name].combine_chunks().flatten().to_numpy() for name in ("loss_mask", "labels"))
+        if ((mask == 0) & (labels != IGNORED)).any():
+            raise InputError("a prepared row's loss_mask hides a label", fix=f"set the hidden labels to {IGNORED}")
+
+
 def _table(chunk: Chunk, own: list[OwnFunction]) -> Any:
     records = iter(chunk)
     for function in own:
@@ -128,7 +144,8 @@ def _table(chunk: Chunk, own: list[OwnFunction]) -> Any:
     names = [name for name in COLUMNS if any(name in row for row in rows)]
     if rows and not names:
         raise _lacks(COLUMNS[0])
-    return pa.table({name: [row.get(name) for row in rows] for name in names})
+    others = {str(name): pa.nulls(len(rows)) for row in rows for name in row if name not in COLUMNS}  # to be named
+    return pa.table({name: [row.get(name) for row in rows] for name in names} | others)
 
 
 def _lacks(name: str) -> InputError:

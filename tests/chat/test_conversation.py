@@ -47,6 +47,7 @@ def test_a_row_is_the_same_prompt_with_or_without_its_answer():
     [
         assistant("a", reasoning_content="r"),
         assistant("<think>\nr\n</think>\n\na"),
+        assistant([{"type": "thinking", "thinking": "r"}, {"type": "text", "text": "a"}], reasoning_content="r"),
         assistant("[THINK]r[/THINK]a"),
         assistant("r\n</think>\n\na"),
         assistant("r\r\n</think>\r\n\r\na"),

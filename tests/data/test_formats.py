@@ -138,6 +138,7 @@ def test_a_row_that_is_switched_off_gives_no_sample(samples, switch, handler, ro
         (QA | {"Audio": "a.wav"}, "audio"),
         (QA | {"weight": 0.5}, "weight"),
         (QA | {"documents": [{"text": "x"}]}, "documents"),
+        (chat("q", "a") | {"context": "It shuts at six."}, "context"),
         (QA | {"question": "another"}, "question"),
         (QA | {"system": "a", "system_prompt": "b"}, "system_prompt"),
         ({"question": "q", "response": "long", "answer": "short"}, "answer"),
@@ -201,7 +202,9 @@ def test_an_adapter_can_be_told_how_raw_samples_end(job, row, handler, token):
     assert raw_end_token(Plan.of(job([row], handler, apply_chat_template=False))) == token
 
 
-RECIPES = re.findall(r"^\| [^|]+ \| `({.*})` \|(?: `(.*)` (on|at) the .* \|)? (.*) \|$", MANUAL.read_text(), re.MULTILINE)
+RECIPES = re.findall(
+    r"^\| [^|]+ \| `({.*})` \|(?: `(.*)` (on|at) the .* \|)? (.*) \|$", MANUAL.read_text(), re.MULTILINE
+)
 
 
 def test_the_manuals_recipes_supervise_what_it_says(samples, caplog):

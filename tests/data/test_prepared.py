@@ -45,3 +45,13 @@ def test_the_jobs_vocab_size_counts_over_the_folders(job):
 def test_skipping_is_refused_and_not_ignored(job):
     with pytest.raises(InputError, match="on_error: prepared rows"):
         build_dataset(job(ROWS, loader={"on_error": "skip"}))
+
+
+def test_a_label_that_the_loss_mask_hides_is_not_trained_on(job):
+    with pytest.raises(InputError, match="loss_mask hides a label"):
+        build_dataset(job([ROWS[0] | {"loss_mask": [0, 0]}]))
+
+
+def test_other_columns_are_named(job, caplog):
+    build_dataset(job([row | {"attention_mask": [1, 1]} for row in ROWS]))
+    assert caplog.text.count("not read in the prepared rows: attention_mask") == 1

@@ -12,7 +12,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from launcher.data.readers.chunks import Chunk, ParsedChunk, ReadOptions, Record, runs
+from launcher.data.readers.chunks import Chunk, ParsedChunk, ReadOptions, Record, plain, runs
 from launcher.data.readers.spreadsheet import HEADER_WITHIN, find_header, records
 from launcher.errors import InputError
 
@@ -28,7 +28,7 @@ PERCENT = re.compile(r"0(\.0+)?%")
 def read(path: Path, options: ReadOptions) -> Iterator[Chunk]:
     with _refusing_damage(path), path.open("rb") as file, closing(_open(file, path)) as workbook:
         failed: dict[str, str] = {}
-        rows = _rows(_sheet(workbook, options.field, path), path, failed)
+        rows = _rows(_sheet(workbook, options, path), path, failed)
         top = list(islice(rows, HEADER_WITHIN))
         start = find_header([cells for _, cells in top], options.columns, path) or 0
         filled = (row for row in chain(top[start:], rows) if any(map(str.strip, row[1])))
@@ -46,8 +46,9 @@ def _open(file: Any, path: Path) -> Any:
         return openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
 
 
-def _sheet(workbook: Any, name: str | None, path: Path) -> Any:
-    """The named sheet, or else the first visible one that is not empty."""
+def _sheet(workbook: Any, options: ReadOptions, path: Path) -> Any:
+    """The named sheet, else the first visible one with a wanted column, else the first that is not empty."""
+    name, wanted = options.field, set(map(plain, options.columns))
     for sheet in workbook.worksheets:
         sheet.reset_dimensions()  # some programs record a wrong size, and rows past it would be lost
     if name is not None:
@@ -55,7 +56,12 @@ def _sheet(workbook: Any, name: str | None, path: Path) -> Any:
             raise InputError(f"there is no sheet {name}", path, f"set `field` to {' or '.join(workbook.sheetnames)}")
         return workbook[name]
     visible = (sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible")
-    first, *others = [sheet for sheet in visible if any(map(any, sheet.values))] or workbook.worksheets[:1]
+    filled = [sheet for sheet in visible if any(map(any, sheet.values))] or workbook.worksheets[:1]
+
+    def lacks_header(sheet: Any) -> bool:
+        return wanted.isdisjoint(plain(str(value)) for row in islice(sheet.values, HEADER_WITHIN) for value in row)
+
+    first, *others = sorted(filled, key=lacks_header)
     if others:
         _warn_once(f"{path}: only the sheet {first.title} is read, not {', '.join(sheet.title for sheet in others)}")
     return first
