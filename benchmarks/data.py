@@ -316,6 +316,10 @@ def measure_speed(name: str, peers: dict[str, Peer], args: argparse.Namespace, f
 
 
 def measure_long_conversation(model: Path, folder: Path) -> None:
+    command = ours(model, folder, ["alpaca-few.jsonl"], [CHAT])
+    print(
+        f"long   a job of {FEW_ROWS} short rows, for comparison: {peak_megabytes(command, folder):.0f} MB", flush=True
+    )
     for mode in ("exact", "single"):
         handlers = [CHAT | {"multi_turn": mode}]
         taken = seconds(ours(model, folder, ["long.jsonl"], handlers), folder)

@@ -285,7 +285,7 @@ def _take_turns(row: dict[str, Any]) -> Any:
 
 
 def _refuse_lost_text(row: dict[str, Any], conversation: Conversation) -> None:
-    """Beside messages, a question or a context has no place in the prompt. Many data sets keep a copy, which is fine."""
+    """Beside messages, a question or a context has no place in the prompt. A copy of a message is fine."""
     for name in (*QUESTION, *DETAILS):
         text = row.get(name)
         if isinstance(text, str) and not any(text.strip() in message.content for message in conversation.messages):
