@@ -40,8 +40,8 @@ class DecodingState:
         """The next tokens of the answer, where its constraint leaves no choice."""
         self.finish_reason: FinishReason | None = None
         self.prompt_logprobs: list[tuple[float, TopLogprobs]] = []
-        self._sampler, self._vocab_limit = Sampler(request, vocab_limit), vocab_limit
-        self.can_use_candidates = self._sampler.can_use_candidates and not request.sampling.top_logprobs
+        self.sampler, self._vocab_limit = Sampler(request, vocab_limit), vocab_limit
+        self.can_use_candidates = self.sampler.can_use_candidates and not request.sampling.top_logprobs
         """Whether choosing a token can usually do without the whole row of logits."""
         self._constraint = request.constraint() if request.constraint else None
         if self._constraint:
@@ -93,15 +93,15 @@ class DecodingState:
         forbidden = self._constraint.forbidden_tokens() if self._constraint else None
         if isinstance(row, Candidates):
             is_finite = math.isfinite(row.log_normalizer)
-            if is_finite and (token := self._sampler.choose_among(row.ids, row.logits, forbidden)) is not None:
+            if is_finite and (token := self.sampler.choose_among(row.ids, row.logits, forbidden)) is not None:
                 return token
             row = row.fetch()
-        return self._sampler.choose(row.copy() if self.request.sampling.logprobs else row, forbidden)
+        return self.sampler.choose(row.copy() if self.request.sampling.logprobs else row, forbidden)
 
     def _append(self, token: int) -> None:
         self.tokens.append(token)
         self.next_row += 1
-        self._sampler.record(token)
+        self.sampler.record(token)
         if token in self.request.sampling.stop_ids:
             self.finish_reason = "stop"
         elif len(self.tokens) >= self.max_length:

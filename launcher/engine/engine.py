@@ -9,6 +9,7 @@ import numpy as np
 from launcher.engine.batch import Batch, Model, Span, TopLogits
 from launcher.engine.blocks import blocks_for
 from launcher.engine.decoding import Candidates, DecodingState, Row
+from launcher.engine.draft_model import Drafter, DraftModel
 from launcher.engine.scheduler import Limits, Scheduler, Sequence
 from launcher.engine.speculation import AcceptanceRates, NgramProposer
 from launcher.engine.types import Event, Request, Sampling
@@ -16,7 +17,12 @@ from launcher.engine.types import Event, Request, Sampling
 
 class Engine:
     def __init__(
-        self, model: Model, limits: Limits, vocab_limit: int | None = None, on_close: Callable[[], None] = lambda: None
+        self,
+        model: Model,
+        limits: Limits,
+        vocab_limit: int | None = None,
+        on_close: Callable[[], None] = lambda: None,
+        draft: DraftModel | None = None,
     ) -> None:
         """Ids from `vocab_limit` on have no text, and are never chosen."""
         self.context_length, self.max_num_seqs = limits.context_length, limits.max_num_seqs
@@ -25,6 +31,7 @@ class Engine:
         self._vocab_limit = vocab_limit
         self._sequences: dict[Request, Sequence] = {}
         self._acceptance_rates = AcceptanceRates()
+        self._drafter = Drafter(draft, model.free_rows, limits.max_num_batched_tokens) if draft else None
 
     def submit(self, request: Request) -> None:
         speculates = self.limits.speculation and request.sampling.max_new_tokens > 1
@@ -41,6 +48,8 @@ class Engine:
         try:
             if not (spans := self.scheduler.schedule()):
                 return []
+            if self._drafter:
+                self._drafter.extend(spans, self.scheduler)
             logits = self.model.forward(Batch(list(spans.values())))
             rows = _rows(logits, spans) if isinstance(logits, TopLogits) else list(logits)
             events, end = [], 0
@@ -64,6 +73,8 @@ class Engine:
         if event and sequence.proposer:
             for token in event.token_ids:
                 sequence.proposer.extend(token)
+        if event and self._drafter:
+            self._drafter.record(sequence, event.token_ids)
         if state.finish_reason:
             self.cancel(state.request)
         return event

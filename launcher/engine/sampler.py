@@ -27,6 +27,7 @@ class Sampler:
         self._settings = settings = request.sampling
         self._vocab_limit = vocab_limit
         self._random = Random(request.seed) if settings.temperature else None
+        self._upcoming: list[float] = []
         self._temperature = max(settings.temperature, 1e-30)
         self._top_k = settings.top_k if self._random else 1
         self._seen = set(request.prompt) if settings.repetition_penalty != 1 else set()
@@ -39,18 +40,19 @@ class Sampler:
         self.can_use_candidates = 0 < self._top_k <= SMALL_TOP_K and min(penalties) >= 0 and not (biases > 0).any()
         """Whether only the best few tokens matter, and no setting can lift another among them."""
 
-    def choose(self, logits: np.ndarray, forbidden: np.ndarray | None = None) -> int:
-        """The next token. `logits` is overwritten."""
+    def choose(self, logits: np.ndarray, forbidden: np.ndarray | None = None, ahead: int = 0) -> int:
+        """The next token. `logits` is overwritten. A draft passes `ahead`, for the random number of a later token."""
+        uniform = self._uniform(ahead)
         logits = logits[: self._vocab_limit]
         if self._adjusts:
             self._adjust(logits)
         if forbidden is None:
-            return self._choose(logits)
+            return self._choose(logits, uniform)
         if np.count_nonzero(forbidden) < len(logits) // 2:
             np.copyto(logits, -np.inf, where=forbidden)
-            return self._choose(logits)
+            return self._choose(logits, uniform)
         allowed = np.flatnonzero(~forbidden)
-        return int(allowed[self._choose(logits[allowed])])
+        return int(allowed[self._choose(logits[allowed], uniform)])
 
     def choose_among(self, ids: list[int], logits: list[float], forbidden: np.ndarray | None = None) -> int | None:
         """What `choose` would give, from a row's largest logits alone. None if a token outside them could matter."""
@@ -67,27 +69,35 @@ class Sampler:
         while count < len(ids) and logits[count] == logits[count - 1]:
             count += 1
         best = sorted(zip(ids[:count], logits, strict=False))
-        return self._draw_few(best, self._random.random()) if self._random else best[0][0]
+        return self._draw_few(best, self._uniform(0)) if self._random else best[0][0]
 
     def record(self, token: int) -> None:
         """Count a token of the answer, whether it was chosen here or forced."""
+        if self._random:
+            self._uniform(0)
+            del self._upcoming[0]
         if self._adjusts:
             self._seen.add(token)
             self._counts[token] += 1
             self._length += 1
 
-    def _choose(self, logits: np.ndarray) -> int:
+    def _uniform(self, ahead: int) -> float:
+        while self._random and len(self._upcoming) <= ahead:
+            self._upcoming.append(self._random.random())
+        return self._upcoming[ahead] if self._random else 0
+
+    def _choose(self, logits: np.ndarray, uniform: float) -> int:
         token = int(logits.argmax())
         if not math.isfinite(logits[token]):
             raise JobError(NOT_FINITE)
         if not self._random:
             return token
         if not self._top_k:
-            return self._draw(logits, logits[token], self._random.random())
+            return self._draw(logits, logits[token], uniform)
         ids = largest(logits, min(self._top_k, len(logits)))
         if self._top_k > SMALL_TOP_K:
-            return int(ids[self._draw(logits[ids], logits[token], self._random.random())])
-        return self._draw_few(list(zip(ids.tolist(), logits[ids].tolist(), strict=True)), self._random.random())
+            return int(ids[self._draw(logits[ids], logits[token], uniform)])
+        return self._draw_few(list(zip(ids.tolist(), logits[ids].tolist(), strict=True)), uniform)
 
     def _adjust(self, logits: np.ndarray) -> None:
         settings = self._settings

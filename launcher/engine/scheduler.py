@@ -37,9 +37,11 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)
     """The prefix keys of the blocks that have been shared or published."""
+    draft_cached: int = 0
+    """The same as `cached`, for a draft model with a cache of its own."""
 
     def forget_blocks(self) -> None:
-        self.blocks, self.keys, self.cached = [], [], 0
+        self.blocks, self.keys, self.cached, self.draft_cached = [], [], 0, 0
 
     def next_key(self, block_size: int) -> bytes:
         start = len(self.keys) * block_size
@@ -85,6 +87,10 @@ class Scheduler:
             key = sequence.next_key(self._block_size)
             self.pool.publish(sequence.blocks[len(sequence.keys)], key)
             sequence.keys.append(key)
+
+    def reserve(self, sequence: Sequence, count: int) -> bool:
+        """Give the sequence blocks for this many draft tokens, if it has room for them."""
+        return count <= self._draft_room(sequence) and self._make_room(sequence, len(sequence.state.tokens) + count)
 
     def publish_scores(self, sequence: Sequence, start: int) -> None:
         """Keep the scores of the blocks that have been completed since row `start`, for texts that begin alike."""
@@ -147,12 +153,16 @@ class Scheduler:
     def _span(self, sequence: Sequence, count: int, spare: int) -> Span:
         state, end = sequence.state, sequence.cached + count
         tokens = state.tokens[sequence.cached : end]
-        if end == len(state.tokens) and (state.forced or sequence.proposer):
-            room = min(state.max_length - 1, (len(sequence.blocks) + self.pool.free) * self._block_size) - end
-            if draft := self._draft(sequence, max(min(room, spare), 0)):
-                tokens, end = tokens + draft, end + len(draft)
-                self._make_room(sequence, end)
+        may_draft = end == len(state.tokens) and (state.forced or sequence.proposer)
+        if may_draft and (draft := self._draft(sequence, max(min(self._draft_room(sequence), spare), 0))):
+            tokens, end = tokens + draft, end + len(draft)
+            self._make_room(sequence, end)
         return Span(tokens, sequence.cached, sequence.blocks, max(end - state.next_row, 0))
+
+    def _draft_room(self, sequence: Sequence) -> int:
+        """A draft never passes the answer's end, and never preempts another sequence."""
+        slots = (len(sequence.blocks) + self.pool.free) * self._block_size
+        return min(sequence.state.max_length - 1, slots) - len(sequence.state.tokens)
 
     def _draft(self, sequence: Sequence, limit: int) -> list[int]:
         if sequence.state.forced or not sequence.proposer:

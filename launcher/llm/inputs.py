@@ -55,10 +55,3 @@ class TooLong(InputError):
             fix="shorten it, raise model.model_config.seq_length if it is set, or use another model",
         )
         self.args = size, context_length  # as pickle needs them
-
-
-def vocabulary_size(encoder: Any, folder: Any) -> int:  # TODO(lead): goes once its callers have moved
-    from launcher.llm.processor import _check_embedding
-
-    _check_embedding(encoder.size, folder)
-    return encoder.size

@@ -163,9 +163,6 @@ def json_schema_of(value: str | dict[str, Any]) -> dict[str, Any]:
     return read_json(Path(value))
 
 
-Settings = RequestSettings  # TODO(lead): goes once its callers have moved
-
-
 @lru_cache(256)
 def warn_once(message: str) -> None:
     log.warning(message)
