@@ -19,7 +19,7 @@ PROMPT_COLUMNS = frozenset({*TURN_COLUMNS, *TEXT_COLUMNS, *CHAT_COLUMNS, "text"}
 
 SETTINGS = frozenset(
     {*GenerationConfig.model_fields, "seed", "tool_choice", "parallel_tool_calls"}
-    | {"chat_template_kwargs", "continue_final_message"}
+    | {"chat_template_kwargs", "continue_final_message", "apply_chat_template"}
 ) - set(CHAT_COLUMNS)
 ALIASES = {
     "max_tokens": "max_new_tokens",

@@ -13,6 +13,7 @@ import errno
 import logging
 import math
 import secrets
+import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -162,10 +163,11 @@ class Output:
         elif current and not rerun.is_same(current):
             current.write(paths.work)
             paths.work.rename(paths.folder / f"set-aside-{secrets.token_hex(4)}")
+        saved, text = paths.saved_config, self.config.to_yaml()
+        if current is None and saved.is_file() and saved.read_bytes() != text.encode():
+            back_up(saved, shutil.copy)  # it stays in place too, since the user's command may name it
         if not (rerun.resumed or self._record.is_finished or self._record.is_staged):
-            if current is None and paths.saved_config.exists():
-                back_up(paths.saved_config)
-            paths.saved_config.unlink(missing_ok=True)
+            write_private(saved, text)
         self._clear_markers()
         paths.draft_config.unlink(missing_ok=True)
         self._record.write(paths.folder)

@@ -4,6 +4,7 @@ import errno
 import logging
 import os
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -63,10 +64,10 @@ def written_files(record: Record, folder: Path) -> Manifest:
     return {name: file_digest(folder / name) if record.is_finished else "" for name in unchanged}
 
 
-def back_up(path: Path) -> None:
+def back_up(path: Path, transfer: Callable[[Path, Path], object] = os.rename) -> None:
     backups = (path.with_name(f"{path.stem}.backup-{number}{path.suffix}") for number in count(1))
     backup = next(name for name in backups if not os.path.lexists(name))
-    path.rename(backup)
+    transfer(path, backup)
     log.info("%s may hold changes of yours, so it is kept as %s", path, backup.name)
 
 

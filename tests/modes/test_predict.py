@@ -230,6 +230,16 @@ def test_a_save_file_that_cannot_be_one_is_refused(run, save_file, message):
     assert message in err
 
 
+def test_a_failed_overwrite_leaves_the_results_and_their_config(run):
+    file = write({"prompt": "Hi"})
+    assert run(file)[0] == 0
+    before = {path: path.read_bytes() for path in Path("output").glob("results.*")}
+    status, _, err = run(file, "--generation_config.eos_token_id", 9999, "--overwrite", True)
+    assert (status, "eos_token_id" in err) == (2, True)
+    assert {path: path.read_bytes() for path in Path("output").glob("results.*")} == before
+    assert "already finished" in run(file)[2]
+
+
 def test_a_scheduler_process_does_nothing(run, monkeypatch):
     monkeypatch.setenv("MS_ROLE", "MS_SCHED")
     assert run("missing.jsonl") == (0, "", "")

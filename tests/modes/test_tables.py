@@ -243,6 +243,10 @@ def test_what_a_workbook_cannot_hold_is_refused_at_once_or_kept_beside_it(run, m
     assert (status, "Everything is in out.xlsx.jsonl" in err) == (0, True)
     assert load("out.xlsx")[0]["text"] == "😀" * 16_380 + "… [cut]"
     assert [row["text"] for row in load("out.xlsx.jsonl")] == [model.reply] * 2
+    monkeypatch.setattr(tables, "MAX_SHEET_ROWS", 1)
+    model.reply = "short"
+    assert run(file, save_file="few.xlsx")[0] == 0
+    assert (len(load("few.xlsx")), len(load("few.xlsx.jsonl"))) == (1, 2)
 
 
 @pytest.mark.parametrize("name", ["out.csv", "out.parquet"])

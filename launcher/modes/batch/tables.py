@@ -1,13 +1,17 @@
 """Result rows as CSV, TSV, Parquet or an Excel workbook. The rows are read twice, and never held in memory."""
 
 import csv
+import errno
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from pathlib import Path
+from tempfile import gettempdir
 from typing import Any
 
 from launcher.data import exact_json
+from launcher.errors import JobError
 from launcher.modes.batch.results import ANSWER_COLUMNS
 
 MAX_SHEET_ROWS, MAX_SHEET_COLUMNS, MAX_CELL_LENGTH = 1_048_575, 16_384, 32_767
@@ -71,7 +75,7 @@ def _write_csv(names: list[str], rows: Iterable[list[Any]], path: Path, delimite
     return changed and f"Excel would show {changed:.30} in this file as another number: for Excel, save as .xlsx"
 
 
-def _write_workbook(names: list[str], rows: Iterable[list[Any]], path: Path) -> bool:
+def _write_workbook(names: list[str], rows: Iterator[list[Any]], path: Path) -> bool:
     """Returns whether everything fitted."""
     from openpyxl import Workbook
     from openpyxl.cell import WriteOnlyCell
@@ -93,14 +97,17 @@ def _write_workbook(names: list[str], rows: Iterable[list[Any]], path: Path) -> 
         as_text.data_type = "s"  # and neither a formula nor an error value, as openpyxl would have it
         return as_text
 
-    sheet.append(list(map(cell, names[:MAX_SHEET_COLUMNS])))
-    for number, row in enumerate(rows):
-        if number == MAX_SHEET_ROWS:
-            fits = False
-            break
-        sheet.append(list(map(cell, row[:MAX_SHEET_COLUMNS])))
+    try:
+        sheet.append(list(map(cell, names[:MAX_SHEET_COLUMNS])))
+        for row in islice(rows, MAX_SHEET_ROWS):
+            sheet.append(list(map(cell, row[:MAX_SHEET_COLUMNS])))
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        cause = f"the workbook is built in {gettempdir()}, which is full"
+        raise JobError(f"{cause}. The answers are kept: make room or set TMPDIR, and run the command again") from None
     workbook.save(path)
-    return fits
+    return next(rows, None) is None and fits
 
 
 def _write_parquet(lines: Lines, path: Path) -> None:

@@ -29,10 +29,12 @@ class PromptTemplate:
         except RecursionError:
             raise InputError("the template is nested too deeply", where, "simplify it") from None
 
-        variables = meta.find_undeclared_variables(tree) - {_column(call.node) for call in tree.find_all(nodes.Call)}
+        called = {_column(call.node) for call in tree.find_all(nodes.Call)}
+        variables = meta.find_undeclared_variables(tree) - called
         if not variables:
             raise InputError("uses no column, so every prompt would be the same", where, "write one as {{ name }}")
-        self.columns = frozenset({*variables, *filter(None, map(_column, tree.find_all(nodes.Getitem)))} - {ROW})
+        of_row = filter(None, map(_column, tree.find_all((nodes.Getitem, nodes.Getattr))))
+        self.columns = frozenset({*variables, *of_row} - called - {ROW})
         self._optional = {_column(node.node) for node in tree.find_all(nodes.Filter) if node.name in ("default", "d")}
         self._optional |= {_column(node.node) for node in tree.find_all(nodes.Test) if node.name.endswith("defined")}
 
@@ -56,9 +58,11 @@ class PromptTemplate:
 
 
 def _column(node: nodes.Node | None) -> str | None:
-    """The column that `name` or `row["name"]` reads."""
+    """The column that `name`, `row.name` or `row["name"]` reads."""
     if isinstance(node, nodes.Name):
         return node.name
+    if isinstance(node, nodes.Getattr) and _column(node.node) == ROW:
+        return node.attr
     if isinstance(node, nodes.Getitem) and _column(node.node) == ROW and isinstance(node.arg, nodes.Const):
         return str(node.arg.value)
     return None
