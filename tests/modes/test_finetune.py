@@ -10,7 +10,7 @@ from launcher import InputError, load_config
 from launcher.backends.cpu.training import plan
 from launcher.backends.interface import Trained
 from launcher.cli.main import main
-from launcher.data import build_samples
+from launcher.data.online import build_samples
 from launcher.modes.finetune import check_result, describe
 from launcher.training.lr_schedule import LRScheduler
 from tests.commands import COMMAND, environment
