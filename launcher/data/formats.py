@@ -90,9 +90,9 @@ class RowReader:
         if "text" not in row:
             if (value := fields.get(self._mapping.get("text", "text"), ...)) is ...:
                 raise _missing(["text"], fields, "or use ChatDataHandler for conversations")
-            raise (
-                Dropped("it has no text") if value == "" else InputError("text is null", fix="give every row its text")
-            )
+            if value == "":
+                raise Dropped("it has no text")
+            raise InputError("text is null", fix="give every row its text")
         text = row.pop("text")
         self._note(row)
         return text
@@ -145,7 +145,7 @@ class RowReader:
         is_preference = self._take_preference(row)
         chosen = _take(row, CHOSEN) if is_preference else None
         shared = {"system": _take(row, SYSTEM), "tools": _take(row, TOOLS), "history": row.pop("history", None)}
-        reasoning = _take(row, REASONING_KEYS)
+        reasoning = _take_reasoning(row)
 
         raw = None
         if _is_whole_conversation(chosen):  # any other column only repeats its prompt
@@ -303,6 +303,13 @@ def _take_question(row: dict[str, Any], fields: Mapping[str, Any], mapping: Mapp
     if not texts:
         raise _no_column("instruction", (*QUESTION, *TURN_COLUMNS), fields, mapping)
     return "\n".join(texts)
+
+
+def _take_reasoning(row: dict[str, Any]) -> Any:
+    for name in REASONING_KEYS:
+        if name in row and str(row[name])[:6].lower() in ("on", "off", "true", "false"):
+            raise _unsupported(name, f"the row has the switch `{row[name]}` under")
+    return _take(row, REASONING_KEYS)
 
 
 def _take_answer(row: dict[str, Any]) -> Any:

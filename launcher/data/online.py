@@ -21,7 +21,7 @@ from launcher.data.prepared import prepared_batches, samples_in
 from launcher.data.rows import labels_of
 from launcher.data.samples import Ids, Samples
 from launcher.data.scratch import ScratchFile, naming_tmpdir
-from launcher.data.selection import Overlap, held_out_samples, sample_hashes
+from launcher.data.selection import Overlap, held_out_hashes, held_out_samples
 from launcher.data.source import source_names
 from launcher.data.stats import DataStats
 from launcher.errors import InputError
@@ -121,13 +121,18 @@ def _tables(plan: Plan, observe: Observer | None = None) -> tuple[Any, Any | Non
 def _sample_rows(plan: Plan, observe: Observer | None = None) -> tuple[SampleRows, SampleRows | None]:
     names = source_names(plan.loader)
     if plan.loader.tokenizing:
-        pipeline = Pipeline(plan, plan.open())
-        return _run(pipeline, lambda stream, _: [row for each in stream for row in _rows(each, names)], observe)
-    pairs = (row for batch in _prepared(plan, observe) for row in samples_in(batch, shifted=not plan.model_shifts))
-    rows = [[EvalSample(ids, labels, names[0]) for ids, labels in row] for row in pairs]
-    if not plan.eval_split:
-        return rows, None
-    hashes = sample_hashes((sample.ids for row in rows for sample in row), plan.config.seed)
+        # A stored job resumes on the same batches only if its packed rows lose their held-out samples afterwards.
+        early = replace(plan, eval_split=0) if plan.strategy and not plan.loader.sources else plan
+        pipeline = Pipeline(early, plan.open())
+        rows, held_out = _run(pipeline, lambda runs, _: [row for each in runs for row in _rows(each, names)], observe)
+    else:
+        pairs = (row for batch in _prepared(plan, observe) for row in samples_in(batch, shifted=not plan.model_shifts))
+        rows, held_out = [[EvalSample(ids, labels, names[0]) for ids, labels in row] for row in pairs], None
+    return _hold_out(rows, plan) if plan.eval_split and held_out is None else (rows, held_out)
+
+
+def _hold_out(rows: SampleRows, plan: Plan) -> tuple[SampleRows, SampleRows]:
+    hashes = held_out_hashes(((ids, labels) for row in rows for ids, labels, _ in row), plan.config.seed)
     is_held = iter(held_out_samples(hashes, plan.eval_split, plan.config.where("finetune.eval_split")))
     marked = [[(sample, next(is_held)) for sample in row] for row in rows]
     training = [kept for row in marked if (kept := [sample for sample, held in row if not held])]

@@ -19,10 +19,10 @@ from launcher.data.handlers import Part, TextBuilder, sample_builder
 from launcher.data.plan import Plan
 from launcher.data.readers.chunks import ParsedChunk, runs
 from launcher.data.records import Chunk, Record
-from launcher.data.rows import lay_out
+from launcher.data.rows import labels_of, lay_out
 from launcher.data.samples import Ids, Samples
 from launcher.data.scratch import StoredSamples
-from launcher.data.selection import Hashes, SeenRows, choose_rows, first_copies, held_out_samples, mix, sample_hashes
+from launcher.data.selection import Hashes, SeenRows, choose_rows, first_copies, held_out_hashes, held_out_samples, mix
 from launcher.data.source import Data, source_names
 from launcher.data.stats import Account, DataStats, SourceStats
 from launcher.data.steps import OwnFunction, choose
@@ -126,7 +126,13 @@ class Pipeline:
     def _without_held_out(self, stream: Iterable[Samples]) -> Iterator[Samples]:
         config, is_mixed = self.plan.config, self.account.is_mixed
         seen: list[Hashes] = []
-        stored = StoredSamples(_observed(stream, lambda samples: seen.append(sample_hashes(samples, config.seed))))
+
+        def hashed(samples: Samples) -> Samples:
+            pairs = zip(samples.each(samples.ids), samples.each(labels_of(samples)), strict=True)
+            seen.append(held_out_hashes(pairs, config.seed))
+            return samples
+
+        stored = StoredSamples(map(hashed, stream))
         if not len(stored):
             return
         hashes, where = np.concatenate(seen), config.where("finetune.eval_split")
@@ -159,7 +165,8 @@ class Pipeline:
             if not source.stats.read:
                 raise InputError("the data has no rows", source.files[0], "check the files and `take`")
             if absent := [column for column in (keys.columns or {}).values() if column not in mapped]:
-                raise InputError(f"no row has the column {absent[0]}", source.name, "correct `columns`")
+                fix = "correct `columns`" + ", or give this source `columns: {}`" * self.account.is_mixed
+                raise InputError(f"no row has the column {absent[0]}", source.name, fix)
         if not total.rows:
             first = f". The first: {self._first_reject:.300}" if self._first_reject else ""
             raise InputError(f"none of the {total.read:,} rows read is left to train on{first}", key)

@@ -8,6 +8,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from launcher.config.sections.handlers import ShuffleHandler, SliceHandler
+from launcher.data.rows import IGNORED
 from launcher.data.samples import Counts, Flags, Ids, Samples, offsets_of
 from launcher.data.scratch import StoredSamples
 from launcher.data.steps import permutation
@@ -67,6 +68,11 @@ def choose_rows(stream: Iterable[Samples], step: SliceHandler | ShuffleHandler, 
         left = max(left - len(samples), 0)
         if step.type == "take" and not left:
             return
+
+
+def held_out_hashes(samples: Iterable[tuple[Ids, Ids]], seed: int) -> Hashes:
+    """Of each sample's ids up to its last label. Stored jobs resume with the same held-out samples because of this."""
+    return sample_hashes((ids[: np.flatnonzero(labels != IGNORED).max(initial=0) + 1] for ids, labels in samples), seed)
 
 
 def held_out_samples(hashes: Hashes, split: float, where: str, *, count_copies: bool = True) -> Flags:

@@ -139,6 +139,7 @@ def test_a_row_that_is_switched_off_gives_no_sample(samples, switch, handler, ro
         (QA | {"weight": 0.5}, "weight"),
         (QA | {"documents": [{"text": "x"}]}, "documents"),
         (chat("q", "a") | {"context": "It shuts at six."}, "context"),
+        (QA | {"reasoning": "on"}, "reasoning"),
         (QA | {"question": "another"}, "question"),
         (QA | {"system": "a", "system_prompt": "b"}, "system_prompt"),
         ({"question": "q", "response": "long", "answer": "short"}, "answer"),

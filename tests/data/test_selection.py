@@ -146,3 +146,10 @@ def test_a_full_temporary_folder_is_named(job, monkeypatch, handlers):
     monkeypatch.setattr(tempfile, "TemporaryFile", lambda: Path("/dev/full").open("w+b"))  # noqa: SIM115
     with pytest.raises(JobError, match=r"No space left.*TMPDIR"):
         build_dataset(config)
+
+
+def test_the_same_samples_are_held_out_of_data_and_of_its_prepared_rows(job, answers):
+    split = {"finetune.eval_split": 7}
+    expected = answers(build_eval_samples(job(questions(30), ALPACA, **split)))
+    prepared = list(build_dataset(job(questions(30), ALPACA)))
+    assert answers(build_eval_samples(job(prepared, **split))) == expected

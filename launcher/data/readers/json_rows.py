@@ -90,7 +90,7 @@ def _has_a_row_on_each_line(start: str) -> bool:
 def _read_lines(file: io.TextIOWrapper, path: Path, columns: frozenset[str]) -> Iterator[Chunk]:
     """Chunks hold UTF-8, so a file in that encoding is only checked, and not converted."""
     line = 1
-    stream: IO[Any] = file.buffer if file.encoding == "utf-8-sig" else file
+    stream: Any = file.buffer if file.encoding == "utf-8-sig" else file
     while block := stream.read(CHUNK_BYTES):
         rest = stream.readline(MAX_ROW_BYTES)
         data = (block + rest).encode() if isinstance(block, str) else block + rest
