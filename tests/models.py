@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import ml_dtypes
@@ -82,6 +83,33 @@ def write_model(folder, shards=1, **changes):
     if shards > 1:
         (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
     return folder
+
+
+def run_operators_on_this_thread():
+    """On a busy machine, handing a tiny model's operators to MindSpore's threads takes far longer than they do."""
+    import mindspore
+
+    with suppress(RuntimeError):  # it can be set only before the first operator runs
+        mindspore.device_context.cpu.op_tuning.threads_num(1)
+    mindspore._c_expression.disable_multi_thread()
+
+
+@contextmanager
+def mindspore_mode(mode):
+    """Run a block in this mode, and check that it changes nothing in MindSpore's context."""
+    import mindspore
+
+    def settings():
+        return [mindspore.get_context(key) for key in ("mode", "device_target", "runtime_num_threads")]
+
+    previous = mindspore.get_context("mode")
+    mindspore.set_context(mode=mode)
+    try:
+        before = settings()
+        yield
+        assert settings() == before
+    finally:
+        mindspore.set_context(mode=previous)
 
 
 def write_tokenizer(folder, chat_template=CHATML):

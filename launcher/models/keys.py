@@ -1,6 +1,6 @@
 """The keys of config.json, as several families share them. A family subclasses these to add its own."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
@@ -39,6 +39,7 @@ class Keys(BaseModel):
     use_sliding_window: bool = False
     max_window_layers: int = 0
     layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] | None = None
+    pad_token_id: Any = None
     dtype: Dtype | None = Field(None, validation_alias=AliasChoices("dtype", "torch_dtype"))
 
     @model_validator(mode="after")

@@ -3,8 +3,7 @@
 import re
 from os.path import lexists
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any
 
 from pydantic import SkipValidation, ValidationError
 
@@ -12,8 +11,6 @@ from launcher.errors import InputError, raise_together
 from launcher.files import read_json
 from launcher.models import registry
 from launcher.models.family import Family, Target
-from launcher.models.keys import MAX_LAYERS as MAX_LAYERS
-from launcher.models.keys import Dtype as Dtype
 from launcher.models.keys import Keys
 from launcher.models.layers import Shapes, prefixed
 from launcher.models.rope import rope_settings
@@ -36,12 +33,6 @@ _NEUTRAL: dict[str, object] = {
 _ROPE_KEY = re.compile(r"(^|_)(m?rope|rotary)(_|$)")
 _ROPE_KEYS_READ = {"rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor"}
 
-# Until Ascend and the checkpoint package read the registry.
-FAMILIES = {
-    name: SimpleNamespace(defaults=registry.FAMILIES[name].defaults, qkv_bias=name == "qwen2", qk_norm=name == "qwen3")
-    for name in ("llama", "mistral", "qwen2", "qwen3")
-}
-
 
 class ModelSpec(Keys):
     """The shape of a decoder."""
@@ -50,12 +41,12 @@ class ModelSpec(Keys):
     """A LayerSpec for each layer."""
 
     @classmethod
-    def read(cls, folder: Path, target: Target | None = "CPU") -> Self:
+    def read(cls, folder: Path, target: Target | None = "CPU") -> "ModelSpec":
         """Refuses a family that `target` does not support. None accepts every family in the registry."""
         return cls.parse(read_settings(folder), folder / "config.json", target)
 
     @classmethod
-    def parse(cls, settings: dict[str, Any], path: Path, target: Target | None = "CPU") -> Self:
+    def parse(cls, settings: dict[str, Any], path: Path, target: Target | None = "CPU") -> "ModelSpec":
         family = family_of(settings, path, target)
         settings = family.defaults | settings
         settings["rope_parameters"] = rope_settings(settings)
@@ -73,6 +64,11 @@ class ModelSpec(Keys):
     def context_length(self) -> int:
         stretched = self.rope.factor * self.rope.original_max_position_embeddings
         return max(self.max_position_embeddings, int(stretched) if self.rope.rope_type == "yarn" else 0)
+
+    @property
+    def padding_idx(self) -> int | None:
+        is_valid = type(self.pad_token_id) is int and abs(self.pad_token_id) < self.vocab_size
+        return self.pad_token_id % self.vocab_size if is_valid else None
 
     @property
     def windows(self) -> tuple[int | None, ...]:
@@ -110,7 +106,7 @@ def family_of(settings: dict[str, Any], path: Path, target: Target | None = "CPU
     for key in ("quantization_config", "compression_config", "quantization"):
         if quantization := settings.get(key):
             method = quantization.get("quant_method", "unnamed") if isinstance(quantization, dict) else quantization
-            fix = "use the model's unquantized weights"
+            fix = "use the unquantized model, whose name has no -AWQ, -GPTQ or -FP8"
             if target == "CPU":
                 fix += "; cpu.quantization: int8 quantizes them as they load"
             raise InputError(f"this is a quantized checkpoint ({key}: {method})", path, fix)

@@ -4,17 +4,20 @@ Run `python -m tests.references.record_training` in an environment with torch, t
 """
 
 import json
+import re
 import tempfile
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
-from tests.models import TINY, random_tensor, tensor_shapes, write_model
+from tests.models import TINY, random_tensor, tensor_shapes, write_model, write_tokenizer
 from tests.references.record_decoder import MODELS
 
 FILE = Path(__file__).with_name("training.json")
 GRADIENTS = Path(__file__).with_name("training_gradients.safetensors")
+TOKEN_GRADIENTS = Path(__file__).with_name("token_gradients.safetensors")
+SHARED_A = Path(__file__).with_name("shared_a.json")
 
 ALL = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 CASES = {
@@ -23,6 +26,7 @@ CASES = {
     "llama with biases and odd sizes": (MODELS["llama with biases and odd sizes"], ALL),
     "a large tied vocabulary": ({"vocab_size": 4500, "tie_word_embeddings": True, "head_dim": 40}, ["down_proj"]),
 }
+TOKEN_CASES = ["llama with biases and odd sizes", "a large tied vocabulary"]
 RANK, ALPHA = 3, 5
 STEPS, BATCH_SIZE, RATE, WARMUP, DECAY, MOST_NORM = 20, 4, 1e-2, 3, 0.1, 1.5
 UNEVEN = {
@@ -73,6 +77,63 @@ def write_adapter(model, settings, rank_of):
 
 def write_uneven_adapter(model, settings):
     return write_adapter(model, settings, lambda name: 2 if name.endswith("o_proj") else 4)
+
+
+def trained_ids(case):
+    """Some that are inputs and labels, and perhaps one that is neither."""
+    ids, _ = make_samples((TINY | CASES[case][0])["vocab_size"])[0]
+    return sorted({0, *ids[[0, 20, 21, 30, 60]].tolist()})
+
+
+def write_shared_a_job(folder):
+    """A job that continues an adapter whose fused projections have one A."""
+    from launcher import load_config
+
+    rows = [{"input_ids": ids.tolist(), "labels": labels.tolist()} for ids, labels in write_case("qwen3", folder / "m")]
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    write_tokenizer(folder / "m")
+    tensors = load_file(file := folder / "m/adapter/adapter_model.safetensors")
+    save_file({key: tensors[first_in_fused_matrix(key)].copy() for key in tensors}, file)
+    settings = {
+        "run_mode": "finetune",
+        "pretrained_model_dir": str(folder / "m"),
+        "adapter_dir": str(folder / "m/adapter"),
+        "output_dir": str(folder),
+        "model.model_config.compute_dtype": "float32",
+        "cpu.threads": 1,
+        "train_dataset.data_loader.data_files": str(folder / "rows.jsonl"),
+        "lora.share_a": True,
+        "runner_config": {"epochs": STEPS * BATCH_SIZE // len(rows), "batch_size": BATCH_SIZE},
+        "lr_schedule": {"learning_rate": RATE, "warmup_steps": WARMUP},
+        "optimizer.weight_decay": DECAY,
+        "runner_wrapper.max_grad_norm": MOST_NORM,
+    }
+    return load_config(None, settings)
+
+
+def first_in_fused_matrix(name):
+    return re.sub(r"up(?=_proj.lora_A)", "gate", re.sub(r"[kv](?=_proj.lora_A)", "q", name))
+
+
+def record_shared_a(folder):
+    write_shared_a_job(folder)
+    model = load(folder / "m")
+    for name, module in model.named_modules():
+        if name.endswith("lora_A.default"):
+            module.weight = model.get_submodule(first_in_fused_matrix(name)).weight
+    SHARED_A.write_text(json.dumps(list(train(model, make_samples(TINY["vocab_size"])))) + "\n")
+
+
+def record_token_gradients(folder):
+    """The rows of the whole matrices' gradients."""
+    gradients = {}
+    for case in TOKEN_CASES:
+        samples, model = write_case(case, folder / case), load(folder / case)
+        parameters = dict(model.get_base_model().requires_grad_().named_parameters())
+        loss_of(model, samples).backward()
+        for name in parameters.keys() & {"model.embed_tokens.weight", "lm_head.weight"}:
+            gradients[f"{case}/{name}"] = parameters[name].grad.numpy()[trained_ids(case)]
+    save_file(gradients, TOKEN_GRADIENTS)
 
 
 def load(folder):
@@ -131,6 +192,8 @@ def main():
                 if parameter.requires_grad:
                     short = key.removeprefix("base_model.model.").removesuffix(".default.weight")
                     gradients[f"{name}/{short}"] = parameter.grad.numpy().copy()
+        record_shared_a(Path(scratch, "shared"))
+        record_token_gradients(Path(scratch, "tokens"))
         record["steps"] = list(train(load(Path(scratch, "qwen3")), make_samples(TINY["vocab_size"])))
 
         folder = write_model(Path(scratch, "uneven"))

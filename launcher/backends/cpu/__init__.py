@@ -1,4 +1,4 @@
-"""The decoder as MindSpore Cells, and the two operator sets that do its arithmetic."""
+"""The CPU: the decoder of launcher.nn, with kernel-backed Cells swapped in for inference and for training."""
 
 import os
 

@@ -4,17 +4,15 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
+from launcher.backends.cpu import backend
 from launcher.backends.cpu.plan import Plan
-from launcher.backends.cpu.training.plan import TrainingPlan, find_problems, starting_adapter
-from launcher.backends.interface import ADAPTER, Finding, Trained, TrainingRun, finding
+from launcher.backends.cpu.training.plan import TrainingPlan, find_problems
+from launcher.backends.interface import Finding, Trained, TrainingRun, finding
 from launcher.checkpoint.adapter import Adapter
 from launcher.checkpoint.job_model import open_model, read_spec
 from launcher.config import Config
 from launcher.engine.types import Backend
-from launcher.errors import InputError, raise_together
-from launcher.machine import uninterrupted
-from launcher.training.metrics import summarize
-from launcher.workers import Worker
+from launcher.training.parameters import starting_adapter
 
 
 def check(config: Config, *, has_weights: bool) -> Iterator[Finding]:
@@ -27,27 +25,13 @@ def check(config: Config, *, has_weights: bool) -> Iterator[Finding]:
 
 
 def load(config: Config, vocab_limit: int) -> Backend:
-    with uninterrupted():
-        from launcher.backends.cpu import backend
-
     return backend.load(config, vocab_limit)
 
 
 def train(config: Config, run: TrainingRun) -> Trained:
-    from launcher.backends.cpu.kernels.compiler import announcing_compilation
-    from launcher.backends.cpu.training.trainer import Trainer
+    from launcher.backends.cpu.training import job  # imports Numba and the data pipeline
 
-    if (workers := Worker.from_environment().count) > 1:
-        cause = f"training on a CPU takes one worker, and this is one of {workers}"
-        raise InputError(cause, fix="start one process, which uses every core, or train on Ascend")
-    raise_together(find_problems(config))
-    assert config.lora
-    with announcing_compilation():
-        trainer = Trainer(config, run.work, run.live)
-        adapter = trainer.train(run.report)
-    (folder := run.drafts / ADAPTER).mkdir(parents=True, exist_ok=True)
-    adapter.write(folder, config.pretrained_model_dir or config.load_checkpoint, config.lora.dropout)
-    return Trained(trainer.steps, summarize(trainer.history))
+    return job.train(config, run)
 
 
 def _check_model(config: Config) -> str:
@@ -71,6 +55,6 @@ def _check_memory(config: Config) -> str:
         return "not checked: the job runs on other machines"
     if config.mode.trains:
         adapter = starting_adapter(config, spec)
-        return f"the weights fit in {TrainingPlan.make(config, spec, weights, adapter, longest=1).storage}"
+        return f"the weights fit in {TrainingPlan.make(config, spec, weights, adapter, longest=1).dtypes.storage}"
     plan = Plan.make(config, spec, weights)
-    return f"the weights fit in {plan.storage}, with room for a context of {plan.limits.context_length:,}"
+    return f"the weights fit in {plan.dtypes.storage}, with room for a context of {plan.limits.context_length:,}"

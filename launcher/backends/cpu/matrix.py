@@ -1,15 +1,20 @@
 """A weight matrix, packed for the kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from threading import RLock
 
+import numba
 import numpy as np
+from numpy.typing import DTypeLike
 
 from launcher.backends.cpu.kernels.instructions import CPU
-from launcher.backends.cpu.kernels.linear import Packed, Room, linear, pack
+from launcher.backends.cpu.kernels.linear import LinearScratch, Packed, linear, pack
 from launcher.backends.cpu.kernels.rounding import quantize
 from launcher.backends.cpu.kernels.tile import EXTRA_BYTES, INTEGER_GROUP, ROWS
 from launcher.backends.cpu.kernels.vector import WIDTH
 from launcher.backends.cpu.memory import Arena, Scratch
+from launcher.checkpoint.rounding import round_weights
 from launcher.checkpoint.weights import dtype_named
 
 RECORDS = {
@@ -22,13 +27,35 @@ RECORDS = {
 NARROW = "bfloat16" if CPU.bfloat16 else "int16" if CPU.int16 else None
 """The 16-bit type that this CPU multiplies faster than float32."""
 
+_ONE_PASS_AT_A_TIME = RLock()
+"""A pass uses every core, and Numba's fallback thread pool aborts the process if two threads enter it."""
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    """Run kernels in this block. Numba keeps a thread count for each calling thread, and the caller's is restored."""
+    with _ONE_PASS_AT_A_TIME:
+        previous = numba.get_num_threads()
+        numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
+        try:
+            yield
+        finally:
+            numba.set_num_threads(previous)
+
 
 def padded(size: int) -> int:
     """The width of a row of activations in memory. The columns past `size` hold zeros."""
     return size + -size % INTEGER_GROUP
 
 
-def stand_in(dtype: np.dtype) -> np.dtype:
+def pad_rows(values: np.ndarray, width: int | None = None, dtype: DTypeLike = np.float32) -> np.ndarray:
+    """A copy with zeros after each row, by default up to its `padded` width."""
+    wide = np.zeros((*values.shape[:-1], width or padded(values.shape[-1])), dtype)
+    wide[..., : values.shape[-1]] = values
+    return wide
+
+
+def kernel_dtype(dtype: np.dtype) -> np.dtype:
     """The type under which kernels see an array of this one."""
     return np.dtype({"bfloat16": "uint16", "float16": "int16"}.get(dtype.name, dtype.name))
 
@@ -39,19 +66,19 @@ class Workspace:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self.arena, self.scratch = Arena(), Scratch()
-        self._rooms: dict[tuple[int, str], tuple[np.ndarray, ...]] = {}
+        self._linear_scratch: dict[tuple[int, str], tuple[np.ndarray, ...]] = {}
 
     def spare_rows(self, width: int) -> np.ndarray:
         return self.scratch.rows(("spare", width), self.threads, (width,))
 
-    def room(self, kind: tuple[int, str], rows: int) -> tuple[np.ndarray, ...]:
+    def linear_scratch(self, kind: tuple[int, str], rows: int) -> tuple[np.ndarray, ...]:
         """What the linear kernel needs for at least this many rows of activations, of a width and a type."""
-        room = self._rooms.get(kind)
-        if room is None or len(room[1]) < rows:
+        scratch = self._linear_scratch.get(kind)
+        if scratch is None or len(scratch[1]) < rows:
             (width, dtype), tiles = kind, 1 << (rows // ROWS).bit_length()
             values, element, count = RECORDS[dtype]
-            room = self._rooms[kind] = tuple(
-                Room(
+            scratch = self._linear_scratch[kind] = tuple(
+                LinearScratch(
                     inputs=self.arena.zeros((tiles, width // values, ROWS, count), element),
                     rescaling=self.arena.zeros((tiles * ROWS, 2), np.float32),
                     row=self.spare_rows(width),
@@ -59,7 +86,7 @@ class Workspace:
                     tickets=self.scratch.rows("tickets", self.threads, (16,), np.int64),
                 )
             )
-        return room
+        return scratch
 
 
 class Matrix:
@@ -69,6 +96,7 @@ class Matrix:
         storage: str,
         workspace: Workspace,
         *,
+        name: str = "",
         narrow: bool = False,
         biases: Sequence[np.ndarray] = (),
         norm: tuple[np.ndarray, float] | None = None,
@@ -77,7 +105,7 @@ class Matrix:
         """Join `parts`, each outputs by inputs, and keep them as `storage`: int8 or a float type.
 
         With `narrow`, which is for bfloat16, both factors are rounded to the CPU's NARROW type, if it has one.
-        `norm` is a gain and an epsilon.
+        `norm` is a gain and an epsilon. `name` seeds the rounding of weights that are wider than `storage`.
         """
         self.workspace = workspace
         weights = _join(parts, gated)
@@ -97,20 +125,20 @@ class Matrix:
             groups = (len(weights), inputs // INTEGER_GROUP, INTEGER_GROUP)
             integers = np.empty(groups, activations).view(RECORDS[activations][1])
             quantize(
-                _read_only(weights.view(stand_in(weights.dtype))), workspace.spare_rows(inputs), integers, affine[0]
+                _read_only(weights.view(kernel_dtype(weights.dtype))), workspace.spare_rows(inputs), integers, affine[0]
             )
             weights = integers.reshape(len(weights), -1)
         else:
-            weights = weights.astype(dtype_named(storage), copy=False)
+            weights = round_weights(weights, dtype_named(storage), name)
         words = _read_only(weights.view(np.int32))
         panels = workspace.arena.zeros((len(words) // WIDTH, words.shape[1], WIDTH), np.int32)
         pack(words, panels)
-        self._packed = tuple(Packed(panels.view(stand_in(weights.dtype)), affine, gain, eps, gated))
+        self._packed = tuple(Packed(panels.view(kernel_dtype(weights.dtype)), affine, gain, eps, gated))
         self._activations = (inputs, activations)
 
     def apply(self, x: np.ndarray, out: np.ndarray, add: bool = False) -> np.ndarray:
         """Write or add the product to `out`. Both arrays are contiguous float32, with padded rows."""
-        linear(x, self._packed, self.workspace.room(self._activations, len(x)), add, out)
+        linear(x, self._packed, self.workspace.linear_scratch(self._activations, len(x)), add, out)
         return out
 
 
@@ -135,6 +163,6 @@ def _pad(matrix: np.ndarray, rows: int, columns: int) -> np.ndarray:
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:
-    """Numba would compile once for mapped files and again for arrays in memory."""
+    """Numba would compile once for read-only arrays and again for writable ones."""
     array.flags.writeable = False
     return array

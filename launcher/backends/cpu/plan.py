@@ -1,11 +1,9 @@
-"""The types and sizes that a config comes to on this machine, worked out before anything large is loaded."""
+"""The data types and the cache size for a config on this machine, chosen before anything large is loaded."""
 
 import logging
 import math
 from dataclasses import dataclass
-from typing import Self
-
-import numpy as np
+from typing import NamedTuple, Self
 
 from launcher.checkpoint.weights import Weights, dtype_named
 from launcher.config import Config
@@ -13,7 +11,7 @@ from launcher.engine.blocks import BLOCK_SIZE, blocks_for
 from launcher.engine.scheduler import Limits
 from launcher.errors import InputError
 from launcher.machine import available_memory, usable_cores
-from launcher.models.spec import EMBEDDING, OUTPUT, ModelSpec
+from launcher.models.spec import ModelSpec
 
 log = logging.getLogger(__name__)
 
@@ -21,34 +19,46 @@ GB = 10**9
 DEFAULT_CACHE = 4 * GB
 WORKING_MEMORY = GB // 2
 """For the libraries, the activations and the logits."""
-LEAST_CACHE_TOKENS = 256
-WIDEST = 65_536
+MIN_CACHE_TOKENS = 256
+MAX_INT8_WIDTH = 65_536
 """The most int8 products that a 32-bit sum is sure to hold."""
+
+
+class Dtypes(NamedTuple):
+    storage: str
+    """The type that matrices are kept in."""
+    compute: str
+    """The type of the KV cache, and the narrowest that activations are rounded to, except in int8 products."""
+
+    @classmethod
+    def choose(cls, config: Config, spec: ModelSpec, weights: Weights, default: str | None = None) -> Self:
+        """Unless the config says otherwise, the compute type is `default`, or else the checkpoint's."""
+        if config.cpu.kernels == "mindspore":
+            return cls("float32", "float32")
+        stored = weights.dtype("model.layers.0.self_attn.o_proj.weight").name
+        compute = config.model.settings.compute_dtype or default or stored
+        if config.cpu.quantization == "int8":
+            if max(spec.hidden_size, spec.intermediate_size, spec.heads * spec.head_dim) > MAX_INT8_WIDTH:
+                cause = f"int8 takes layers up to {MAX_INT8_WIDTH:,} wide, and this model's are wider"
+                raise InputError(cause, config.where("cpu.quantization"), "set it to none")
+            return cls("int8", compute)
+        # Widening is exact, so float32 arithmetic leaves 16-bit weights as they are, unless an adapter is merged in.
+        is_merged = config.adapter_dir and not config.mode.trains
+        return cls(stored if compute == "float32" and not is_merged else compute, compute)
 
 
 @dataclass(frozen=True)
 class Plan:
-    storage: str
-    """The type that matrices are kept in."""
-    arithmetic: np.dtype
-    """The type of the KV cache, and the narrowest that activations are rounded to, int8 products apart."""
+    dtypes: Dtypes
     threads: int
     limits: Limits
 
     @classmethod
     def make(cls, config: Config, spec: ModelSpec, weights: Weights) -> Self:
-        cpu, stored = config.cpu, weights.dtype("model.layers.0.mlp.down_proj.weight").name
-        arithmetic = "float32" if cpu.kernels == "mindspore" else config.model.settings.compute_dtype or stored
-        # Widening is exact, so float32 arithmetic leaves 16-bit weights as they are, unless an adapter changes them.
-        kept = arithmetic == "float32" and cpu.kernels == "numba" and not config.adapter_dir
-        storage = "int8" if cpu.quantization == "int8" else stored if kept else arithmetic
-        if storage == "int8" and max(spec.hidden_size, spec.intermediate_size, spec.heads * spec.head_dim) > WIDEST:
-            cause = f"int8 takes layers up to {WIDEST:,} wide, and this model's are wider"
-            raise InputError(cause, config.where("cpu.quantization"), "set it to none")
-
+        cpu, dtypes = config.cpu, Dtypes.choose(config, spec, weights)
         context = min(spec.context_length, config.model.settings.seq_length or spec.context_length)
-        block_bytes = math.prod(block_shape(spec)) * dtype_named(arithmetic).itemsize
-        blocks = _cache_blocks(config, _weight_bytes(spec, storage), block_bytes, context)
+        block_bytes = math.prod(block_shape(spec)) * dtype_named(dtypes.compute).itemsize
+        blocks = _cache_blocks(config, weight_bytes(spec, dtypes.storage, cpu.kernels), block_bytes, context)
         if blocks * BLOCK_SIZE < context:
             log.info(
                 "The KV cache holds %d tokens, so that is the context; the model's is %d", blocks * BLOCK_SIZE, context
@@ -61,7 +71,7 @@ class Plan:
             prefix_caching=cpu.prefix_caching,
             speculation=cpu.speculation,
         )
-        return cls(storage, dtype_named(arithmetic), cpu.threads or usable_cores(), limits)
+        return cls(dtypes, cpu.threads or usable_cores(), limits)
 
 
 def block_shape(spec: ModelSpec) -> tuple[int, int, int, int]:
@@ -72,26 +82,29 @@ def block_shape(spec: ModelSpec) -> tuple[int, int, int, int]:
     return spec.layers * spec.kv_heads | 1, 2, 2 * blocks_for(spec.head_dim // 2), BLOCK_SIZE * BLOCK_SIZE
 
 
-def _weight_bytes(spec: ModelSpec, storage: str) -> int:
-    """The embedding is read from its file as needed, so it counts once, as the output matrix."""
-    sizes = [math.prod(shape) for name, shape in spec.tensor_shapes().items() if name not in (EMBEDDING, OUTPUT)]
-    return (sum(sizes) + spec.vocab_size * spec.hidden_size) * dtype_named(storage).itemsize
+def weight_bytes(spec: ModelSpec, storage: str, kernels: str) -> int:
+    """The Numba kernels read the embedding from its file, so it takes memory only if it is the output matrix too."""
+    values = sum(map(math.prod, spec.tensor_shapes().values()))
+    if kernels == "numba" and not spec.tied:
+        values -= spec.vocab_size * spec.hidden_size
+    return values * dtype_named(storage).itemsize
 
 
-def _cache_blocks(config: Config, weight_bytes: int, block_bytes: int, context: int) -> int:
+def _cache_blocks(config: Config, model_bytes: int, block_bytes: int, context: int) -> int:
     asked, memory = int((config.cpu.kv_cache_gb or 0) * GB), available_memory()
-    least = asked or blocks_for(min(context, LEAST_CACHE_TOKENS)) * block_bytes
-    spare = memory - weight_bytes - WORKING_MEMORY
-    if spare < least:
+    minimum = asked or blocks_for(min(context, MIN_CACHE_TOKENS)) * block_bytes
+    spare = memory - model_bytes - WORKING_MEMORY
+    if spare < minimum:
         raise InputError(
-            f"the model does not fit in memory: its weights take {weight_bytes / GB:.1f} GB, its KV cache "
-            f"{least / GB:.1f} GB and the program {WORKING_MEMORY / GB:.1f} GB, but {memory / GB:.1f} GB are available",
+            f"the model does not fit in memory: its weights take {model_bytes / GB:.1f} GB, its KV cache "
+            f"{minimum / GB:.1f} GB and the program {WORKING_MEMORY / GB:.1f} GB, "
+            f"but {memory / GB:.1f} GB are available",
             config.load_checkpoint or config.pretrained_model_dir,
             "use a smaller model, cpu.quantization: int8 or a smaller cpu.kv_cache_gb, or free some memory",
         )
-    wanted = max(DEFAULT_CACHE, blocks_for(context) * block_bytes)
-    budget = asked or min(wanted, max(least, spare * 3 // 4))
+    preferred = max(DEFAULT_CACHE, blocks_for(context) * block_bytes)
+    budget = asked or min(preferred, max(minimum, spare * 3 // 4))
     if budget < block_bytes:
         cause = f"too small for one block of {BLOCK_SIZE} tokens"
-        raise InputError(cause, "cpu.kv_cache_gb", f"give at least {block_bytes / GB:.2g}")
+        raise InputError(cause, "cpu.kv_cache_gb", f"give at minimum {block_bytes / GB:.2g}")
     return min(budget // block_bytes, blocks_for(context) * (config.cpu.max_batch_size + 1))

@@ -9,8 +9,7 @@ from safetensors.numpy import load_file, save_file
 from launcher import load_config
 from launcher.backends.cpu.backend import load
 from launcher.engine.types import Request, Sampling
-from launcher.errors import JobError
-from tests.engine.toy import run
+from tests.engine.toy import run, score
 from tests.models import write_model
 
 ALONE = {"max_batch_size": 1, "prefix_caching": False, "speculation": False, "threads": 1}
@@ -64,16 +63,15 @@ def test_tokens_and_log_probabilities_are_identical(windowed_model, quantization
 def test_a_nan_is_reported_and_stays_with_the_text_that_met_it(tmp_path, damaged):
     file = write_model(tmp_path, tie_word_embeddings=False) / "model.safetensors"
     settings = load_config(None, {"pretrained_model_dir": str(tmp_path)})
-    clean = load(settings).score([[5, 6, 7]])
+    clean = score(load(settings), [[5, 6, 7]])
     weights = {name: tensor.copy() for name, tensor in load_file(file).items()}
     weights[damaged][9, 0] = np.nan
     save_file(weights, file)
     engine = load(settings)
 
-    with pytest.raises(JobError, match="not finite"):
-        engine.score([[5, 6, 7, 8, 9, 10]])
+    assert "not finite" in score(engine, [[5, 6, 7, 8, 9, 10]])[0]
     if "embed" in damaged:
-        assert engine.score([[5, 6, 7]]) == clean
+        assert score(engine, [[5, 6, 7]]) == clean
 
 
 def test_stock_operators_batch_and_share_prefixes_too(windowed_model):

@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.backends.cpu.fused import FusedOperators
+from launcher.backends.cpu.inference import InferenceKernels
 from launcher.backends.cpu.matrix import NARROW, Matrix, Workspace, padded
-from launcher.checkpoint.weights import dtype_named
+from launcher.backends.cpu.plan import Dtypes
 from launcher.engine.batch import Batch, Span
+from launcher.models.layers import AttentionSpec
 from launcher.models.spec import ModelSpec
 from tests.models import write_model
 
@@ -114,21 +115,20 @@ def tiny_spec(tmp_path_factory):
 @given(
     length=st.integers(1, 150),
     size=st.sampled_from([8, 32, 80]),
-    sharers=st.sampled_from([1, 2, 7]),
+    group_size=st.sampled_from([1, 2, 7]),
     window=st.sampled_from([1, 33, 500]),
 )
-def test_attention(tiny_spec, cache, tolerance, length, size, sharers, window):
-    shape = {"given_head_dim": size, "heads": 2 * sharers, "use_sliding_window": True, "max_window_layers": 0}
-    spec = tiny_spec.model_copy(update=shape | {"sliding_window": window})
+def test_attention(tiny_spec, cache, tolerance, length, size, group_size, window):
+    spec = tiny_spec.model_copy(update={"given_head_dim": size, "heads": 2 * group_size})
     normal = np.random.default_rng(length).standard_normal
-    heads, gains = normal((length, 2 * sharers + 4, size)), 1 + normal((2, size)) / 10
-    operators = FusedOperators(spec, 8, cache, dtype_named(cache), threads=2)
-    step = operators.prepare(Batch([Span([0] * length, 0, [5, 2, 7, 0, 3], logit_rows=0)]))
+    heads, gains = normal((length, 2 * group_size + 4, size)), 1 + normal((2, size)) / 10
+    kernels = InferenceKernels(spec, {}, Dtypes(cache, cache), threads=2)
+    step = kernels.prepare(Batch([Span([0] * length, 0, [5, 2, 7, 0, 3], logit_rows=0)]), kernels.new_cache(8))
 
-    qkv = operators.workspace.arena.zeros((length, heads[0].size), np.float32)
+    qkv = kernels.workspace.arena.zeros((length, heads[0].size), np.float32)
     qkv[:] = heads.reshape(length, -1)
 
-    out = operators.attention(1, *gains)(qkv, step, False)
+    out = kernels.attention(1, AttentionSpec(2 * group_size, 2, size, window=window), gains)(qkv, step, False)
 
     def rotated(x, gain):
         first, second = np.split(rms_norm(x, gain, spec.norm_eps), 2, -1)
@@ -137,7 +137,7 @@ def test_attention(tiny_spec, cache, tolerance, length, size, sharers, window):
         )
         return np.concatenate([turned.real, turned.imag], -1)
 
-    keys, values = (np.repeat(x, sharers, 1) for x in (rotated(heads[:, -4:-2], gains[1]), heads[:, -2:]))
+    keys, values = (np.repeat(x, group_size, 1) for x in (rotated(heads[:, -4:-2], gains[1]), heads[:, -2:]))
     weights = np.exp(np.einsum("qhd,khd->hqk", rotated(heads[:, :-4], gains[0]), keys) / size**0.5)
     weights = np.triu(np.tril(weights), 1 - window)
     expected = np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), values)

@@ -73,12 +73,13 @@ import json, sys, pathlib, tempfile, numpy
 from launcher import load_config
 from launcher.backends.cpu.backend import load
 from launcher.backends.cpu.kernels import attention, linear, rounding
+from tests.engine.toy import score
 from tests.models import write_model
 from tests.references.record_decoder import FILE, TOKENS
 
 scratch = pathlib.Path(sys.argv[1])
 settings = {"pretrained_model_dir": str(write_model(scratch / "model")), "cpu.quantization": "int8"}
-scores = load(load_config(None, settings)).score([TOKENS])[0]
+scores = score(load(load_config(None, settings)), [TOKENS])[0]
 numpy.testing.assert_allclose(scores, json.loads(FILE.read_text())["qwen3"], atol=0.2)
 for kernel in (attention.attention, linear.linear, linear.pack, rounding.quantize):
     (scratch / f"{kernel.__name__}.ll").write_text(kernel.inspect_llvm(kernel.signatures[0]))

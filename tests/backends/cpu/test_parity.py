@@ -4,10 +4,11 @@ import json
 
 import numpy as np
 import pytest
+from mindspore import Tensor
 
 from launcher import LLM, load_config
-from launcher.backends.cpu.backend import load
-from launcher.engine.sampler import log_normalizers
+from launcher.backends.cpu.backend import load, load_model
+from tests.engine.toy import score
 from tests.models import write_model
 from tests.references.record_decoder import FILE, MODELS, PROMPTS, TOKENS
 
@@ -24,7 +25,7 @@ def configure(folder, settings):
 def test_log_probabilities_agree_in_float32(name, kernels, tmp_path):
     settings = FLOAT32 | {"cpu.kernels": kernels, "cpu.max_step_tokens": 45}
     engine = load(configure(write_model(tmp_path, **MODELS[name]), settings))
-    np.testing.assert_allclose(engine.score([TOKENS])[0], REFERENCE[name], atol=1e-4)
+    np.testing.assert_allclose(score(engine, [TOKENS])[0], REFERENCE[name], atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -39,7 +40,7 @@ def test_log_probabilities_agree_in_float32(name, kernels, tmp_path):
 )
 def test_narrow_types_stay_close(name, quantization, tolerance, tmp_path):
     engine = load(configure(write_model(tmp_path, **MODELS[name]), {"cpu.quantization": quantization}))
-    np.testing.assert_allclose(engine.score([TOKENS])[0], REFERENCE[name], atol=tolerance)
+    np.testing.assert_allclose(score(engine, [TOKENS])[0], REFERENCE[name], atol=tolerance)
 
 
 @pytest.fixture(scope="module")
@@ -52,11 +53,10 @@ def test_a_real_models_greedy_tokens_are_those_of_transformers(exact_answers):
 
 
 def test_bfloat16_is_close_to_float32_on_a_real_model(smollm2):
-    def log_probabilities(settings):
-        engine = load(configure(smollm2, settings))
-        logits = np.concatenate([chunk.copy() for ids in REFERENCE["greedy"] for chunk in engine.logits(ids)])
-        return logits - log_normalizers(logits)[:, None]
+    def log_probabilities(dtype):
+        network = load_model(smollm2, kernels="numba", **{"model.model_config.compute_dtype": dtype})
+        return network(Tensor(REFERENCE["greedy"][:8])).flatten(end_dim=1).log_softmax(-1).asnumpy()
 
-    exact, narrow = log_probabilities(FLOAT32), log_probabilities({})
+    exact, narrow = log_probabilities("float32"), log_probabilities("bfloat16")
     divergence = (np.exp(exact) * (exact - narrow)).sum(axis=1).mean()
     assert 0 < divergence <= 0.002

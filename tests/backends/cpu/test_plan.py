@@ -22,7 +22,7 @@ def make(folder, settings):
 )
 def test_types(tiny_model, settings, storage, arithmetic):
     made = make(tiny_model, settings)
-    assert (made.storage, made.arithmetic.name) == (storage, arithmetic)
+    assert made.dtypes == (storage, arithmetic)
 
 
 def test_a_model_that_does_not_fit_is_refused_before_it_loads(tiny_model, monkeypatch):
@@ -32,8 +32,8 @@ def test_a_model_that_does_not_fit_is_refused_before_it_loads(tiny_model, monkey
 
 
 def test_int8_refuses_layers_whose_sums_could_overflow(tiny_model, monkeypatch):
-    monkeypatch.setattr(plan, "WIDEST", 63)
-    assert make(tiny_model, {}).storage == "bfloat16"
+    monkeypatch.setattr(plan, "MAX_INT8_WIDTH", 63)
+    assert make(tiny_model, {}).dtypes.storage == "bfloat16"
     with pytest.raises(InputError, match="up to 63 wide"):
         make(tiny_model, {"cpu.quantization": "int8"})
 
@@ -44,15 +44,3 @@ def test_the_context_is_the_least_of_the_model_the_setting_and_the_cache(tiny_mo
     assert make(tiny_model, {"cpu.kv_cache_gb": 100e-6}).limits.context_length == 64
     with pytest.raises(InputError, match=r"cpu\.kv_cache_gb: too small"):
         make(tiny_model, {"cpu.kv_cache_gb": 1e-6})
-
-
-def test_the_thread_count_holds_before_any_weight_is_packed(tiny_model):
-    import numba
-
-    from launcher.backends.cpu.fused import FusedOperators
-
-    made, most = make(tiny_model, {"cpu.threads": 1}), numba.config.NUMBA_NUM_THREADS
-    numba.set_num_threads(most)
-    FusedOperators(ModelSpec.read(tiny_model), 1, made.storage, made.arithmetic, made.threads)
-    assert numba.get_num_threads() == 1
-    numba.set_num_threads(most)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import prange
 
-from launcher.backends.cpu.kernels.compiler import Array, kernel, routine, share
+from launcher.backends.cpu.kernels.compiler import Array, kernel, routine, thread_range
 from launcher.backends.cpu.kernels.linear import FEW_ROWS, LOG2_E
 from launcher.backends.cpu.kernels.tile import ROWS, STEP_BYTES, tile
 from launcher.backends.cpu.kernels.vector import (
@@ -43,71 +43,73 @@ TOKENS_AHEAD = 3
 """How early a token's keys and values are prefetched."""
 
 
-class Layer(NamedTuple):
+class AttentionInputs(NamedTuple):
     qkv: Array
     """A row for each token: the heads of its queries, then of its keys, then of its values."""
     places: Array
     """Each token's position and span."""
-    tables: Array
+    block_tables: Array
     """Each span's blocks."""
     rotations: Array
     """Each token's cosines and sines, padded to whole groups."""
+    cache: Array
+    first_slot: int
     gains: Array
     """The RMS norms of the queries and of the keys: two rows, which are empty if there are none."""
-    cache: Array
     eps: float
     head_dim: int
     heads: int
     kv_heads: int
-    first_slot: int
     window: int
 
 
-class Room(NamedTuple):
+class AttentionScratch(NamedTuple):
     """Scratch arrays, each with a part for every thread."""
 
     queries: Array
     scores: Array
     weights: Array
-    mixed: Array
+    outputs: Array
     totals: Array
 
 
 @kernel
-def attention(layer: tuple, room: tuple, askers: Array, tiles: Array, out: Array) -> None:
-    """Cache every token's keys and values, then attend from the tokens in `askers`, each to a row of `out`.
+def attention(inputs: tuple, scratch: tuple, query_rows: Array, tiles: Array, out: Array) -> None:
+    """Cache every token's keys and values, then attend from the tokens in `query_rows`, each to a row of `out`.
 
-    `layer` and `room` are the fields of a Layer and a Room, as plain tuples since Numba takes those in faster.
-    The query heads that share keys are rows of one product: row r is head r % group of asker r // group.
+    `inputs` and `scratch` are an AttentionInputs and an AttentionScratch as plain tuples, which Numba reads faster.
+    The query heads that share keys are rows of one product: row r is head r % heads_per_kv of query r // heads_per_kv.
     `tiles` has the first row and the count of each tile, whose rows are of one span.
     """
-    threads, ticket = len(room[0]), np.zeros(1, np.int64)
-    if len(layer[0]) <= FEW_ROWS:
-        _remember(Layer(*layer), np.intp(0), np.intp(1))
+    threads, ticket = len(scratch[0]), np.zeros(1, np.int64)
+    if len(inputs[0]) <= FEW_ROWS:
+        _write_cache(AttentionInputs(*inputs), np.intp(0), np.intp(1))
     else:
         for thread in prange(threads):
-            _remember(Layer(*layer), np.intp(thread), threads)
+            _write_cache(AttentionInputs(*inputs), np.intp(thread), threads)
     for thread in prange(threads):
-        _take_turns(Layer(*layer), Room(*room), np.intp(thread), askers, tiles, ticket, out)
+        _run_tasks(
+            AttentionInputs(*inputs), AttentionScratch(*scratch), np.intp(thread), query_rows, tiles, ticket, out
+        )
 
 
 @routine
-def _remember(layer: Layer, thread: int, threads: int) -> None:
+def _write_cache(inputs: AttentionInputs, thread: int, threads: int) -> None:
     """Head by head, so that the squares being filled stay in the first-level cache."""
-    size, per_word = layer.head_dim, 4 // layer.cache.itemsize
-    first, last = share(len(layer.qkv), thread, threads)
-    for task in range(layer.kv_heads * (last - first)):
+    size, per_word = inputs.head_dim, 4 // inputs.cache.itemsize
+    first, last = thread_range(len(inputs.qkv), thread, threads)
+    for task in range(inputs.kv_heads * (last - first)):
         kv_head, token = task // (last - first), first + task % (last - first)
-        span, position = layer.places[token, SPAN], layer.places[token, POSITION]
-        keys, values = layer.cache[layer.tables[span, position // WIDTH], layer.first_slot + kv_head]
-        key = token * layer.qkv.shape[1] + (layer.heads + kv_head) * size
-        value = key + layer.kv_heads * size
-        prefetch(layer.qkv, key + TOKENS_AHEAD * layer.qkv.shape[1], size)
-        prefetch(layer.qkv, value + TOKENS_AHEAD * layer.qkv.shape[1], size)
-        column, factor = position % WIDTH, _inverse_rms(layer, key)
+        span, position = inputs.places[token, SPAN], inputs.places[token, POSITION]
+        keys, values = inputs.cache[inputs.block_tables[span, position // WIDTH], inputs.first_slot + kv_head]
+        key = token * inputs.qkv.shape[1] + (inputs.heads + kv_head) * size
+        value = key + inputs.kv_heads * size
+        prefetch(inputs.qkv, key + TOKENS_AHEAD * inputs.qkv.shape[1], size)
+        prefetch(inputs.qkv, value + TOKENS_AHEAD * inputs.qkv.shape[1], size)
+        column, factor = position % WIDTH, _inverse_rms(inputs, key)
         row = (column & -per_word) * WIDTH + (column & (per_word - 1))
         for start in range(0, size // 2, WIDTH):
-            rotated, plain = _rotated(layer, layer.gains[1], token, key, start), _halves(layer, value, start)
+            rotated, plain = _rotated(inputs, inputs.gains[1], token, key, start), _halves(inputs, value, start)
             for half in range(2):
                 # A block's next user weighs stale values by 0, which would not hide a NaN. The key takes it instead.
                 square = (2 * start + half * WIDTH) * WIDTH
@@ -116,107 +118,122 @@ def _remember(layer: Layer, thread: int, threads: int) -> None:
 
 
 @routine
-def _halves(layer: Layer, head: int, start: int) -> tuple[Any, Any]:
+def _halves(inputs: AttentionInputs, head: int, start: int) -> tuple[Any, Any]:
     """A vector from `start` on in each half of the head that begins at this element of qkv."""
-    half = layer.head_dim // 2
-    x, y = load(layer.qkv, head + start), load(layer.qkv, head + half + start)
+    half = inputs.head_dim // 2
+    x, y = load(inputs.qkv, head + start), load(inputs.qkv, head + half + start)
     return between(x, 0, half - start, 0), between(y, 0, half - start, 0)
 
 
 @routine
-def _inverse_rms(layer: Layer, head: int) -> np.float32:
-    if not layer.gains.size:
+def _inverse_rms(inputs: AttentionInputs, head: int) -> np.float32:
+    if not inputs.gains.size:
         return np.float32(1)
     squares = splat(0)
-    for start in range(0, layer.head_dim // 2, WIDTH):
-        x, y = _halves(layer, head, start)
+    for start in range(0, inputs.head_dim // 2, WIDTH):
+        x, y = _halves(inputs, head, start)
         squares = squares + x * x + y * y
-    return np.float32(1 / math.sqrt(total(squares) / layer.head_dim + layer.eps))
+    return np.float32(1 / math.sqrt(total(squares) / inputs.head_dim + inputs.eps))
 
 
 @routine
-def _rotated(layer: Layer, gain: Array, token: int, head: int, start: int) -> tuple[Any, Any]:
-    x, y = _halves(layer, head, start)
+def _rotated(inputs: AttentionInputs, gain: Array, token: int, head: int, start: int) -> tuple[Any, Any]:
+    x, y = _halves(inputs, head, start)
     if len(gain):
-        x, y = x * load(gain, start), y * load(gain, layer.head_dim // 2 + start)
-    cos, sin = load(layer.rotations[token, 0], start), load(layer.rotations[token, 1], start)
+        x, y = x * load(gain, start), y * load(gain, inputs.head_dim // 2 + start)
+    cos, sin = load(inputs.rotations[token, 0], start), load(inputs.rotations[token, 1], start)
     return x * cos - y * sin, y * cos + x * sin
 
 
 @routine
-def _take_turns(layer: Layer, room: Room, thread: int, askers: Array, tiles: Array, ticket: Array, out: Array) -> None:
+def _run_tasks(
+    inputs: AttentionInputs,
+    scratch: AttentionScratch,
+    thread: int,
+    query_rows: Array,
+    tiles: Array,
+    ticket: Array,
+    out: Array,
+) -> None:
     """Head by head, so that the tiles of a long prompt, or of prompts that share a prefix, find its keys in cache."""
     task = take_ticket(ticket)
-    while task < layer.kv_heads * len(tiles):
+    while task < inputs.kv_heads * len(tiles):
         kv_head, number = divmod(task, len(tiles))
-        _attend(layer, room, thread, askers, kv_head, tiles[number, 0], tiles[number, 1], out)
+        _attend(inputs, scratch, thread, query_rows, kv_head, tiles[number, 0], tiles[number, 1], out)
         task = take_ticket(ticket)
 
 
 @routine
 def _attend(
-    layer: Layer, room: Room, thread: int, askers: Array, kv_head: int, first_row: int, rows: int, out: Array
+    inputs: AttentionInputs,
+    scratch: AttentionScratch,
+    thread: int,
+    query_rows: Array,
+    kv_head: int,
+    first_row: int,
+    rows: int,
+    out: Array,
 ) -> None:
-    queries, mixed = room.queries[thread], room.mixed[thread]
-    scores, weights, totals = room.scores[thread], room.weights[thread], room.totals[thread]
-    sharers, size = layer.heads // layer.kv_heads, layer.head_dim
-    cache, slot = layer.cache, layer.first_slot + kv_head
+    queries, outputs = scratch.queries[thread], scratch.outputs[thread]
+    scores, weights, totals = scratch.scores[thread], scratch.weights[thread], scratch.totals[thread]
+    heads_per_kv, size = inputs.heads // inputs.kv_heads, inputs.head_dim
+    cache, slot = inputs.cache, inputs.first_slot + kv_head
 
-    to_next_turn = len(room.queries) * ROWS // sharers * layer.qkv.shape[1]
+    to_next_task = len(scratch.queries) * ROWS // heads_per_kv * inputs.qkv.shape[1]
     for row in range(rows):
-        asker, sharer = divmod(first_row + row, sharers)
-        head = askers[asker] * layer.qkv.shape[1] + (kv_head * sharers + sharer) * size
-        prefetch(layer.qkv, head + to_next_turn, size)
-        _read_query(layer, askers[asker], head, queries, row)
+        query, member = divmod(first_row + row, heads_per_kv)
+        head = query_rows[query] * inputs.qkv.shape[1] + (kv_head * heads_per_kv + member) * size
+        prefetch(inputs.qkv, head + to_next_task, size)
+        _read_query(inputs, query_rows[query], head, queries, row)
 
     earliest, latest = (
-        layer.places[askers[first_row // sharers]],
-        layer.places[askers[(first_row + rows - 1) // sharers]],
+        inputs.places[query_rows[first_row // heads_per_kv]],
+        inputs.places[query_rows[(first_row + rows - 1) // heads_per_kv]],
     )
-    first_block = max(0, earliest[POSITION] + 1 - layer.window) // WIDTH
-    blocks = layer.tables[latest[SPAN], first_block : latest[POSITION] // WIDTH + 1]
+    first_block = max(0, earliest[POSITION] + 1 - inputs.window) // WIDTH
+    blocks = inputs.block_tables[latest[SPAN], first_block : latest[POSITION] // WIDTH + 1]
     for index, block in enumerate(blocks):
         ahead = cache[blocks[index + 1], slot, KEYS] if index + 1 < len(blocks) else cache[blocks[0], slot, VALUES]
         tile(queries, cache[block, slot, KEYS], scores[index], rows, False, address(ahead), STEP_BYTES)
 
     for row in range(rows):
-        asker, sharer = divmod(first_row + row, sharers)
-        prefetch(out, asker * out.shape[1] + (kv_head * sharers + sharer) * size, size)
-        end = layer.places[askers[asker], POSITION] + 1 - first_block * WIDTH
-        totals[row] = _softmax(scores[: len(blocks)], row, end - layer.window, end, weights)
+        query, member = divmod(first_row + row, heads_per_kv)
+        prefetch(out, query * out.shape[1] + (kv_head * heads_per_kv + member) * size, size)
+        end = inputs.places[query_rows[query], POSITION] + 1 - first_block * WIDTH
+        totals[row] = _softmax(scores[: len(blocks)], row, end - inputs.window, end, weights)
 
     for index, block in enumerate(blocks):
         values, ahead = cache[block, slot, VALUES], cache[blocks[min(index + 1, len(blocks) - 1)], slot, VALUES]
         for group in range(len(values)):
             weight = weights[index : index + 1]
-            tile(weight, values[group], mixed[group], rows, index > 0, address(ahead[group]), STEP_BYTES)
+            tile(weight, values[group], outputs[group], rows, index > 0, address(ahead[group]), STEP_BYTES)
 
     for row in range(rows):
-        asker, sharer = divmod(first_row + row, sharers)
-        head = asker * out.shape[1] + (kv_head * sharers + sharer) * size
-        _write_head(mixed, row, np.float32(1) / totals[row], out, head, size // 2)
+        query, member = divmod(first_row + row, heads_per_kv)
+        head = query * out.shape[1] + (kv_head * heads_per_kv + member) * size
+        _write_head(outputs, row, np.float32(1) / totals[row], out, head, size // 2)
 
 
 @routine
-def _read_query(layer: Layer, token: int, head: int, queries: Array, row: int) -> None:
-    factor = _inverse_rms(layer, head) * np.float32(LOG2_E / math.sqrt(layer.head_dim))
-    for start in range(0, layer.head_dim // 2, WIDTH):
-        x, y = _rotated(layer, layer.gains[0], token, head, start)
+def _read_query(inputs: AttentionInputs, token: int, head: int, queries: Array, row: int) -> None:
+    factor = _inverse_rms(inputs, head) * np.float32(LOG2_E / math.sqrt(inputs.head_dim))
+    for start in range(0, inputs.head_dim // 2, WIDTH):
+        x, y = _rotated(inputs, inputs.gains[0], token, head, start)
         place = 2 * start * ROWS + row * WIDTH
         store(queries, place, x * factor)
         store(queries, place + ROWS * WIDTH, y * factor)
 
 
 @routine
-def _write_head(mixed: Array, row: int, factor: np.float32, out: Array, head: int, half: int) -> None:
-    for group in range(len(mixed)):
+def _write_head(outputs: Array, row: int, factor: np.float32, out: Array, head: int, half: int) -> None:
+    for group in range(len(outputs)):
         start, place = group // 2 * WIDTH, (group * ROWS + row) * WIDTH
         target = head + group % 2 * half + start
         if start + WIDTH <= half:
-            store(out, target, load(mixed, place) * factor)
+            store(out, target, load(outputs, place) * factor)
         else:  # a whole vector would reach into another thread's head
             for index in range(half - start):
-                out.flat[target + index] = mixed.flat[place + index] * factor
+                out.flat[target + index] = outputs.flat[place + index] * factor
 
 
 @routine

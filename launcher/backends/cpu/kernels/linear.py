@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import prange
 
-from launcher.backends.cpu.kernels.compiler import Array, kernel, routine, share
+from launcher.backends.cpu.kernels.compiler import Array, kernel, routine, thread_range
 from launcher.backends.cpu.kernels.rounding import INPUTS, quantize_row
 from launcher.backends.cpu.kernels.tile import INTEGER_GROUP, ROWS, STEP_BYTES, tile
 from launcher.backends.cpu.kernels.vector import (
@@ -26,10 +26,10 @@ FEW_ROWS = 8
 """Up to here, waking the other threads costs more than a pass over the rows."""
 READ_AHEAD = 4096
 """The bytes by which prefetching leads a tile that is the only one to read its panel."""
-HELPED = 3
-"""How many others a thread looks in on. Looking in on all would cost many threads more than it saves."""
+STEAL_FROM = 3
+"""How many other threads' tasks a thread may take. With many threads, checking all would cost more than it saves."""
 BAND_BYTES, BAND_ROWS = 400_000, 96
-"""The activations of a band fit in a second-level cache, unless it would be too low to hide reading the weights."""
+"""The activations of a band fit in a second-level cache, but it has enough rows to hide reading the weights."""
 
 
 class Packed(NamedTuple):
@@ -43,7 +43,7 @@ class Packed(NamedTuple):
     """Whether the panels alternate between gate and up."""
 
 
-class Room(NamedTuple):
+class LinearScratch(NamedTuple):
     inputs: Array
     """The activations, as tiles."""
     rescaling: Array
@@ -57,21 +57,21 @@ class Room(NamedTuple):
 
 
 @kernel
-def linear(x: Array, matrix: tuple, room: tuple, add: bool, out: Array) -> None:
+def linear(x: Array, matrix: tuple, scratch: tuple, add: bool, out: Array) -> None:
     """Write or `add` to `out` the product of x and a matrix.
 
-    `matrix` and `room` are the fields of a Packed and a Room, as plain tuples since Numba takes those in faster.
+    `matrix` and `scratch` are a Packed and a LinearScratch as plain tuples, which Numba reads faster.
     """
-    threads = len(room[-1])
+    threads = len(scratch[-1])
     for thread in range(threads):
-        room[-1][thread, 0] = 0
+        scratch[-1][thread, 0] = 0
     if len(x) <= FEW_ROWS:
-        _stage(x, Packed(*matrix), Room(*room), np.intp(0), np.intp(1))
+        _stage(x, Packed(*matrix), LinearScratch(*scratch), np.intp(0), np.intp(1))
     else:
         for thread in prange(threads):
-            _stage(x, Packed(*matrix), Room(*room), np.intp(thread), threads)
+            _stage(x, Packed(*matrix), LinearScratch(*scratch), np.intp(thread), threads)
     for thread in prange(threads):
-        _multiply(Packed(*matrix), Room(*room), add, out, np.intp(thread), threads)
+        _multiply(Packed(*matrix), LinearScratch(*scratch), add, out, np.intp(thread), threads)
 
 
 @routine
@@ -83,11 +83,11 @@ def inverse_rms(padded: Array, size: int, eps: float) -> np.float32:
 
 
 @routine
-def _stage(x: Array, matrix: Packed, room: Room, thread: int, threads: int) -> None:
-    gain, spare = matrix.gain, room.row[thread]
-    first, last = share(len(x), thread, threads)
+def _stage(x: Array, matrix: Packed, scratch: LinearScratch, thread: int, threads: int) -> None:
+    gain, spare = matrix.gain, scratch.row[thread]
+    first, last = thread_range(len(x), thread, threads)
     for row in range(first, last):
-        values, records = x[row], room.inputs[row // ROWS, :, row % ROWS]
+        values, records = x[row], scratch.inputs[row // ROWS, :, row % ROWS]
         if len(gain):
             factor = inverse_rms(values, len(gain), matrix.eps)
             for start in range(0, len(values), WIDTH):
@@ -95,37 +95,37 @@ def _stage(x: Array, matrix: Packed, room: Room, thread: int, threads: int) -> N
             values = spare
         if len(records) * INTEGER_GROUP == len(values):
             scale, level = quantize_row(values, spare, records, INPUTS)
-            room.rescaling[row, 0], room.rescaling[row, 1] = level, scale
+            scratch.rescaling[row, 0], scratch.rescaling[row, 1] = level, scale
         else:
             for group in range(len(records)):
                 store(records[group], 0, load(values, group * WIDTH))
-            room.rescaling[row, 0], room.rescaling[row, 1] = 0, 1
+            scratch.rescaling[row, 0], scratch.rescaling[row, 1] = 0, 1
 
 
 @routine
-def _multiply(matrix: Packed, room: Room, add: bool, out: Array, thread: int, threads: int) -> None:
+def _multiply(matrix: Packed, scratch: LinearScratch, add: bool, out: Array, thread: int, threads: int) -> None:
     """A thread takes its own panels through one band of rows after another, so that both stay in its cache.
 
     Then it helps the next few threads with theirs, since cores are seldom equally fast or equally free.
     """
     parts, tiles = 1 + matrix.gated, (len(out) + ROWS - 1) // ROWS
-    bands = 1 + tiles // max(BAND_ROWS // ROWS, BAND_BYTES // room.inputs.strides[0])
-    for turn in range(min(threads, 1 + HELPED)):
+    bands = 1 + tiles // max(BAND_ROWS // ROWS, BAND_BYTES // scratch.inputs.strides[0])
+    for turn in range(min(threads, 1 + STEAL_FROM)):
         owner = (thread + turn) % threads
-        first, last = share(len(matrix.panels) // parts, owner, threads)
+        first, last = thread_range(len(matrix.panels) // parts, owner, threads)
         while True:
-            task = take_ticket(room.tickets[owner])
+            task = take_ticket(scratch.tickets[owner])
             if task >= bands * (last - first):
                 break
             band, column = divmod(task, last - first)
-            start, end = share(tiles, band, bands)
+            start, end = thread_range(tiles, band, bands)
             for panel in range((first + column) * parts, (first + column + 1) * parts):
-                _multiply_panel(matrix, room, room.sums[thread], add, out, panel, start, end)
+                _multiply_panel(matrix, scratch, scratch.sums[thread], add, out, panel, start, end)
 
 
 @routine
 def _multiply_panel(
-    matrix: Packed, room: Room, sums: Array, add: bool, out: Array, panel: int, start: int, end: int
+    matrix: Packed, scratch: LinearScratch, sums: Array, add: bool, out: Array, panel: int, start: int, end: int
 ) -> None:
     """The tiles from start to end share the work of fetching the next panel."""
     weights, size, tiles = matrix.panels[panel], matrix.panels.strides[0], end - start
@@ -135,10 +135,10 @@ def _multiply_panel(
         for row in range(first, first + rows):
             prefetch(out, row * out.shape[1] + column, WIDTH)
         ahead = READ_AHEAD if tiles == 1 else size + (number - start) * size // tiles
-        tile(room.inputs[number], weights, sums, rows, False, address(weights) + ahead, -(-STEP_BYTES // tiles))
+        tile(scratch.inputs[number], weights, sums, rows, False, address(weights) + ahead, -(-STEP_BYTES // tiles))
         scale, bias = load(matrix.affine[0], panel * WIDTH), load(matrix.affine[1], panel * WIDTH)
         for row in range(rows):
-            level, factor = room.rescaling[first + row, 0], room.rescaling[first + row, 1]
+            level, factor = scratch.rescaling[first + row, 0], scratch.rescaling[first + row, 1]
             place = (first + row) * out.shape[1] + column
             result = (load(sums, row * WIDTH) - level) * factor * scale + bias
             if add:

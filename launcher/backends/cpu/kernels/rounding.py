@@ -11,7 +11,7 @@ import math
 import numpy as np
 from numba import prange
 
-from launcher.backends.cpu.kernels.compiler import Array, kernel, routine, share
+from launcher.backends.cpu.kernels.compiler import Array, kernel, routine, thread_range
 from launcher.backends.cpu.kernels.instructions import CPU
 from launcher.backends.cpu.kernels.tile import EXTRA_BYTES, INTEGER_GROUP
 from launcher.backends.cpu.kernels.vector import (
@@ -36,7 +36,7 @@ INT16_LENGTH = 46_000
 WEIGHTS_LENGTH, INPUTS_LENGTH = 212, 151
 """Of the 16 int8 values that go into one short sum: a vector's even pairs, or its odd ones. Rounding adds at most 2
 to each, and 214 * 153 fits in 16 bits."""
-MOST_MULTIPLE = 16
+MAX_MULTIPLE = 16
 """With it, the long sums of a row of 65,536 still fit in 32 bits."""
 
 
@@ -44,7 +44,7 @@ MOST_MULTIPLE = 16
 def quantize(matrix: Array, spare: Array, integers: Array, scales: Array) -> None:
     """Round a matrix to [row][group] integers, with a scale for each row. `spare` has a row for each thread."""
     for thread in prange(len(spare)):
-        first, last = share(len(matrix), np.intp(thread), len(spare))
+        first, last = thread_range(len(matrix), np.intp(thread), len(spare))
         for row in range(first, last):
             scales[row], _ = quantize_row(matrix[row], spare[thread], integers[row], WEIGHTS)
 
@@ -60,7 +60,7 @@ def quantize_row(values: Array, spare: Array, records: Array, are_weights: bool)
     is_int8 = records.itemsize == 1
     step = _finest_step(spare, is_int8, are_weights)
     if is_int8 and SHORT_SUMS and not are_weights:
-        step /= MOST_MULTIPLE
+        step /= MAX_MULTIPLE
         for start in range(0, len(values), WIDTH):
             _round_for_short_sums(
                 spare[start : start + WIDTH], step, records[start // INTEGER_GROUP], start // WIDTH % 2

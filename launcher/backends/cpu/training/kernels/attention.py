@@ -1,6 +1,6 @@
-"""Causal attention within each sample of a pass, and its gradient.
+"""Causal attention within each sample of a micro-batch, and its gradient.
 
-Queries go a block at a time. The backward pass works their probabilities out again, so memory grows with a sample's
+Queries go a block at a time. The backward pass recomputes their probabilities, so memory grows with a sample's
 length and not with its square.
 """
 
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import prange
 
-from launcher.backends.cpu.kernels.compiler import Array, kernel, routine, share
+from launcher.backends.cpu.kernels.compiler import Array, kernel, routine, thread_range
 from launcher.backends.cpu.kernels.vector import WIDTH, load, splat, store, take_ticket, total
 from launcher.backends.cpu.training.kernels.products import product
 from launcher.backends.cpu.training.kernels.rows import norm_row, norm_row_backward, softmax
@@ -17,7 +17,7 @@ from launcher.backends.cpu.training.kernels.rows import norm_row, norm_row_backw
 QUERIES, KEYS, VALUES = 0, 1, 2
 
 
-class Layer(NamedTuple):
+class AttentionInputs(NamedTuple):
     qkv: Array
     """A row for each token: the heads of its queries, then of its keys, then of its values."""
     bounds: Array
@@ -32,7 +32,7 @@ class Layer(NamedTuple):
     window: int
 
 
-class Room(NamedTuple):
+class AttentionScratch(NamedTuple):
     """Scratch arrays, in which a head is padded to whole vectors."""
 
     heads: Array
@@ -48,60 +48,62 @@ class Room(NamedTuple):
 
 
 @kernel
-def attention(layer: tuple, room: tuple, out: Array) -> None:
-    """`layer` and `room` are the fields of a Layer and a Room, as plain tuples since Numba takes those in faster."""
-    threads, ticket = len(room[-1]), np.zeros(1, np.int64)
+def attention(inputs: tuple, scratch: tuple, out: Array) -> None:
+    """`inputs` and `scratch` are an AttentionInputs and an AttentionScratch, as plain tuples."""
+    threads, ticket = len(scratch[-1]), np.zeros(1, np.int64)
     for thread in prange(threads):
-        _split_heads(Layer(*layer), Room(*room), np.intp(thread), threads)
+        _split_heads(AttentionInputs(*inputs), AttentionScratch(*scratch), np.intp(thread), threads)
     for thread in prange(threads):
-        _take_turns(Layer(*layer), Room(*room), np.intp(thread), ticket, out, np.bool_(False))
+        _run_tasks(AttentionInputs(*inputs), AttentionScratch(*scratch), np.intp(thread), ticket, out, np.bool_(False))
 
 
 @kernel
-def attention_backward(layer: tuple, room: tuple, gradient: Array) -> None:
+def attention_backward(inputs: tuple, scratch: tuple, gradient: Array) -> None:
     """Replace `qkv` with its gradient, given that of the result."""
-    threads, ticket = len(room[-1]), np.zeros(1, np.int64)
+    threads, ticket = len(scratch[-1]), np.zeros(1, np.int64)
     for thread in prange(threads):
-        _split_heads(Layer(*layer), Room(*room), np.intp(thread), threads)
+        _split_heads(AttentionInputs(*inputs), AttentionScratch(*scratch), np.intp(thread), threads)
     for thread in prange(threads):
-        _take_turns(Layer(*layer), Room(*room), np.intp(thread), ticket, gradient, np.bool_(True))
+        _run_tasks(
+            AttentionInputs(*inputs), AttentionScratch(*scratch), np.intp(thread), ticket, gradient, np.bool_(True)
+        )
     for thread in prange(threads):
-        _join_heads(Layer(*layer), Room(*room), np.intp(thread), threads)
+        _join_heads(AttentionInputs(*inputs), AttentionScratch(*scratch), np.intp(thread), threads)
 
 
 @routine
-def _split_heads(layer: Layer, room: Room, thread: int, threads: int) -> None:
-    size = 2 * layer.rotations.shape[2]
-    first, last = share(len(layer.qkv), thread, threads)
+def _split_heads(inputs: AttentionInputs, scratch: AttentionScratch, thread: int, threads: int) -> None:
+    size = 2 * inputs.rotations.shape[2]
+    first, last = thread_range(len(inputs.qkv), thread, threads)
     for token in range(first, last):
-        for number in range(len(room.heads)):
-            head = room.heads[number, token]
-            _copy(layer.qkv[token, number * size :], head, size)
-            if number < layer.heads + layer.kv_heads:
-                if layer.gains.size:
-                    norm_row(head, layer.gains[int(number >= layer.heads)], size, layer.eps, head)
-                _rotate(head, layer.rotations[token], np.float32(1))
+        for number in range(len(scratch.heads)):
+            head = scratch.heads[number, token]
+            _copy(inputs.qkv[token, number * size :], head, size)
+            if number < inputs.heads + inputs.kv_heads:
+                if inputs.gains.size:
+                    norm_row(head, inputs.gains[int(number >= inputs.heads)], size, inputs.eps, head)
+                _rotate(head, inputs.rotations[token], np.float32(1))
 
 
 @routine
-def _join_heads(layer: Layer, room: Room, thread: int, threads: int) -> None:
-    size, sharers = 2 * layer.rotations.shape[2], layer.heads // layer.kv_heads
-    first, last = share(len(layer.qkv), thread, threads)
+def _join_heads(inputs: AttentionInputs, scratch: AttentionScratch, thread: int, threads: int) -> None:
+    size, heads_per_kv = 2 * inputs.rotations.shape[2], inputs.heads // inputs.kv_heads
+    first, last = thread_range(len(inputs.qkv), thread, threads)
     for token in range(first, last):
-        for number in range(len(room.heads)):
+        for number in range(len(scratch.heads)):
             kind, source, count = QUERIES, number, 1
-            if number >= layer.heads:
-                kind, kv_head = divmod(number - layer.heads + layer.kv_heads, layer.kv_heads)
-                source, count = kv_head * sharers, sharers
-            gradient, place = room.gradients[kind, source, token], layer.qkv[token, number * size :]
+            if number >= inputs.heads:
+                kind, kv_head = divmod(number - inputs.heads + inputs.kv_heads, inputs.kv_heads)
+                source, count = kv_head * heads_per_kv, heads_per_kv
+            gradient, place = scratch.gradients[kind, source, token], inputs.qkv[token, number * size :]
             for other in range(source + 1, source + count):
                 for start in range(0, len(gradient), WIDTH):
-                    store(gradient, start, load(gradient, start) + load(room.gradients[kind, other, token], start))
+                    store(gradient, start, load(gradient, start) + load(scratch.gradients[kind, other, token], start))
             if kind != VALUES:
-                _rotate(gradient, layer.rotations[token], np.float32(-1))
-                if layer.gains.size:
-                    _copy(place, room.heads[number, token], size)
-                    norm_row_backward(room.heads[number, token], layer.gains[kind], size, layer.eps, gradient)
+                _rotate(gradient, inputs.rotations[token], np.float32(-1))
+                if inputs.gains.size:
+                    _copy(place, scratch.heads[number, token], size)
+                    norm_row_backward(scratch.heads[number, token], inputs.gains[kind], size, inputs.eps, gradient)
             _copy(gradient, place, size)
 
 
@@ -120,38 +122,51 @@ def _rotate(head: Array, rotation: Array, direction: np.float32) -> None:
 
 
 @routine
-def _take_turns(layer: Layer, room: Room, thread: int, ticket: Array, rows: Array, backward: bool) -> None:
+def _run_tasks(
+    inputs: AttentionInputs, scratch: AttentionScratch, thread: int, ticket: Array, rows: Array, backward: bool
+) -> None:
     """`rows` takes the result or, going backward, gives its gradient."""
     task = take_ticket(ticket)
-    while task < (len(layer.bounds) - 1) * layer.heads:
-        sample, head = divmod(task, layer.heads)
-        _attend(layer, room, thread, head, layer.bounds[sample], layer.bounds[sample + 1], rows, backward)
+    while task < (len(inputs.bounds) - 1) * inputs.heads:
+        sample, head = divmod(task, inputs.heads)
+        _attend(inputs, scratch, thread, head, inputs.bounds[sample], inputs.bounds[sample + 1], rows, backward)
         task = take_ticket(ticket)
 
 
 @routine
 def _attend(
-    layer: Layer, room: Room, thread: int, head: int, start: int, end: int, rows: Array, backward: bool
+    inputs: AttentionInputs,
+    scratch: AttentionScratch,
+    thread: int,
+    head: int,
+    start: int,
+    end: int,
+    rows: Array,
+    backward: bool,
 ) -> None:
-    size, length = 2 * layer.rotations.shape[2], end - start
-    kv_head = layer.heads + head // (layer.heads // layer.kv_heads)
-    queries, keys = room.heads[head, start:end], room.heads[kv_head, start:end]
-    values, gradients = room.heads[kv_head + layer.kv_heads, start:end], room.gradients[:, head, start:end]
-    key_columns, value_columns = room.columns[thread, 0, :size], room.columns[thread, 1, :size]
+    size, length = 2 * inputs.rotations.shape[2], end - start
+    kv_head = inputs.heads + head // (inputs.heads // inputs.kv_heads)
+    queries, keys = scratch.heads[head, start:end], scratch.heads[kv_head, start:end]
+    values, gradients = scratch.heads[kv_head + inputs.kv_heads, start:end], scratch.gradients[:, head, start:end]
+    key_columns, value_columns = scratch.columns[thread, 0, :size], scratch.columns[thread, 1, :size]
     _transpose(keys, key_columns)
     if backward:
         _transpose(values, value_columns)
-        _clear(room.gradients[KEYS, head, start:end])
-        _clear(room.gradients[VALUES, head, start:end])
+        _clear(scratch.gradients[KEYS, head, start:end])
+        _clear(scratch.gradients[VALUES, head, start:end])
 
     for first in range(0, length, WIDTH):
         count = min(WIDTH, length - first)
-        oldest = max(0, first + 1 - layer.window) // WIDTH * WIDTH
-        asking, seen, padded = slice(first, first + count), slice(oldest, first + count), slice(oldest, first + WIDTH)
-        weights, block = room.scores[thread, 0, :count], room.block[thread, :count]
-        product(queries[asking], key_columns[:, padded], weights[:, padded], np.bool_(False))
+        oldest = max(0, first + 1 - inputs.window) // WIDTH * WIDTH
+        block_rows, seen, padded = (
+            slice(first, first + count),
+            slice(oldest, first + count),
+            slice(oldest, first + WIDTH),
+        )
+        weights, block = scratch.scores[thread, 0, :count], scratch.block[thread, :count]
+        product(queries[block_rows], key_columns[:, padded], weights[:, padded], np.bool_(False))
         for row in range(count):
-            _hide(weights[row], oldest, first + row + 1 - layer.window)
+            _hide(weights[row], oldest, first + row + 1 - inputs.window)
             _hide(weights[row], first + row + 1, first + WIDTH)
             softmax(weights[row : row + 1, padded], size**-0.5)
         if not backward:
@@ -162,12 +177,12 @@ def _attend(
 
         for row in range(count):
             _copy(rows[start + first + row, head * size :], block[row], size)
-        slopes = room.scores[thread, 1, :count]
-        product(block, value_columns[:, padded], slopes[:, padded], np.bool_(False))
+        grad_scores = scratch.scores[thread, 1, :count]
+        product(block, value_columns[:, padded], grad_scores[:, padded], np.bool_(False))
         for row in range(count):
-            _softmax_backward(weights[row, padded], slopes[row, padded], size**-0.5)
-        product(slopes[:, seen], keys[seen], gradients[QUERIES, asking], np.bool_(False))
-        product(slopes[:, seen].T, queries[asking], gradients[KEYS, seen], np.bool_(True))
+            _softmax_backward(weights[row, padded], grad_scores[row, padded], size**-0.5)
+        product(grad_scores[:, seen], keys[seen], gradients[QUERIES, block_rows], np.bool_(False))
+        product(grad_scores[:, seen].T, queries[block_rows], gradients[KEYS, seen], np.bool_(True))
         product(weights[:, seen].T, block, gradients[VALUES, seen], np.bool_(True))
 
 
@@ -191,10 +206,10 @@ def _hide(scores: Array, start: int, end: int) -> None:
 
 
 @routine
-def _softmax_backward(weights: Array, slopes: Array, scale: float) -> None:
+def _softmax_backward(weights: Array, grad_scores: Array, scale: float) -> None:
     sums = splat(0)
     for start in range(0, len(weights), WIDTH):
-        sums = sums + load(weights, start) * load(slopes, start)
+        sums = sums + load(weights, start) * load(grad_scores, start)
     mean = total(sums)
     for start in range(0, len(weights), WIDTH):
-        store(slopes, start, (load(slopes, start) - mean) * load(weights, start) * scale)
+        store(grad_scores, start, (load(grad_scores, start) - mean) * load(weights, start) * scale)

@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import prange, types
 from numba.extending import intrinsic
 
-from launcher.backends.cpu.kernels.compiler import Array, kernel, routine, share
+from launcher.backends.cpu.kernels.compiler import Array, kernel, routine, thread_range
 from launcher.backends.cpu.kernels.instructions import broadcast, call
 from launcher.backends.cpu.kernels.vector import FLOATS, WIDTH, load, splat, store, vector
 
@@ -51,20 +51,20 @@ def product(left: Array, right: Array, out: Array, add: bool) -> None:
 def multiply(left: Array, right: Array, out: Array, add: bool, threads: int) -> None:
     """`product`, for a row of `left` and of `out` for each token. It reads as many columns as `right` has rows."""
     for thread in prange(threads):
-        first, last = share(len(out), thread, threads)
+        first, last = thread_range(len(out), thread, threads)
         product(left[first:last], right, out[first:last], add)
 
 
 @kernel
-def correlate(left: Array, right: Array, out: Array, threads: int) -> None:
+def multiply_transposed(left: Array, right: Array, out: Array, threads: int) -> None:
     """Write left.T @ right to `out`, a sum over the tokens. It reads as many columns of `left` as `out` has rows."""
     for thread in prange(threads):
-        first, last = share(out.shape[1] // WIDTH, thread, threads)
-        _correlate(left, right[:, first * WIDTH : last * WIDTH], out[:, first * WIDTH : last * WIDTH])
+        first, last = thread_range(out.shape[1] // WIDTH, thread, threads)
+        _multiply_transposed(left, right[:, first * WIDTH : last * WIDTH], out[:, first * WIDTH : last * WIDTH])
 
 
 @routine
-def _correlate(left: Array, right: Array, out: Array) -> None:
+def _multiply_transposed(left: Array, right: Array, out: Array) -> None:
     for start in range(0, len(left), TOKENS_IN_CACHE):
         end = start + TOKENS_IN_CACHE
         product(left[start:end].T, right[start:end], out, start > 0)

@@ -1,8 +1,8 @@
-"""All that an interrupted run needs to go on as if it had never stopped."""
+"""Everything that an interrupted run needs to continue as if it had never stopped."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import orjson
@@ -11,14 +11,26 @@ from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
-from launcher.backends.cpu.training.optimizer import State
 from launcher.errors import InputError
 from launcher.files import atomic
+from launcher.training.metrics import History
 
+CHECKPOINT = "checkpoint.safetensors"
 VERSION = 1
 VECTORS = ("values", "mean", "mean_square")
-History = list[dict[str, Any]]
-"""The rows of the metrics file."""
+
+
+class State(NamedTuple):
+    """The trainable values and AdamW's two moments, after `step` steps."""
+
+    step: int
+    values: np.ndarray
+    mean: np.ndarray
+    mean_square: np.ndarray
+
+    @classmethod
+    def start(cls, values: np.ndarray) -> Self:
+        return cls(0, values, np.zeros_like(values), np.zeros_like(values))
 
 
 def save_checkpoint(path: Path, state: State, history: History) -> None:
@@ -29,8 +41,8 @@ def save_checkpoint(path: Path, state: State, history: History) -> None:
         draft.write_bytes(save(tensors | {"record": np.frombuffer(orjson.dumps(record), np.uint8)}))
 
 
-def load_checkpoint(path: Path, size: int) -> tuple[State, History]:
-    """`size` is the number of the adapter's values."""
+def load_checkpoint(path: Path, sizes: Collection[int]) -> tuple[State, History]:
+    """`sizes` are the numbers of trainable values that it may have."""
     damaged = InputError("the checkpoint is damaged", path, "remove it, and training starts again")
     try:
         tensors = load_file(path)
@@ -40,7 +52,9 @@ def load_checkpoint(path: Path, size: int) -> tuple[State, History]:
         raise damaged from None
     if isinstance(version, int) and version > VERSION:
         raise InputError("a later release of mindlaunch wrote this checkpoint", path, "upgrade mindlaunch")
-    if not (version == VERSION and _is_whole(record) and all(_is_sound(vector, size) for vector in vectors)):
+    if version != VERSION or not _has_every_step(record) or (size := vectors[0].size) not in sizes:
+        raise damaged
+    if not all(_is_valid(vector, size) for vector in vectors):
         raise damaged
     if "digests" in record and record["digests"] != _digests(vectors):
         raise damaged
@@ -51,12 +65,11 @@ def _digests(vectors: Iterable[np.ndarray]) -> list[str]:
     return [xxhash.xxh3_64_hexdigest(vector.data) for vector in vectors]
 
 
-def _is_sound(vector: np.ndarray, size: int) -> bool:
+def _is_valid(vector: np.ndarray, size: int) -> bool:
     return vector.shape == (size,) and vector.dtype == np.float32 and bool(np.isfinite(vector).all())
 
 
-def _is_whole(record: dict[str, Any]) -> bool:
-    """Whether it has a row of numbers for each of its steps."""
+def _has_every_step(record: dict[str, Any]) -> bool:
     try:
         rows = TypeAdapter(list[dict[str, float]]).validate_python(record["history"], strict=True)
         steps = [row["step"] for row in rows if row["step"] and "loss" in row]

@@ -4,14 +4,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from launcher import load_config
-from launcher.backends.cpu.training.batch import Sample
-from launcher.backends.cpu.training.learner import Learner
-from launcher.backends.cpu.training.plan import TrainingPlan
-from launcher.checkpoint.adapter import Adapter
-from launcher.checkpoint.weights import Weights
-from launcher.models.spec import ModelSpec
+from launcher.models.spec import EMBEDDING, OUTPUT
 from tests.references import record_training as reference
+from tests.training.objectives import loss_and_gradient
 
 RECORD = json.loads(reference.FILE.read_text())
 GRADIENTS = load_file(reference.GRADIENTS)
@@ -21,16 +16,10 @@ GRADIENTS = load_file(reference.GRADIENTS)
 def learn(tmp_path):
     """The loss of a case's samples, and the gradient as an adapter."""
 
-    def learn(case, dropout=0.0, seed=(0,), dtype="float32", **cpu):
+    def learn(case, labelled=False, **settings):
         folder = tmp_path / str(len(list(tmp_path.iterdir())))
-        samples = [Sample(*pair) for pair in reference.write_case(case, folder)]
-        config = load_config(None, {"model.model_config.compute_dtype": dtype, "cpu": {"threads": 1} | cpu})
-        spec, weights = ModelSpec.read(folder), Weights(folder)
-        adapter = Adapter.read(folder / "adapter", spec)
-        learner = Learner(spec, weights, adapter, TrainingPlan.make(config, spec, weights, adapter, longest=70))
-        loss, gradient = learner.loss_and_gradient(adapter.flatten(), samples, dropout, seed)
-        assert (learner.loss(adapter.flatten(), samples) == pytest.approx(loss, abs=1e-6)) == (dropout == 0)
-        return loss, adapter.unflatten(gradient)
+        samples = reference.write_case(case, folder)
+        return loss_and_gradient(folder, [(ids, ids[::-1]) for ids, _ in samples] if labelled else samples, **settings)
 
     return learn
 
@@ -55,7 +44,7 @@ def test_bfloat16_stays_close(learn):
 
 
 @pytest.mark.parametrize("tokens", [1, 80])
-def test_the_split_into_passes_changes_nothing(learn, tokens):
+def test_the_split_into_micro_batches_changes_nothing(learn, tokens):
     assert_matches_peft("qwen3", *learn("qwen3", max_step_tokens=tokens), tolerance=1e-4)
 
 
@@ -65,10 +54,28 @@ def test_the_number_of_threads_changes_no_bit(learn):
     assert np.array_equal(one.flatten(), three.flatten())
 
 
-def test_dropout_has_the_gradient_that_mindspore_derives_however_the_step_is_split(learn):
+def test_dropout_has_the_gradient_that_mindspore_derives(learn):
+    """Every token has a label, since the kernels draw no mask for the others in the last layer."""
     case = "llama with biases and odd sizes"
-    loss, gradient = learn(case, dropout=0.3, max_step_tokens=80)
-    stock_loss, stock_gradient = learn(case, dropout=0.3, kernels="mindspore")
+    loss, gradient = learn(case, labelled=True, dropout=0.3)
+    stock_loss, stock_gradient = learn(case, labelled=True, dropout=0.3, kernels="mindspore")
     assert loss == pytest.approx(stock_loss, abs=1e-5)
     np.testing.assert_allclose(gradient.flatten(), stock_gradient.flatten(), atol=1e-5)
-    assert learn(case, dropout=0.3, seed=(1,))[0] != pytest.approx(loss, abs=1e-4)
+
+
+def test_dropout_follows_the_seed_and_not_the_split_into_micro_batches(learn):
+    (loss, gradient), (split_loss, split) = (learn("qwen3", dropout=0.3, max_step_tokens=n) for n in (512, 80))
+    assert loss == pytest.approx(split_loss, abs=1e-5)
+    np.testing.assert_allclose(gradient.flatten(), split.flatten(), atol=1e-5)
+    assert learn("qwen3", dropout=0.3, seed=(1,))[0] != pytest.approx(loss, abs=1e-4)
+
+
+@pytest.mark.parametrize("kernels", ["numba", "mindspore"])
+@pytest.mark.parametrize("case", reference.TOKEN_CASES)
+def test_trainable_tokens_get_the_gradients_of_their_rows_in_transformers(learn, case, kernels):
+    loss, gradient = learn(case, kernels=kernels, tokens=reference.trained_ids(case))
+    assert_matches_peft(case, loss, gradient, tolerance=1e-4)
+    assert set(gradient.tokens) == ({EMBEDDING} if "tied" in case else {EMBEDDING, OUTPUT})
+    expected = load_file(reference.TOKEN_GRADIENTS)
+    for name, rows in gradient.tokens.items():
+        np.testing.assert_allclose(rows.values, expected[f"{case}/{name}"], atol=1e-5)

@@ -1,0 +1,116 @@
+"""The decoder on the Numba kernels: for the engine, and for whole padded or packed batches."""
+
+import numpy as np
+from mindspore import Tensor
+
+from launcher.backends.cpu.fused import Projection, fuse
+from launcher.backends.cpu.inference import InferenceKernels
+from launcher.backends.cpu.kernels.compiler import announcing_compilation
+from launcher.backends.cpu.matrix import using_threads
+from launcher.engine.batch import Batch, Span
+from launcher.engine.blocks import blocks_for
+from launcher.nn.cell import Cell, make_eager, swap_cells, tensor
+from launcher.nn.decoder import CausalLM, Decoder, load_weights, output_name
+from launcher.nn.layers import Linear
+from launcher.nn.masks import is_dense, sample_indices
+
+
+class KernelModel:
+    """The engine's Model."""
+
+    def __init__(self, kernels: InferenceKernels, blocks: int) -> None:
+        self._kernels, self._cache, self.free_rows = kernels, kernels.new_cache(blocks), kernels.free_rows
+        self.network, weights = CausalLM(kernels.spec), kernels.weights
+        with announcing_compilation(), using_threads(kernels.workspace.threads):
+            # The output matrix is the largest. It goes first, while it and its packed copy have the memory alone.
+            self.network.lm_head = kernels.linear([_output(self.network, kernels)], weights["model.norm.weight"])
+            _swap_in_kernels(self.network, kernels)
+            self.forward(Batch([Span([0], 0, [0], logit_rows=1)]))  # compiles the other kernels now, not mid-answer
+
+    def forward(self, batch: Batch) -> np.ndarray:
+        kernels, vocab_size = self._kernels, self._kernels.spec.vocab_size
+        with using_threads(kernels.workspace.threads):
+            x = self.network.model.run_layers(batch.tokens, kernels.prepare(batch, self._cache))
+            return self.network.lm_head(x)[:, :vocab_size] if len(x) else np.empty((0, vocab_size), np.float32)
+
+
+def kernel_network(kernels: InferenceKernels) -> CausalLM:
+    """A network that takes the same calls as the stock one."""
+    network = CausalLM(kernels.spec)
+    with announcing_compilation(), using_threads(kernels.workspace.threads):
+        network.lm_head = kernels.tensor_linear(_output(network, kernels))
+        network.model = KernelDecoder(network.model, kernels)
+        _swap_in_kernels(network, kernels)
+    return network
+
+
+class KernelDecoder(Cell):
+    """Drops a batch's padding, and runs its samples through the fused layers as the engine would."""
+
+    run_layers = Decoder.run_layers
+
+    def __init__(self, stock: Decoder, kernels: InferenceKernels) -> None:
+        super().__init__()
+        self.embed_tokens, self.layers, self.norm, self.kernels = stock.embed_tokens, stock.layers, stock.norm, kernels
+
+    def construct(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        actual_seq_len: Tensor | None = None,
+    ) -> Tensor:
+        ids, spec = input_ids.asnumpy(), self.kernels.spec
+        if ids.ndim != 2 or ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= spec.vocab_size:
+            raise ValueError(f"input_ids must be [batch, length] integers from 0 to {spec.vocab_size - 1}")
+        is_token, samples = _find_samples(input_ids, attention_mask, position_ids, actual_seq_len)
+        positions = np.arange(ids.shape[1]) if position_ids is None else position_ids.asnumpy()
+
+        spans, block = [], 0
+        for tokens in np.split(ids[is_token], np.flatnonzero(np.diff(samples[is_token])) + 1):
+            first, block = block, block + blocks_for(len(tokens))
+            spans.append(Span(tokens.tolist(), 0, range(first, block), logit_rows=len(tokens)))
+        batch, hidden = Batch(spans), np.zeros((*ids.shape, spec.hidden_size), np.float32)
+        if is_token.any():
+            with using_threads(self.kernels.workspace.threads):
+                step = self.kernels.prepare(batch, None, np.broadcast_to(positions, ids.shape)[is_token])
+                hidden[is_token] = self.run_layers(batch.tokens, step)[:, : spec.hidden_size]
+        return self.norm(tensor(hidden))
+
+
+def _find_samples(
+    input_ids: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, actual_seq_len: Tensor | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each position, whether it holds a token, and a number that only its own sample has."""
+    (batch, length), packed = input_ids.shape, sample_indices(input_ids, attention_mask, position_ids, actual_seq_len)
+    is_token, starts = np.ones((batch, length), bool), np.zeros((batch, length), bool)
+    starts[:, 0] = True
+    if packed is not None:
+        starts[:, 1:] = np.diff(packed.asnumpy()) != 0
+    if attention_mask is not None and is_dense(attention_mask):
+        hidden = attention_mask.asnumpy()[:, 0] != 0
+        starts[:, 1:] |= np.diagonal(hidden, -1, 1, 2)
+        numbers = starts.cumsum(1)
+        if np.tril(hidden != (numbers[:, :, None] != numbers[:, None])).any():
+            raise ValueError("the kernels take a 4-dimensional attention_mask only if it separates packed samples")
+    elif attention_mask is not None:
+        is_token &= attention_mask.asnumpy() != 0
+    return is_token, starts.cumsum().reshape(batch, length)
+
+
+def _output(network: CausalLM, kernels: InferenceKernels) -> Projection:
+    return Projection("lm_head", network.lm_head, kernels.weights[output_name(kernels.weights)])
+
+
+def _swap_in_kernels(network: CausalLM, kernels: InferenceKernels) -> None:
+    weights = kernels.weights
+
+    def unfused(name: str, cell: Cell) -> Cell | None:
+        if not isinstance(cell, Linear):
+            return None
+        return kernels.tensor_linear(Projection(name, cell, weights[f"{name}.weight"], weights.get(f"{name}.bias")))
+
+    fuse(network, kernels)
+    swap_cells(network, unfused)
+    load_weights(network, kernels.spec, weights, trainable=False)
+    make_eager(network)

@@ -1,0 +1,108 @@
+"""A LoRA job on the CPU, from its config to its adapter."""
+
+import logging
+from contextlib import nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from launcher.backends.cpu.kernels.compiler import announcing_compilation
+from launcher.backends.cpu.runtime import start_mindspore
+from launcher.backends.cpu.training.plan import TrainingPlan, find_problems
+from launcher.backends.interface import ADAPTER, METRICS, PLOT, Trained, TrainingRun
+from launcher.checkpoint.adapter import Adapter
+from launcher.checkpoint.job_model import open_model
+from launcher.checkpoint.weights import Weights
+from launcher.config import Config
+from launcher.data.online import build_training_data
+from launcher.data.trained_format import save_adapter
+from launcher.errors import InputError, raise_together
+from launcher.models.spec import ModelSpec
+from launcher.training.batch_schedule import BatchSchedule
+from launcher.training.checkpoint import CHECKPOINT, State, load_checkpoint
+from launcher.training.metrics import History, summarize
+from launcher.training.new_tokens import new_token_ids
+from launcher.training.parameters import AdapterVector, starting_adapter
+from launcher.workers import Worker
+
+if TYPE_CHECKING:
+    from launcher.training.objective import Objective
+
+log = logging.getLogger(__name__)
+
+
+def train(config: Config, run: TrainingRun) -> Trained:
+    if (workers := Worker.from_environment().count) > 1:
+        cause = f"training on a CPU takes one worker, and this is one of {workers}"
+        raise InputError(cause, fix="start one process, which uses every core, or train on Ascend")
+    raise_together(find_problems(config))
+    assert config.lora
+    spec, weights = open_model(config)
+    adapter, data = starting_adapter(config, spec), build_training_data(config)
+    batches = BatchSchedule(config, data.rows, [sample[:2] for sample in data.held_out], spec.vocab_size)
+    new_ids = new_token_ids(config, weights, data.token_ids())
+
+    vector = AdapterVector(adapter.with_tokens(new_ids, spec, weights), config.lora.share_a)
+    state = State.start(vector.initial)
+    history: History = []
+    if (run.work / CHECKPOINT).exists():
+        plain = AdapterVector(adapter, config.lora.share_a)  # a job that 0.1.0 started trains no new tokens
+        state, history = load_checkpoint(run.work / CHECKPOINT, sizes=(len(vector.initial), len(plain.initial)))
+        vector = vector if len(state.values) == len(vector.initial) else plain
+        log.info("resuming after step %d", state.step)
+    start = vector.adapter(state.values)
+    plan = TrainingPlan.make(config, spec, weights, start, batches.longest)
+    _announce(config, plan, batches, state, start)
+
+    # With the kernels MindSpore only adds gradients, and its idle threads would spin on the kernels' cores.
+    start_mindspore(1 if plan.kernels == "numba" else plan.threads)
+    from launcher.training.trainer import Trainer
+
+    with announcing_compilation():
+        trainer = Trainer(config, batches, build_objective(spec, weights, start, plan), vector, state, history)
+        trainer.train(run.work / CHECKPOINT, run.live / METRICS, run.live / PLOT, run.report)
+    save_adapter(config, vector.adapter(trainer.state.values), run.drafts / ADAPTER)
+    return Trained(batches.steps_to_run, summarize(history))
+
+
+def build_objective(spec: ModelSpec, weights: Weights, adapter: Adapter, plan: TrainingPlan) -> "Objective":
+    """The model with a trainable adapter of this shape, on the plan's kernels."""
+    from launcher.nn.cell import make_eager
+    from launcher.nn.decoder import CausalLM, load_weights
+    from launcher.nn.lora import add_adapter
+    from launcher.training.losses import CausalLMLoss
+    from launcher.training.objective import Objective
+
+    network = CausalLM(spec)
+    trainable = add_adapter(network, adapter)
+    if plan.kernels == "numba":
+        from launcher.backends.cpu.matrix import using_threads
+        from launcher.backends.cpu.training.fused import TrainingKernels
+        from launcher.backends.cpu.training.loss import FusedCausalLMLoss
+
+        scope: Any = partial(using_threads, plan.threads)
+        with scope():
+            loss = FusedCausalLMLoss(network, TrainingKernels(spec, weights, plan))
+    else:
+        scope, loss = nullcontext, CausalLMLoss(network)
+    load_weights(network, spec, weights, trainable=False)
+    make_eager(loss)
+    return Objective(loss, trainable, plan.micro_batch_tokens, scope)
+
+
+def _announce(config: Config, plan: TrainingPlan, batches: BatchSchedule, state: State, adapter: Adapter) -> None:
+    counts = (len(state.values), len(batches.rows), len(batches.held_out), batches.steps_to_run)
+    log.info(
+        "training %s adapter values on %s rows, with %s samples held out: %s steps in %s, %s kernels, %d threads",
+        *(f"{count:,}" for count in counts),
+        plan.dtypes.compute,
+        plan.kernels,
+        plan.threads,
+    )
+    if ids := sorted({int(number) for rows in adapter.tokens.values() for number in rows.ids}):
+        shown = ", ".join(map(str, ids[:8])) + ", ..." * (len(ids) > 8)
+        log.info("also training the embedding and output rows of %d new tokens (ids %s)", len(ids), shown)
+    if batches.never_reached:
+        fix = "shuffle: True or drop_remainder: False would use them"
+        log.warning("the last %d rows do not fill a step, and are left out: %s", batches.never_reached, fix)
+    if config.optimizer.learning_rate not in (None, config.lr_schedule.learning_rate):
+        log.info("optimizer.learning_rate is not used: as in MindFormers, the rate is lr_schedule's")

@@ -1,0 +1,47 @@
+"""Which tokens of a padded or packed batch may attend to each other."""
+
+import mindspore
+from mindspore import Tensor, ops
+
+
+def batch_mask(
+    input_ids: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, actual_seq_len: Tensor | None
+) -> Tensor | None:
+    """True where a query may attend to a key. It broadcasts to [batch, heads, query, key], and is not causal."""
+    samples = sample_indices(input_ids, attention_mask, position_ids, actual_seq_len)
+    same_sample = None if samples is None else samples[:, None, :, None] == samples[:, None, None, :]
+    if attention_mask is None:
+        return same_sample
+    visible = attention_mask == 0 if is_dense(attention_mask) else attention_mask.bool()[:, None, None, :]
+    return visible if same_sample is None else ops.logical_and(visible, same_sample)
+
+
+def is_dense(attention_mask: Tensor) -> bool:
+    """Whether it is MindFormers' [batch, 1, query, key] mask, in which 1 hides a key, and not the tokenizer's."""
+    if attention_mask.ndim == 2:
+        return False
+    if attention_mask.ndim != 4 or attention_mask.dtype == mindspore.bool_ or attention_mask.is_floating_point():
+        raise ValueError(
+            "attention_mask must be [batch, length] with 0 for padding, as a tokenizer gives it, or "
+            "[batch, 1, length, length] integers with 1 for a hidden key, as build_dataloader gives it"
+        )
+    return True
+
+
+def sample_indices(
+    input_ids: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, actual_seq_len: Tensor | None
+) -> Tensor | None:
+    """For packed rows, a number for each token that tells the samples of its row apart. Otherwise None."""
+    batch, length = input_ids.shape
+    if actual_seq_len is not None:
+        # The ends of the samples count from the start of each row or, in one dimension, from the start of the batch.
+        per_row = actual_seq_len.ndim == 2
+        places = ops.arange(length if per_row else batch * length).reshape(-1, length, 1)
+        ends = actual_seq_len.reshape(-1, 1, actual_seq_len.shape[-1])
+        return (places >= ends.astype(places.dtype)).astype(mindspore.int32).sum(-1)
+    if position_ids is not None and attention_mask is None:
+        # As in transformers, a sample ends where the positions do not go up by one.
+        offsets = position_ids.astype(mindspore.int64) - ops.arange(length)
+        previous = ops.cat([offsets[:, :1], offsets], 1)[:, :length]
+        return ops.cumsum((offsets != previous).astype(mindspore.int32), 1)
+    return None

@@ -1,0 +1,62 @@
+"""The loss of some samples as a function of an adapter's values, and its gradient."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import numpy as np
+
+from launcher.nn.cell import Cell, eager_value_and_grad
+from launcher.nn.lora import Trainable
+from launcher.training.samples import Sample, count_labels, micro_batches
+
+
+class Objective:
+    """A loss is the mean over all the labels given, however the samples fall into micro-batches.
+
+    The values, and their gradient, are vectors in the order of `Adapter.flatten`.
+    """
+
+    def __init__(
+        self,
+        summed_loss: Cell,
+        trainable: Trainable,
+        max_tokens: int,
+        scope: Callable[[], AbstractContextManager] = nullcontext,
+    ) -> None:
+        """`summed_loss` takes a MicroBatch of up to `max_tokens` tokens, and runs inside `scope()`."""
+        self._summed_loss, self._max_tokens, self._scope = summed_loss, max_tokens, scope
+        self._parameters, self._dropout = trainable
+        self._arrays = [parameter.asnumpy().reshape(-1) for parameter in self._parameters]  # they share its memory
+        self._cuts = np.cumsum([len(array) for array in self._arrays])[:-1]
+
+    def loss(self, values: np.ndarray, samples: Sequence[Sample]) -> float:
+        self._load(values)
+        self._dropout.reset(0.0, [], [])
+        loss = 0.0
+        for batch in micro_batches(samples, self._max_tokens):
+            with self._scope():
+                loss += self._summed_loss(batch).asnumpy().item()
+        return loss / count_labels(samples)
+
+    def loss_and_gradient(
+        self, values: np.ndarray, samples: Sequence[Sample], dropout: float = 0.0, seed: Sequence[int] = ()
+    ) -> tuple[float, np.ndarray]:
+        self._load(values)
+        loss, gradient = 0.0, np.zeros_like(values)
+        totals = np.split(gradient, self._cuts)
+        for batch in micro_batches(samples, self._max_tokens):
+            batch.needs_gradient = True
+            seeds = [(*seed, index) for index in batch.indices]
+            self._dropout.reset(dropout, seeds, [batch.lengths, batch.label_counts])
+            with self._scope():
+                own_loss, gradients = eager_value_and_grad(self._summed_loss, batch, self._parameters)
+                loss += own_loss.asnumpy().item()
+                for total, own in zip(totals, gradients, strict=True):
+                    total += own.asnumpy().reshape(-1)
+        labels = count_labels(samples)
+        gradient /= np.float32(labels)
+        return loss / labels, gradient
+
+    def _load(self, values: np.ndarray) -> None:
+        for array, own in zip(self._arrays, np.split(values, self._cuts), strict=True):
+            array[:] = own

@@ -1,0 +1,76 @@
+"""The adapter that a job starts from, and its values as the one vector that the optimizer updates."""
+
+from pathlib import Path
+
+import numpy as np
+
+from launcher.checkpoint.adapter import Adapter
+from launcher.config import Config
+from launcher.errors import InputError, raise_together
+from launcher.models.spec import ModelSpec
+
+FUSED_WITH = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
+"""The projections that MindFormers keeps in one matrix with another."""
+
+
+def starting_adapter(config: Config, spec: ModelSpec) -> Adapter:
+    """A new one, or that of `adapter_dir`, with which the given keys of `lora` must agree."""
+    lora = config.lora
+    assert lora
+    if not config.adapter_dir:
+        return Adapter.new(spec, lora, config.seed)
+    adapter = Adapter.read(Path(config.adapter_dir), spec)
+    if adapter.matrices or adapter.unties or not adapter.pairs:
+        cause = "training can continue only from LoRA matrices, with or without trainable tokens"
+        fix = "run `mindlaunch export merged` with this adapter, and train a new one on the result"
+        raise InputError(cause, config.where("adapter_dir"), fix)
+    comparisons: dict[str, tuple[set, set]] = {
+        "rank": ({lora.rank}, {pair.rank for pair in adapter.pairs.values()}),
+        "alpha": ({lora.alpha}, {pair.alpha for pair in adapter.pairs.values()}),
+        "target_modules": (set(lora.target_modules), {name.rpartition(".")[2] for name in adapter.pairs}),
+    }
+    found = {
+        key: ", ".join(map(str, sorted(actual)))
+        for key, (asked, actual) in comparisons.items()
+        if key in lora.model_fields_set and asked != actual
+    }
+    if lora.share_a and not all(np.array_equal(own, first) for own, first in _shared_a(adapter)):
+        found["share_a"] = "a different A for each projection"
+    cause = "training goes on from the adapter in adapter_dir, which has"
+    fix = "remove this key, or remove adapter_dir to train a new adapter"
+    raise_together([InputError(f"{cause} {has}", config.where(f"lora.{key}"), fix) for key, has in found.items()])
+    return adapter
+
+
+class AdapterVector:
+    """The trainable values are those of `Adapter.flatten`, except that a shared A is there only once."""
+
+    def __init__(self, adapter: Adapter, share_a: bool) -> None:
+        self._template, self.initial, self._sources = adapter, adapter.flatten(), None
+        if share_a:
+            places = np.arange(len(self.initial))
+            for own, first in _shared_a(adapter.unflatten(places)):
+                own[:] = first
+            kept, self._sources = np.unique(places, return_inverse=True)
+            self.initial = self.initial[kept]
+
+    def expand(self, values: np.ndarray) -> np.ndarray:
+        """With a copy of each shared A for every projection that uses it."""
+        return values if self._sources is None else values[self._sources]
+
+    def reduce(self, gradient: np.ndarray) -> np.ndarray:
+        """The gradient of the values, from that of their expansion."""
+        return gradient if self._sources is None else np.bincount(self._sources, gradient).astype(np.float32)
+
+    def adapter(self, values: np.ndarray) -> Adapter:
+        return self._template.unflatten(self.expand(values))
+
+
+def _shared_a(adapter: Adapter) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Each projection's A, with that of the first adapted projection in the same fused matrix."""
+    firsts: dict[tuple[str, str], np.ndarray] = {}
+    shared = []
+    for name, pair in adapter.pairs.items():
+        parent, _, projection = name.rpartition(".")
+        shared.append((pair.a, firsts.setdefault((parent, FUSED_WITH.get(projection, projection)), pair.a)))
+    return shared

@@ -1,0 +1,35 @@
+"""Running the training code in this process."""
+
+import json
+
+import pytest
+
+from launcher import load_config
+from launcher.backends.cpu import device
+from launcher.backends.cpu.training.job import build_objective
+from launcher.backends.cpu.training.plan import TrainingPlan
+from launcher.backends.interface import TrainingRun
+from launcher.checkpoint.adapter import Adapter
+from launcher.checkpoint.weights import Weights
+from launcher.models.spec import ModelSpec
+from launcher.training.samples import Sample
+
+
+def loss_and_gradient(folder, samples, dropout=0.0, seed=(0,), dtype="float32", tokens=(), **cpu):
+    """For the model in `folder` with the adapter in its folder `adapter`. The gradient comes as an Adapter."""
+    samples = [Sample(*pair) for pair in samples]
+    config = load_config(None, {"model.model_config.compute_dtype": dtype, "cpu": {"threads": 1} | cpu})
+    spec, weights = ModelSpec.read(folder), Weights(folder)
+    adapter = Adapter.read(folder / "adapter", spec).with_tokens(tokens, spec, weights)
+    objective = build_objective(spec, weights, adapter, TrainingPlan.make(config, spec, weights, adapter, longest=70))
+    loss, gradient = objective.loss_and_gradient(adapter.flatten(), samples, dropout, seed)
+    assert (objective.loss(adapter.flatten(), samples) == pytest.approx(loss, abs=1e-6)) == (dropout == 0)
+    return loss, adapter.unflatten(gradient)
+
+
+def train(config, folder, report=lambda done, total: None):
+    """Run or resume a job that keeps everything in `folder`. Returns each metric's values."""
+    folder.mkdir(exist_ok=True)
+    device.train(config, TrainingRun(folder, folder, folder, report))
+    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return {key: [row[key] for row in rows if key in row] for key in ("loss", "grad_norm", "eval_loss")}
