@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from mindspore import Tensor
+from mindspore import Tensor, ops
 
 from launcher import InputError, load_config, load_model
 from launcher.backends.cpu.backend import load
@@ -51,7 +51,7 @@ def arcee(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("kernels", ["mindspore", "numba"])
 def test_a_family_with_another_mlp_runs_everywhere_on_a_cpu(arcee, kernels):
-    logprobs = load_model(arcee, kernels=kernels)(Tensor([TOKENS])).log_softmax(-1).asnumpy()
+    logprobs = ops.log_softmax(load_model(arcee, kernels=kernels)(Tensor([TOKENS]))).asnumpy()
     np.testing.assert_allclose(logprobs[0, np.arange(99), TOKENS[1:]], RECORD["arcee"], atol=1e-4)
     settings = {"cpu.kernels": kernels, "cpu.max_step_tokens": 45, "model.model_config.compute_dtype": "float32"}
     engine = load(load_config(None, {"pretrained_model_dir": str(arcee)} | settings))

@@ -4,10 +4,10 @@ import json
 
 import numpy as np
 import pytest
-from mindspore import Tensor
+from mindspore import Tensor, ops
 
-from launcher import LLM, load_config
-from launcher.backends.cpu.backend import load, load_model
+from launcher import LLM, load_config, load_model
+from launcher.backends.cpu.backend import load
 from tests.engine.toy import score
 from tests.models import write_model
 from tests.references.record_decoder import FILE, MODELS, PROMPTS, TOKENS
@@ -45,7 +45,8 @@ def test_narrow_types_stay_close(name, quantization, tolerance, tmp_path):
 
 @pytest.fixture(scope="module")
 def exact_answers(smollm2):
-    return LLM(configure(smollm2, FLOAT32)).generate(PROMPTS, max_new_tokens=64, do_sample=False, ignore_eos=True)
+    with LLM(configure(smollm2, FLOAT32)) as llm:
+        return llm.generate(PROMPTS, max_new_tokens=64, do_sample=False, ignore_eos=True)
 
 
 def test_a_real_models_greedy_tokens_are_those_of_transformers(exact_answers):
@@ -55,7 +56,7 @@ def test_a_real_models_greedy_tokens_are_those_of_transformers(exact_answers):
 def test_bfloat16_is_close_to_float32_on_a_real_model(smollm2):
     def log_probabilities(dtype):
         network = load_model(smollm2, kernels="numba", **{"model.model_config.compute_dtype": dtype})
-        return network(Tensor(REFERENCE["greedy"][:8])).flatten(end_dim=1).log_softmax(-1).asnumpy()
+        return ops.log_softmax(network(Tensor(REFERENCE["greedy"][:8])).flatten(end_dim=1)).asnumpy()
 
     exact, narrow = log_probabilities("float32"), log_probabilities("bfloat16")
     divergence = (np.exp(exact) * (exact - narrow)).sum(axis=1).mean()
