@@ -64,7 +64,7 @@ UNSUPPORTED: dict[str, Any] = {
     **{name: [] for name in ("image", "images", "audio", "audios", "video", "videos")},
 }
 """What other programs honour and we do not, each with the value that asks for nothing."""
-UNSUPPORTED_IN_REQUESTS = UNSUPPORTED | {"suffix": None, "documents": []}
+UNSUPPORTED_IN_REQUESTS: dict[str, Any] = UNSUPPORTED | {"suffix": None, "documents": []}
 """In a file, these two are more often data."""
 SETTING_COLUMNS = frozenset(
     {*SETTINGS, *ALIASES, *GROUPS, *TEMPLATE_VARIABLES, *UNSUPPORTED}

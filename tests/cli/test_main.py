@@ -1,16 +1,20 @@
 import errno
 import json
 import os
+import re
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 
 from launcher import InputError, __version__
 from launcher.cli import init
 from launcher.cli.main import COMMANDS, main
+from launcher.cli.options import Parser
 from launcher.errors import JobError
 from tests.commands import COMMAND, environment, mindlaunch
 from tests.models import ROOT, write_model
@@ -45,6 +49,17 @@ def test_no_command_a_misspelt_one_and_the_version(capsys):
     assert "did you mean submit?" in capsys.readouterr().err
     assert main(["--version"]) == 0
     assert capsys.readouterr().out == f"mindlaunch {__version__}\n"
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_help_shows_examples_that_parse(name, capsys):
+    assert main([name, "--help"]) == 0
+    examples = re.findall(r"mindlaunch (.*)", capsys.readouterr().out.partition("examples:\n")[2])
+    assert examples
+    for example in examples:
+        import_module(f"launcher.cli.{name}").add_arguments(parser := Parser(name))
+        command, *arguments = shlex.split(example)
+        assert (command, "handler" in parser.parse_args(arguments)) == (name, True)
 
 
 def test_an_argument_in_another_encoding_is_refused(capsys):

@@ -34,7 +34,8 @@ def write_table(lines: Lines, path: Path, name: Path) -> str | None:
     """Write to `path` in the format of `name`. Returns a warning if the format cannot show everything."""
     suffix = name.suffix.lower()
     if suffix == ".parquet":
-        return _write_parquet(lines, path)
+        _write_parquet(lines, path)
+        return None
     names = _in_order({column: None for line in lines() for column in exact_json.loads(line)})
     rows = (list(map(exact_json.loads(line).get, names)) for line in lines())
     if suffix != ".xlsx":
