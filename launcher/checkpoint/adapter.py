@@ -304,5 +304,6 @@ def _key(module: str, tensor: str) -> str:
 def _are_alike(changes: Mapping[str, Any]) -> bool:
     """Whether the embedding and the output matrix get the same change, or none."""
     embedding, output = changes.get(EMBEDDING), changes.get(OUTPUT)
-    are_matrices = isinstance(embedding, np.ndarray) and isinstance(output, np.ndarray)
-    return embedding is output or (are_matrices and np.array_equal(embedding, output))  # type: ignore[arg-type]
+    if isinstance(embedding, np.ndarray) and isinstance(output, np.ndarray):
+        return np.array_equal(embedding, output)
+    return embedding is output

@@ -92,29 +92,35 @@ def _ask_hub(name: str, key: str, revision: str) -> tuple[Path, list[str]]:
 
     try:
         info = model_info(name, revision=None if revision == "main" else revision, timeout=TIMEOUT)
-        snapshot, files = _repository(name) / "snapshots" / info.sha, [file.rfilename for file in info.siblings]  # type: ignore[operator, union-attr]
+        files = [file.rfilename for file in info.siblings or []]
     except Exception as error:
         raise _hub_error(error, name, key, "it" if revision == "main" else f"its revision {revision}") from None
+    snapshot = _repository(name) / "snapshots" / str(info.sha)
     with suppress(OSError):
         write_json(_file_list(snapshot), {"files": files})
     return snapshot, files
 
 
 def _hub_error(error: BaseException, name: str, key: str, what: str) -> InputError:
-    status, link = None, error
-    while link and not (status := getattr(getattr(link, "response", None), "status_code", None)):
-        link = link.__cause__  # type: ignore[assignment]
+    status = _http_status(error)
     reason = f"HTTP {status}" if status else getattr(error, "strerror", None) or type(error).__name__
     fix = FIXES.get(status or 0, "check the network and the disk, and run the same command again")
     fix += "; or set HF_ENDPOINT to a mirror; or give a local model folder"
-    cache = user_path(os.environ.get("MODELSCOPE_CACHE") or "~/.cache/modelscope/hub")
+    downloads = user_path(os.environ.get("MODELSCOPE_CACHE") or "~/.cache/modelscope/hub")
     # ModelScope has had each of these layouts, and spells a dot in a name as three underscores.
-    copies = [cache / layout / name.replace(".", "___") for layout in ("models", "hub/models", "hub", "")]
+    copies = [downloads / layout / name.replace(".", "___") for layout in ("models", "hub/models", "hub", "")]
     if copy := next((path for path in copies if (path / "config.json").is_file()), None):
         fix = f"ModelScope has downloaded this model: give its folder, {copy}"
     else:
         fix += f", such as the DIR of `modelscope download --model {name} --local_dir DIR`"
     return InputError(f"{name} is not a local folder, and the hub did not serve {what} ({reason})", key, fix)
+
+
+def _http_status(error: BaseException | None) -> int | None:
+    """The client often wraps the HTTP error in another."""
+    if error is None:
+        return None
+    return getattr(getattr(error, "response", None), "status_code", None) or _http_status(error.__cause__)
 
 
 def _repository(name: str) -> Path:

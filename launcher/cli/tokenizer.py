@@ -76,7 +76,7 @@ def output_file(args: Namespace, *inputs: Path) -> Path:
 
 
 def check(args: Namespace) -> int:
-    """find what is missing, damaged or at odds with the model"""
+    """find files that are missing, damaged or do not fit the model"""
     from launcher.checkpoint.folder import find_folder
     from launcher.cli.tokenizer_display import print_report
     from launcher.tokenizer.tools.check import check_folder
@@ -149,7 +149,7 @@ def export(args: Namespace) -> None:
 
 
 def _add_switch(parser: ArgumentParser, name: str, meaning: str) -> None:
-    """Spelt with dashes or, as config keys are, with underscores."""
+    """Accepted with dashes or, like config keys, with underscores."""
     spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
     parser.add_argument(*spellings, action="store_true", help=meaning)
 

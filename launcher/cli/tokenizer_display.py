@@ -37,20 +37,20 @@ def print_report(report: Report) -> None:
 
 
 def print_pieces(tokenizer: Any, text: str) -> None:
-    """The text in alternating colours, then a row for each token: its id, its piece, and what the piece spells."""
+    """The text in alternating colours, then a row for each token: its id, its piece, and its text."""
     console = _Console(soft_wrap=True, highlight=False)
     ids, encoder = tokenizer.encode(text), Encoder(tokenizer)
     pieces = [
         escape(piece) if isinstance(piece, str) else repr(piece) for piece in tokenizer.convert_ids_to_tokens(ids)
     ]
     skip = len(encoder.decode(encoder.word))  # at the start of a text, a SentencePiece piece would lose its space
-    spelt = [escape(encoder.decode([*encoder.word, number])[skip:]).replace(r"\u0020", " ") for number in ids]
+    texts = [escape(encoder.decode([*encoder.word, number])[skip:]).replace(r"\u0020", " ") for number in ids]
     if console.is_terminal:
-        console.print(Text.assemble(*zip(spelt, cycle(PIECE_STYLES))), end="\n\n")
+        console.print(Text.assemble(*zip(texts, cycle(PIECE_STYLES))), end="\n\n")
     width = max(map(cell_len, pieces), default=0)
-    for number, piece, spelling, style in zip(ids, pieces, spelt, cycle(PIECE_STYLES)):
+    for number, piece, decoded, style in zip(ids, pieces, texts, cycle(PIECE_STYLES)):
         gap = " " * (width - cell_len(piece) + 2)
-        console.print(Text.assemble(f"{number:>7}  ", (piece, style), gap, (f'"{spelling}"', "dim")))
+        console.print(Text.assemble(f"{number:>7}  ", (piece, style), gap, (f'"{decoded}"', "dim")))
     console.print(Text(f"{len(ids)} tokens: {ids}"))
 
 

@@ -8,13 +8,13 @@ from launcher.checkpoint.adapter import Adapter
 from launcher.checkpoint.folder import model_folder, optional_json
 from launcher.checkpoint.prompt_format import PromptFormat, parse_prompt_format, prompt_format
 from launcher.config import Config
-from launcher.config.sections.handlers import TextHandler
+from launcher.data.pipeline import raw_end_token
 from launcher.data.plan import Plan, data_loader
 from launcher.data.source import local_files
 from launcher.tokenizer.load import build_tokenizer, tokenizer_folder
 from launcher.tokenizer.template_defaults import with_defaults
 from launcher.tokenizer.tools.export import write_tokenizer
-from launcher.vocab.special import document_end_id, stop_ids
+from launcher.vocab.special import stop_ids
 
 
 def save_adapter(config: Config, adapter: Adapter, folder: Path) -> None:
@@ -45,9 +45,8 @@ def format_of(plan: Plan) -> PromptFormat:
     """The format in which the plan's handler turns rows into tokens."""
     config, tokenizer = plan.config, plan.tokenizer
     given, template = prompt_format(config), tokenizer.chat_template
-    if isinstance(handler := plan.loader.tokenizing, TextHandler):
-        end = handler.eod_token or tokenizer.convert_ids_to_tokens(document_end_id(plan.folder, tokenizer))
-        return PromptFormat(raw=True, stop_tokens=sorted({*given.stop_tokens, end}), chat_template=template)
+    if end := raw_end_token(plan):
+        return PromptFormat(raw=True, stop_tokens=tuple(sorted({*given.stop_tokens, end})), chat_template=template)
     chat = ChatFormat(tokenizer, config, stop_ids(plan.folder, tokenizer))
     if not template or config.apply_chat_template is False:
         template = with_defaults(

@@ -19,7 +19,7 @@ CHANGES_IDS = re.compile(
 
 
 class NeedsCodeError(InputError):
-    """The folder may be sound, but only its Python code says what the ids are."""
+    """The folder may be valid, but its ids cannot be known without running its Python code."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,9 @@ class CustomCode:
         except InputError as error:
             if any(family.vendor_class == self.class_name for family in FAMILIES):
                 raise
-            raise self._needed(failure, f"cannot replace it ({Path(str(error.where)).name}: {error.cause})") from None
+            raise self._code_is_needed(
+                failure, f"cannot replace it ({Path(str(error.where)).name}: {error.cause})"
+            ) from None
         vocabulary = definition.vocabulary
         if vocabulary.family and vocabulary.family.vendor_class == self.class_name:
             return definition
@@ -64,11 +66,11 @@ class CustomCode:
         else:
             exact = not vocabulary.is_bare
         if not exact:
-            raise self._needed(failure, "may give other ids without it")
+            raise self._code_is_needed(failure, "may give other ids without it")
         return definition
 
-    def _needed(self, failure: str | None, shortfall: str) -> InputError:
-        start, end = f"the tokenizer is the Python class {self.class_name}", f"and the data files {shortfall}"
+    def _code_is_needed(self, failure: str | None, problem: str) -> InputError:
+        start, end = f"the tokenizer is the Python class {self.class_name}", f"and the data files {problem}"
         if self.is_missing:
             fix = "download that file too, read it, and set trust_remote_code: True"
             return InputError(f"{start}, whose file is missing, {end}", self.path, fix)

@@ -1,4 +1,4 @@
-"""Loading fastokens, which takes a second that is best spent on another core while the tokenizer itself loads."""
+"""Loading fastokens, which takes a second, on another core while the tokenizer itself loads."""
 
 import re
 from collections.abc import Callable
@@ -18,9 +18,9 @@ MODEL_START = re.compile(r'"model":\s*\{\s*"type":\s*"BPE",\s*"dropout":\s*null'
 
 
 def load_alongside(folder: Path, build: Callable[[], Any]) -> None:
-    """While `build` loads the folder's tokenizer, make its twin from tokenizer.json, for `accelerator_for` to give.
+    """While `build` loads the folder's tokenizer, load tokenizer.json into fastokens for `accelerator_for`.
 
-    The twin is dropped unless the tokenizer turns out to be just what the file says. No thread is left running.
+    The result is dropped if the tokenizer turns out to differ from that file. No thread is left running.
     """
     import fastokens
 
@@ -34,19 +34,19 @@ def load_alongside(folder: Path, build: Callable[[], Any]) -> None:
     except (InputError, orjson.JSONDecodeError):  # if it matters, loading the tokenizer will say so
         return
     with ThreadPoolExecutor(1) as pool:
-        twin = pool.submit(fastokens.Tokenizer.from_json_str, text)
+        accelerator = pool.submit(fastokens.Tokenizer.from_json_str, text)
         tokenizer = build()
-    if not twin.exception() and is_from_data(tokenizer) and _steps(tokenizer).items() <= described.items():
-        preloaded[tokenizer] = twin.result()
+    if not accelerator.exception() and is_from_data(tokenizer) and _steps(tokenizer).items() <= described.items():
+        preloaded[tokenizer] = accelerator.result()
 
 
 def _steps(tokenizer: Any) -> dict[str, Any]:
-    """All that decides the ids besides the model, as tokenizer.json spells it."""
+    """Everything besides the model that affects the ids, in the form that tokenizer.json has."""
     backend = tokenizer.backend_tokenizer
     steps = {name: getattr(backend, name) for name in ("normalizer", "pre_tokenizer")}
     added = [
         {"id": number, "content": token.content, **{flag: getattr(token, flag) for flag in FLAGS}}
         for number, token in sorted(backend.get_added_tokens_decoder().items())
     ]
-    spelt = {name: None if step is None else orjson.loads(step.__getstate__()) for name, step in steps.items()}
-    return spelt | {"added_tokens": added}
+    serialized = {name: None if step is None else orjson.loads(step.__getstate__()) for name, step in steps.items()}
+    return serialized | {"added_tokens": added}

@@ -7,9 +7,9 @@ preloaded: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 def accelerator_for(tokenizer: Any) -> Any:
-    """The fastokens twin of a fast tokenizer."""
+    """A fastokens tokenizer with the same vocabulary and steps as a fast tokenizer."""
     import fastokens
 
-    if (twin := preloaded.pop(tokenizer, None)) is not None:
-        return twin
+    if (accelerator := preloaded.pop(tokenizer, None)) is not None:
+        return accelerator
     return fastokens.Tokenizer.from_json_str(tokenizer.backend_tokenizer.to_str())

@@ -21,7 +21,7 @@ MAX_UNUSED_IDS = 65536
 
 @dataclass(frozen=True)
 class Definition:
-    """Shared by all who load the folder, so nothing here is changed: each caller gets a `copy_backend`."""
+    """Cached for each folder, so it must not be changed. Callers take a `copy_backend`."""
 
     vocabulary: Vocabulary
     settings: Settings
@@ -81,7 +81,7 @@ def _define(folder: Path, stamps: object) -> Definition:
     for number, token in tokens.items():
         if (actual := backend.token_to_id(token.content)) != number:
             raise _disagreement(vocabulary, f"{token.content} has the id {number} in one and {actual} in the other")
-    _set_surroundings(backend, vocabulary, settings, roles)
+    _set_post_processor(backend, vocabulary, settings, roles)
     if pad := _pad_token(folder, backend, roles):
         roles["pad_token"] = pad
     return Definition(vocabulary, settings, backend, roles)
@@ -116,7 +116,7 @@ def _added_tokens(vocabulary: Vocabulary, settings: Settings) -> dict[int, Added
         if known not in (None, token.content):
             raise _disagreement(vocabulary, f"id {number} is {known} in one and {token.content} in the other")
         if number not in tokens or "added_tokens_decoder" in settings.given:
-            tokens[number] = _changed(token)
+            tokens[number] = _with_flags(token)
     if vocabulary.is_bare and family and family.size == size:
         taken = {token.content for token in tokens.values()}
         for number, text in enumerate(family.added_tokens, size):
@@ -139,7 +139,7 @@ def _roles(vocabulary: Vocabulary, settings: Settings, tokens: dict[int, AddedTo
             cause = f"{role} is {text}, but neither {vocabulary.path.name} nor added_tokens_decoder gives it an id"
             raise InputError(cause, settings.path, COPY_TOKENIZER)
     roles = {**(vocabulary.family.roles if vocabulary.family else {}), **vocabulary.roles, **settings.roles}
-    # Qwen's config.json gives a BOS id that is never used, so that key counts only where no tokenizer config speaks.
+    # Qwen's config.json gives a BOS id that is never used, so that key counts only where there is no tokenizer config.
     for role in ("eos_token",) if settings.given else ("bos_token", "eos_token"):
         if role not in settings.roles:
             declared = declared_ids(vocabulary.path.parent, f"{role}_id").values()
@@ -159,10 +159,10 @@ def _mark_special(backend: Tokenizer, tokens: dict[int, AddedToken], named: set[
             normalized = token.normalized and not (
                 backend.normalizer and backend.normalizer.normalize_str(text) != text
             )
-            tokens[number] = _changed(token, special=True, normalized=normalized)
+            tokens[number] = _with_flags(token, special=True, normalized=normalized)
 
 
-def _set_surroundings(backend: Tokenizer, vocabulary: Vocabulary, settings: Settings, roles: dict[str, str]) -> None:
+def _set_post_processor(backend: Tokenizer, vocabulary: Vocabulary, settings: Settings, roles: dict[str, str]) -> None:
     """add_bos_token and add_eos_token overrule the vocabulary, whatever class the config names."""
     before, after = found = surrounding_ids(backend)
     bos, eos = (_ids(backend, [roles.get(role, "")]) for role in ("bos_token", "eos_token"))
@@ -204,7 +204,7 @@ def _ids(backend: Tokenizer, texts: Sequence[str]) -> list[int]:
     return [number for text in texts if (number := backend.token_to_id(text)) is not None]
 
 
-def _changed(token: AddedToken, **flags: bool) -> AddedToken:
+def _with_flags(token: AddedToken, **flags: bool) -> AddedToken:
     return AddedToken(token.content, **{flag: getattr(token, flag) for flag in FLAGS} | flags)
 
 

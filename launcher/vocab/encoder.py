@@ -1,4 +1,4 @@
-"""Text to token ids in bulk. The tokenizer defines the ids; fastokens makes them faster for as long as it agrees."""
+"""Text to token ids in bulk. fastokens does the work for as long as spot checks agree with the tokenizer."""
 
 import logging
 from collections.abc import Sequence
@@ -18,11 +18,11 @@ Ids = NDArray[np.int32]
 Offsets = NDArray[np.int64]
 
 BULK_CHARACTERS = 200_000
-"""fastokens takes about a second to load, which only a job with more text than this earns back."""
+"""fastokens takes about a second to load, which pays off only with more text than this."""
 SAMPLE_CHARACTERS, CHARACTERS_PER_SAMPLE = 1_000, 500_000
-AWKWARD_TEXT = " It's  DON'T\r\n\n\t1234567 x!=y , e\u0301 ﬁ 你好，龘 🦙‍🔥 привет \x00\x1c\xa0  "
+EDGE_CASES = " It's  DON'T\r\n\n\t1234567 x!=y , e\u0301 ﬁ 你好，龘 🦙‍🔥 привет \x00\x1c\xa0  "
 SEPARATOR = "\x00"
-"""A character that merges with no other, to stand in for the text before a continuation."""
+"""A character that merges with no other, used in place of the text before a continuation."""
 
 
 class Encoder:
@@ -56,26 +56,26 @@ class Encoder:
         """All the ids in one array, those of text i at offsets[i]:offsets[i + 1]. The options are transformers'."""
         if split_special_tokens:
             texts = [self._special_phrases.escape_in(text) for text in texts]
-        ids, offsets = self._bulk(["" if MARK in text else text for text in texts])
+        ids, offsets = self._encode_all(["" if MARK in text else text for text in texts])
         if apart := [number for number, text in enumerate(texts) if MARK in text]:
             rows = np.split(ids, offsets[1:-1])
             for number in apart:
                 rows[number] = np.array(self._encode_escaped(texts[number]), np.int32)
             ids, offsets = np.concatenate(rows), _offsets(rows)
-        return self._framed(ids, offsets) if add_special_tokens else (ids, offsets)
+        return self._with_special_tokens(ids, offsets) if add_special_tokens else (ids, offsets)
 
     def encode_pairs(self, texts: Sequence[str]) -> tuple[Ids, Offsets]:
         """Like `encode_flat`, where every second text continues the one before it and no token spans the two."""
         if not self._marks_start:
             return self.encode_flat(texts)
-        leads = [self._lead(texts[number - 1]) if number % 2 else "" for number in range(len(texts))]
-        lengths = {lead: len(self.encode(lead)) for lead in set(leads)}
-        rows = self.encode_batch([lead + text for lead, text in zip(leads, texts, strict=True)])
-        rows = [row[lengths[lead] :] for lead, row in zip(leads, rows, strict=True)]
+        contexts = [self._context(texts[number - 1]) if number % 2 else "" for number in range(len(texts))]
+        lengths = {context: len(self.encode(context)) for context in set(contexts)}
+        rows = self.encode_batch([context + text for context, text in zip(contexts, texts, strict=True)])
+        rows = [row[lengths[context] :] for context, row in zip(contexts, rows, strict=True)]
         return np.concatenate([np.empty(0, np.int32), *rows]), _offsets(rows)
 
     def decode(self, ids: list[int]) -> str:
-        """The text as the tokens spell it, special ones included, with no spaces added or tidied away."""
+        """The exact text of the tokens, special ones included, with no spaces added or removed."""
         if self._backend is not None:
             return self._backend.decode(ids, skip_special_tokens=False)
         # Slow tokenizers put spaces around added tokens, or take them away, each in its own fashion.
@@ -100,7 +100,7 @@ class Encoder:
             return
         self._fast.no_padding()
         self._fast.no_truncation()
-        self._compare([AWKWARD_TEXT, *(f"a {token} b{token}\n{token}c" for token in list(self.added.values())[-32:])])
+        self._compare([EDGE_CASES, *(f"a {token} b{token}\n{token}c" for token in list(self.added.values())[-32:])])
 
     @cached_property
     def size(self) -> int:
@@ -115,17 +115,17 @@ class Encoder:
     @property
     def prefix(self) -> list[int]:
         """What the tokenizer puts before a text: usually BOS, or nothing."""
-        return self._frame[0]
+        return self._prefix_and_suffix[0]
 
     @cached_property
-    def _frame(self) -> tuple[list[int], list[int]]:
-        bare, framed = self.word, list(self.tokenizer.encode("a", add_special_tokens=True))
-        start = framed.index(bare[0])
-        return framed[:start], framed[start + len(bare) :]
+    def _prefix_and_suffix(self) -> tuple[list[int], list[int]]:
+        bare, whole = self.word, list(self.tokenizer.encode("a", add_special_tokens=True))
+        start = whole.index(bare[0])
+        return whole[:start], whole[start + len(bare) :]
 
-    def _framed(self, ids: Ids, offsets: Offsets) -> tuple[Ids, Offsets]:
+    def _with_special_tokens(self, ids: Ids, offsets: Offsets) -> tuple[Ids, Offsets]:
         """With the tokenizer's own tokens around each text. One that starts with BOS gets no second."""
-        prefix, suffix = self._frame
+        prefix, suffix = self._prefix_and_suffix
         if not (prefix or suffix) or len(offsets) == 1:
             return ids, offsets
         before, after = np.array(prefix, np.int32), np.array(suffix, np.int32)
@@ -135,7 +135,7 @@ class Encoder:
         ]
         return np.concatenate(rows), _offsets(rows)
 
-    def _bulk(self, texts: list[str]) -> tuple[Ids, Offsets]:
+    def _encode_all(self, texts: list[str]) -> tuple[Ids, Offsets]:
         before = self._characters
         self._characters += sum(map(len, texts))
         if self._characters > BULK_CHARACTERS:
@@ -149,7 +149,7 @@ class Encoder:
             try:
                 ids, offsets = self._fast.encode_batch_flat(texts)
                 return np.frombuffer(ids, "<i4"), np.frombuffer(offsets, "<i8")
-            except ValueError as error:  # its regular expressions have limits that a freak text can reach
+            except ValueError as error:  # its regular expressions have limits that an unusual text can reach
                 log.debug("fastokens gave up on a batch: %s", error)
         rows = self._reference(texts)
         return np.fromiter(chain.from_iterable(rows), np.int32), _offsets(rows)
@@ -163,11 +163,11 @@ class Encoder:
 
     def _reference(self, texts: list[str]) -> list[list[int]]:
         if self._backend is None or not texts:
-            return [self._slowly(text, split_special_tokens=False) for text in texts]
+            return [self._encode_slow(text, split_special_tokens=False) for text in texts]
         options = {"split_special_tokens": False, "return_attention_mask": False, "verbose": False}
         return self.tokenizer(texts, add_special_tokens=False, **options)["input_ids"]
 
-    def _slowly(self, text: str, split_special_tokens: bool) -> list[int]:
+    def _encode_slow(self, text: str, split_special_tokens: bool) -> list[int]:
         pieces = self.tokenizer.tokenize(text, split_special_tokens=split_special_tokens)
         return self.tokenizer.convert_tokens_to_ids(pieces)
 
@@ -179,22 +179,22 @@ class Encoder:
             if MARK not in stretch:
                 ids += self.encode(token + stretch)
                 continue
-            starts_afresh = not token or self.encode(token + "a")[1:] == self.word
-            lead = "" if starts_afresh else SEPARATOR
-            ids += self.encode(token) + self._ordinary(lead + unescape(stretch))[len(self._ordinary(lead)) :]
+            is_like_a_start = not token or self.encode(token + "a")[1:] == self.word
+            context = "" if is_like_a_start else SEPARATOR
+            ids += self.encode(token) + self._ordinary(context + unescape(stretch))[len(self._ordinary(context)) :]
         return ids
 
     def _ordinary(self, text: str) -> list[int]:
         """Ids with no added token among them."""
         if self._backend is None:
-            return self._slowly(text, split_special_tokens=True)
+            return self._encode_slow(text, split_special_tokens=True)
         # split_special_tokens would still match added tokens that are not flagged special, as DeepSeek's roles are.
         bare = type(self._backend)(self._backend.model)
         bare.normalizer, bare.pre_tokenizer = self._backend.normalizer, self._backend.pre_tokenizer
         return bare.encode(text).ids
 
-    def _lead(self, before: str) -> str:
-        """The least text after which the tokenizer goes on as it would after `before`."""
+    def _context(self, before: str) -> str:
+        """The shortest text after which the tokenizer behaves as it does after `before`."""
         *_, token, rest = ["", *self._added_phrases.pattern.split(before[-100:])]
         return SEPARATOR if rest else token
 

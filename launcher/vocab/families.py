@@ -1,4 +1,4 @@
-"""The vocabularies that we know by their content, and what a bare copy of each leaves unsaid."""
+"""The vocabularies that we recognise by their content, with the settings that a file of pieces alone lacks."""
 
 import zlib
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ PROBES = (
     "你好，世界！龘 こんにちは 안녕 Привет café สวัสดี नमस्ते",
     "🙂👍🏽 ½ ① ａ",
 )
-"""Texts on which tokenizers that differ in practice come apart: spaces, digits, contractions, scripts and bytes."""
+"""Texts on which tokenizers that differ in practice give different ids: spaces, digits, contractions, scripts and bytes."""
 
 
 @dataclass(frozen=True)

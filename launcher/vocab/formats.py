@@ -16,7 +16,7 @@ from launcher.vocab.sentence_piece import read_model, read_sentence_piece
 
 TIKTOKEN_LINE = re.compile(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/]+=* \d+\r?\n")
 
-# Byte-level BPE spells a byte as itself where that is visible, and as the next code point from 256 up where not.
+# Byte-level BPE writes a printable byte as itself, and each other byte as the next code point from 256 up.
 _INVISIBLE_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 BYTE_SPELLING = {byte: 256 + number for number, byte in enumerate(_INVISIBLE_BYTES)}
 
@@ -32,12 +32,12 @@ class Vocabulary:
 
     @property
     def is_bare(self) -> bool:
-        """Only tokenizer.json says which tokens go around a text."""
+        """Whether the file holds pieces only. tokenizer.json alone also says which tokens go around a text."""
         return self.path.name != "tokenizer.json"
 
 
 def vocabulary_files(folder: Path) -> list[Path]:
-    """The folder's vocabularies, the one that says most first."""
+    """The folder's vocabularies, the most complete format first."""
     names = ["tokenizer.json", "tokenizer.model", "spiece.model", "tiktoken.model"]
     paths = [*(folder / name for name in names), *sorted(folder.glob("*.tiktoken")), folder / "vocab.json"]
     return [path for path in paths if path.exists() or path.is_symlink()]
@@ -87,7 +87,7 @@ def _read_tokenizer_json(path: Path) -> Vocabulary:
         fix = f"{DOWNLOAD_AGAIN}; if a newer `tokenizers` package wrote it, upgrade that"
         raise InputError(f"not a tokenizer file: {error}", path, fix) from None
     if all(letter.special_tokens_mask):
-        raise InputError("the vocabulary is empty, or cannot spell the letter a", path, COPY_TOKENIZER)
+        raise InputError("the vocabulary is empty, or cannot encode the letter a", path, COPY_TOKENIZER)
     return Vocabulary(backend, path, "tokenizer.json", recognise(backend))
 
 

@@ -34,7 +34,7 @@ def escape(piece: str) -> str:
 
 
 def all_pieces(tokenizer: Any) -> list[str]:
-    """The piece of each id. Those that a custom tokenizer gives as bytes are spelt as Python prints bytes."""
+    """The piece of each id. Those that a custom tokenizer gives as bytes are decoded with backslash escapes."""
     vocabulary = tokenizer.get_vocab()
     if (last := max(vocabulary.values())) > len(vocabulary) + MAX_UNUSED_IDS:
         raise InputError(f"the id {last} lies far past the vocabulary", tokenizer.name_or_path, COPY_TOKENIZER)
@@ -63,14 +63,14 @@ def write_corpus(
     breaks_line = np.zeros(len(pieces), bool)
     breaks_line[line_break_ids(pieces)] = True
     words = map(_as_json if as_json else escape, pieces) if as_pieces else map(str, range(len(pieces)))
-    spelling = np.array(list(words), object)
+    text_of_id = np.array(list(words), object)
     opening, separator, closing = ("[", ",", "]\n") if as_json else ("", " ", "\n")
 
     count = tokens = with_line_breaks = 0
     for batch in _batches(documents):
         ids, offsets = encoder.encode_flat(batch, add_special_tokens)
-        spelt, bounds = spelling[ids].tolist(), offsets.tolist()
-        file.writelines(opening + separator.join(spelt[start:end]) + closing for start, end in pairwise(bounds))
+        items, bounds = text_of_id[ids].tolist(), offsets.tolist()
+        file.writelines(opening + separator.join(items[start:end]) + closing for start, end in pairwise(bounds))
         with_line_breaks += len(np.unique(np.searchsorted(offsets, np.flatnonzero(breaks_line[ids]), "right")))
         count, tokens = count + len(batch), tokens + len(ids)
         advance(len(batch))

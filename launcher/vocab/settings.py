@@ -1,4 +1,4 @@
-"""What the files beside the vocabulary say, in the spellings of transformers 4 and 5, read into one form."""
+"""tokenizer_config.json and the files beside it, as transformers 4 or 5 saved them, read into one form."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,7 +32,7 @@ _KINDS: dict[str, tuple[type, ...]] = {
 class Settings:
     path: Path
     given: dict[str, Any]
-    """tokenizer_config.json as it stands, less its nulls."""
+    """tokenizer_config.json without its null values."""
     roles: dict[str, str]
     """The text of the BOS token, the EOS token and so on."""
     other_special_tokens: list[str]
@@ -79,7 +79,7 @@ def embedding_rows(folder: Path) -> int | None:
 
 
 def is_rounded_up(rows: int, tokens: int) -> bool:
-    """Whether an embedding could be the vocabulary's. They are made a little larger, to a size that suits the card."""
+    """Whether an embedding fits a vocabulary. It is often padded with spare rows, to a size that suits the hardware."""
     return 0 <= rows - tokens <= max(1024, rows // 10)
 
 

@@ -68,7 +68,9 @@ def _add(tokenizer: Any, token: AddedToken) -> int:
     if number is not None and old is None:
         # As an added token it would be cut out of every longer word, and the ids of ordinary text would change.
         if token.special or backend.decode([number]) != text:
-            raise InputError(f"this is already the ordinary piece {number}", text, "spell it otherwise, as in <|name|>")
+            raise InputError(
+                f"this is already the ordinary piece {number}", text, "choose other text, such as <|name|>"
+            )
         log.info("%s is already a piece of the vocabulary, and stays as it is", text)
         return number
 
@@ -79,7 +81,7 @@ def _add(tokenizer: Any, token: AddedToken) -> int:
     decoded = backend.decode([number], skip_special_tokens=False)
     if backend.encode(text, add_special_tokens=False).ids != [number] or decoded.strip() != text.strip():
         cause = f"this tokenizer would not keep the token whole: it comes back as {decoded!r}"
-        raise InputError(cause, text, "spell it otherwise, for example in ASCII")
+        raise InputError(cause, text, "choose other text, for example ASCII")
     return number
 
 

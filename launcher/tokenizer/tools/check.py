@@ -1,4 +1,4 @@
-"""`tokenizer check`: whether a folder's tokenizer is whole and fits its model."""
+"""`tokenizer check`: whether a folder's tokenizer is complete and fits its model."""
 
 import re
 import unicodedata
@@ -153,7 +153,9 @@ def _check_round_trips(report: Report, folder: Path, encoder: Encoder) -> None:
     report.round_trips = f"{len(PROBES) - len(changed)} of {len(PROBES)}"
     unknown = encoder.tokenizer.unk_token_id
     garbled = [
-        (text, back) for text, back in changed if _gist(text) != _gist(back) and unknown not in encoder.encode(text)
+        (text, back)
+        for text, back in changed
+        if _normalized_words(text) != _normalized_words(back) and unknown not in encoder.encode(text)
     ]
     if garbled:
         report.add("error", folder, "{!r} comes back from its ids as {!r}".format(*garbled[0]), COPY_TOKENIZER)
@@ -162,6 +164,6 @@ def _check_round_trips(report: Report, folder: Path, encoder: Encoder) -> None:
         report.add("warning", folder, cause, "none, if the model is meant to tidy its text or to lack some characters")
 
 
-def _gist(text: str) -> list[str]:
+def _normalized_words(text: str) -> list[str]:
     """What is left after the changes that tokenizers make on purpose."""
     return unicodedata.normalize("NFKC", text).casefold().split()

@@ -48,9 +48,9 @@ def export_tokenizer(folder: Path, output: Path) -> list[str]:
 
 def write_tokenizer(tokenizer: Any, source_folder: Path | None, target_folder: Path) -> None:
     if not is_from_data(tokenizer):
-        _write_foreign(tokenizer, source_folder, target_folder)
+        _copy_own_files(tokenizer, source_folder, target_folder)
         return
-    all_pieces(tokenizer)  # refuses a stray id, up to which the library would count
+    all_pieces(tokenizer)  # refuses a huge id, since the library would loop up to it
     backend = copy_backend(tokenizer.backend_tokenizer)
     text = backend.to_str()
     (target_folder / "tokenizer.json").write_text(text, encoding="utf-8")
@@ -94,7 +94,7 @@ def _settings(tokenizer: Any) -> dict[str, Any]:
     backend = copy_backend(tokenizer.backend_tokenizer)
     before, after = surrounding_ids(backend)
     settings = {
-        "tokenizer_class": "PreTrainedTokenizerFast",  # the one class that takes tokenizer.json at its word
+        "tokenizer_class": "PreTrainedTokenizerFast",  # the only class that uses tokenizer.json unchanged
         "model_input_names": tokenizer.model_input_names,
         "clean_up_tokenization_spaces": False,
         "add_prefix_space": getattr(backend.pre_tokenizer, "add_prefix_space", False),
@@ -116,8 +116,8 @@ def _agrees(path: Path, backend: Any) -> bool:
     return pieces == backend.get_vocab(with_added_tokens=False)
 
 
-def _write_foreign(tokenizer: Any, source_folder: Path | None, target_folder: Path) -> None:
-    """A custom, pure Python or MindFormers tokenizer is whole only with its own files, its code included."""
+def _copy_own_files(tokenizer: Any, source_folder: Path | None, target_folder: Path) -> None:
+    """A custom, pure Python or MindFormers tokenizer needs its own files, including its code."""
     if source_folder and (source_folder / "tokenizer_config.json").exists():
         for path in {path for pattern in (*TOKENIZER_FILES, "*.py", "vocab*") for path in source_folder.glob(pattern)}:
             if path.is_file():

@@ -77,7 +77,8 @@ def _add_roles(writer: GGUFWriter, tokenizer: Any, backend: Tokenizer, stop_ids:
         raise InputError(cause, tokenizer.name_or_path, "use llama.cpp's own converter for this model")
     writer.add_add_bos_token(bool(before))
     writer.add_add_eos_token(bool(after))
-    stops = sorted(stop_ids, key=lambda number: (number != tokenizer.eos_token_id, number))
+    trained = tokenizer.convert_tokens_to_ids(list(tokenizer.stop_tokens))
+    stops = sorted(stop_ids, key=lambda number: (number != tokenizer.eos_token_id, number not in trained, number))
     if len(stops) > 3:
         log.warning("GGUF holds three stop ids, so %s are left out", stops[3:])
     # Left without a BOS id, llama.cpp assumes one that is an ordinary piece here.
