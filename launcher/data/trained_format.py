@@ -11,7 +11,7 @@ from launcher.config import Config
 from launcher.data.pipeline import raw_end_token
 from launcher.data.plan import Plan, data_loader
 from launcher.data.source import local_files
-from launcher.tokenizer.load import build_tokenizer, tokenizer_folder
+from launcher.tokenizer.load import build_tokenizer, replacement_template, tokenizer_folder
 from launcher.tokenizer.template_defaults import with_defaults
 from launcher.tokenizer.tools.export import write_tokenizer
 from launcher.vocab.special import stop_ids
@@ -36,9 +36,7 @@ def trained_format(config: Config) -> PromptFormat:
         summary = files.paths[0].with_name("summary.json")
         if recorded := optional_json(summary.parent, summary.name).get("prompt_format"):
             return parse_prompt_format(recorded, summary)
-    is_own = config.chat_template or config.adapter_dir
-    template = build_tokenizer(config).chat_template if is_own else None
-    return prompt_format(config).model_copy(update={"chat_template": template})
+    return prompt_format(config).model_copy(update={"chat_template": replacement_template(config)})
 
 
 def format_of(plan: Plan) -> PromptFormat:

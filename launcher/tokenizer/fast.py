@@ -89,7 +89,7 @@ class PreTrainedTokenizerFast(_Base):
     ) -> Any:
         """For texts that need different handling within one batch, or that hold escaped tokens."""
         if unsupported := [key for key, value in options.items() if value and key not in _PADDING_OPTIONS]:
-            cause = "not available for texts of which only some start with BOS, or chats whose messages contain control tokens"
+            cause = "not available if only some texts start with BOS, or if a message contains a control token"
             raise InputError(cause, unsupported[0], "leave the option out, or encode one text at a time")
         before, after = surrounding_ids(self._bare_backend) if add_special_tokens else ([], [])
         cuts = truncation not in (None, False, "do_not_truncate")

@@ -38,23 +38,16 @@ def build_tokenizer(
 
     if isinstance(source, Config):
         config = source.override({"revision": revision}) if revision else source
-        if config.use_legacy:
-            tokenizer = legacy_tokenizer(config)
-            way = f"MindFormers' {type(tokenizer).__name__}, from processor.tokenizer"
-        else:
-            trusted = config.trust_remote_code if trust_remote_code is None else trust_remote_code
-            folder = tokenizer_folder(config)
-            tokenizer, way = load_folder(folder, trusted, config.use_fast if use_fast is None else use_fast)
-            way += ", in the adapter's folder" * (folder != model_folder(config))
+        tokenizer, way = _load_for_job(config, trust_remote_code, use_fast)
         trained = prompt_format(config)
     else:
         folder = find_folder(source, revision=revision)
         tokenizer, way = load_folder(folder, bool(trust_remote_code), use_fast is not False)
         trained = read_prompt_format(folder)
     tokenizer.allowed_special_tokens, tokenizer.stop_tokens = trained.allowed_special_tokens, trained.stop_tokens
+    if isinstance(source, Config) and source.adapter_dir:
+        _add_adapters_stop_tokens(tokenizer, Path(source.adapter_dir))
     tokenizer.padding_side = padding_side or _padding_side(source)
-    if isinstance(source, Config):
-        _take_template_and_stops(tokenizer, config)
     log.info("Tokenizer: %s", way)
     return tokenizer
 
@@ -93,6 +86,22 @@ def is_from_data(tokenizer: Any) -> bool:
     return type(tokenizer) is PreTrainedTokenizerFast
 
 
+def _load_for_job(config: Config, trust_remote_code: bool | None, use_fast: bool | None) -> tuple[Any, str]:
+    if config.use_legacy:
+        tokenizer = legacy_tokenizer(config)
+        way = f"MindFormers' {type(tokenizer).__name__}, from processor.tokenizer"
+    else:
+        folder, model = tokenizer_folder(config), model_folder(config)
+        trusted = config.trust_remote_code if trust_remote_code is None else trust_remote_code
+        tokenizer, way = load_folder(folder, trusted, config.use_fast if use_fast is None else use_fast)
+        if folder != model:
+            way += ", in the adapter's folder"
+            tokenizer.chat_template = tokenizer.chat_template or read_settings(model).chat_template
+    if template := replacement_template(config):
+        tokenizer.chat_template = template
+    return tokenizer, way
+
+
 def _from_data(definition: Definition, use_fast: bool) -> tuple[Any, str]:
     vocabulary = definition.vocabulary
     way = f"{vocabulary.family.name + ' vocabulary, ' if vocabulary.family else ''}from {vocabulary.path.name}"
@@ -107,33 +116,28 @@ def _from_data(definition: Definition, use_fast: bool) -> tuple[Any, str]:
     return fast_tokenizer(definition), way
 
 
-def _take_template_and_stops(tokenizer: Any, config: Config) -> None:
-    """The template is the config's, else the adapter's, else the model's. An adapter's end tokens join the model's."""
-    if config.adapter_dir:
-        folder = Path(config.adapter_dir)
-        settings = read_settings(folder)
-        tokenizer.chat_template = settings.chat_template or tokenizer.chat_template
-        if not (tokenizer.chat_template or config.use_legacy):
-            tokenizer.chat_template = read_settings(model_folder(config)).chat_template
-        ids = {number for listed in declared_ids(folder, "eos_token_id").values() for number in listed}
-        added = tokenizer.added_tokens_decoder.items()
-        ends = (str(token) for number, token in added if number in ids or str(token) == settings.roles.get("eos_token"))
-        tokenizer.stop_tokens = (*tokenizer.stop_tokens, *ends)
-        for token in tokenizer.stop_tokens:
-            if (
-                not config.use_legacy
-                and tokenizer.convert_ids_to_tokens(tokenizer.convert_tokens_to_ids(token) or 0) != token
-            ):
-                cause = f"the adapter was trained to end with {token}, which the model's tokenizer does not have"
-                raise InputError(cause, folder, "use the model that the adapter was trained on")
-    if config.chat_template:
-        path = Path(config.chat_template)
-        if not os.path.lexists(path):
-            cause = f"there is no file {config.chat_template:.80}"
-            raise InputError(cause, config.where("chat_template"), "give the path of a Jinja file")
-        if not (template := read_text(path)).strip():
-            raise InputError("the file is empty", path, "write the template in it, or remove chat_template")
-        tokenizer.chat_template = template
+def replacement_template(config: Config) -> str | dict[str, str] | None:
+    """The chat template that replaces the model's: the config's, else the adapter's."""
+    if not config.chat_template:
+        return read_settings(Path(config.adapter_dir)).chat_template if config.adapter_dir else None
+    path = Path(config.chat_template)
+    if not os.path.lexists(path):
+        cause = f"there is no file {config.chat_template:.80}"
+        raise InputError(cause, config.where("chat_template"), "give the path of a Jinja file")
+    if not (template := read_text(path)).strip():
+        raise InputError("the file is empty", path, "write the template in it, or remove chat_template")
+    return template
+
+
+def _add_adapters_stop_tokens(tokenizer: Any, folder: Path) -> None:
+    """Other programs name them in the generation_config.json or tokenizer_config.json beside the adapter."""
+    ids = {number for listed in declared_ids(folder, "eos_token_id").values() for number in listed}
+    eos, added = read_settings(folder).roles.get("eos_token"), tokenizer.added_tokens_decoder.items()
+    tokenizer.stop_tokens += tuple(str(token) for number, token in added if number in ids or str(token) == eos)
+    for token in tokenizer.stop_tokens:
+        if tokenizer.convert_ids_to_tokens(tokenizer.convert_tokens_to_ids(token) or 0) != token:
+            cause = f"the adapter was trained to end with {token}, which the model's tokenizer does not have"
+            raise InputError(cause, folder, "use the model that the adapter was trained on")
 
 
 def _padding_side(source: Config | str | Path) -> str:

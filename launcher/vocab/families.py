@@ -27,7 +27,7 @@ PROBES = (
     "你好，世界！龘 こんにちは 안녕 Привет café สวัสดี नमस्ते",
     "🙂👍🏽 ½ ① ａ",
 )
-"""Texts on which tokenizers that differ in practice give different ids: spaces, digits, contractions, scripts and bytes."""
+"""Texts that show real differences between tokenizers: spaces, digits, contractions, scripts and bytes."""
 
 
 @dataclass(frozen=True)

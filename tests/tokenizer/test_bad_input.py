@@ -42,7 +42,7 @@ def test_a_template_past_a_limit(folder, template, cause):
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        (exchanges(501), "more than 1,000 messages"),
+        (exchanges(1001), "more than 2,000 messages"),
         (exchanges(1) | {"tools": "[" * 65 + "]" * 65}, "more than 64 levels"),
         (exchanges(100, "q" * 41_000), "over 200,000,000 characters"),
     ],
@@ -63,7 +63,7 @@ def test_a_broken_link_is_not_taken_for_an_absent_file(folder, capsys, name):
     ("changes", "cause"),
     [
         ({"model": {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "absent"}}, "not a tokenizer file"),
-        ({"model": {"type": "BPE", "vocab": {"b": 0}, "merges": []}}, "cannot spell"),
+        ({"model": {"type": "BPE", "vocab": {"b": 0}, "merges": []}}, "cannot encode"),
         ({"normalizer": {"type": "Precompiled", "precompiled_charsmap": None}}, "not a tokenizer file"),
     ],
 )
