@@ -7,7 +7,7 @@ from typing import Any
 import mindspore
 
 from launcher.backends.ascend import followers, host, runtime
-from launcher.backends.ascend.inference_plan import InferencePlan, blocks_for
+from launcher.backends.ascend.inference_plan import NUM_BLOCKS, InferencePlan, blocks_for
 from launcher.backends.ascend.legacy.backend import LegacyBackend
 from launcher.backends.ascend.legacy.generation import replay
 from launcher.backends.ascend.memory import GIB, MEMORY_UTILIZATION, memory_limit
@@ -78,13 +78,16 @@ def _load_runner(theirs: Any, plan: InferencePlan) -> tuple[ModelRunner, Limits]
 
 def _blocks_that_fit(runner: ModelRunner, plan: InferencePlan, step_tokens: int) -> int:
     """As vLLM does it: run the largest passes on a small cache, and give the cache what their peak leaves free."""
+    if not (total := card_memory()):
+        log.warning("the card does not report its memory; set %s to size the KV cache", NUM_BLOCKS)
+        return plan.settings["model"]["model_config"]["num_blocks"]
     tokens = min(step_tokens, plan.max_context_length)
     runner.allocate_cache(trial_blocks := blocks_for(tokens, plan.block_size))
     mindspore.runtime.reset_peak_memory_stats()
     _dummy_pass(runner, plan, 0, tokens, trial_blocks, texts=step_tokens // tokens)
     _dummy_pass(runner, plan, plan.max_context_length - tokens, tokens, trial_blocks, texts=step_tokens // tokens)
     peak = mindspore.runtime.max_memory_allocated() - trial_blocks * runner.block_bytes
-    usable = MEMORY_UTILIZATION * min(card_memory(), memory_limit(plan.settings))
+    usable = MEMORY_UTILIZATION * min(total, memory_limit(plan.settings))
     most_useful = plan.max_num_seqs * blocks_for(plan.max_context_length, plan.block_size)
     num_blocks = min(int(usable - peak) // runner.block_bytes, most_useful)
     if plan.degrees.model_parallel > 1:
@@ -101,7 +104,8 @@ def _blocks_that_fit(runner: ModelRunner, plan: InferencePlan, step_tokens: int)
 
 def card_memory() -> int:
     """The total. What is free says little, since MindSpore reserves its whole pool as it starts."""
-    return mindspore.hal.get_device_properties(mindspore.get_context("device_id")).total_memory
+    properties = mindspore.hal.get_device_properties(mindspore.get_context("device_id"))
+    return properties.total_memory if properties else 0
 
 
 def _dummy_pass(

@@ -19,8 +19,10 @@ def stands_in_for(name):
 
 
 def install():
-    from mindspore import Tensor
+    from mindspore import Tensor, runtime
     from mindspore.ops import auto_generate
+
+    runtime.launch_blocking()  # each stand-in waits for its inputs, so a queue of operators would only cost time
 
     def unwrap(value):
         if isinstance(value, list | tuple):

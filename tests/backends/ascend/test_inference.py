@@ -18,7 +18,7 @@ from tests.backends.ascend import jobs
 from tests.backends.ascend.cardless import needs_mindformers, without_a_card
 from tests.backends.ascend.checkpoints import RECORDED, RECORDED_IDS, SAVED, TEXT, VARIANTS, write_variant
 from tests.engine.toy import run
-from tests.models import write_model
+from tests.models import write_model, write_tokenizer
 
 pytestmark = needs_mindformers
 
@@ -94,6 +94,13 @@ def dtypes_on_a_310p():
     return keys.compute_dtype, keys.params_dtype, keys.rotary_dtype
 
 
+def on_device_report():
+    from launcher.checks import on_device
+
+    with patch.object(on_device, "_in_another_process", lambda call: call()):
+        return str(on_device.compare_with_reference(jobs.ascend_job("model", seq_length=100)))
+
+
 def compile_graphs(name):
     """How the compiler ends, for each of the network's two graphs in bfloat16. A CPU gets as far as its kernels."""
     from launcher.backends.ascend import inference
@@ -132,10 +139,12 @@ def run_tiny_models():
     result["kept its CPUs"] = os.sched_getaffinity(0) == pinned and os.environ["CPU_AFFINITY"] == "False"
     os.sched_setaffinity(0, cpus)
     result |= {"without the mask": without_the_mask(), "scheduled": scheduled_answers(), "310P": dtypes_on_a_310p()}
+    result["report"] = on_device_report()
     result["caches"] = {
         "10 MiB": cache_on_a_card_of(10),
         "limited": cache_on_a_card_of(100, {"context.max_device_memory": "0.0078125GB"}),
         "huge": cache_on_a_card_of(10**5, {"predict_batch_size": 2}),
+        "unknown": cache_on_a_card_of(0),
         "small": cache_on_a_card_of(1.5),
         "too small": cache_on_a_card_of(1.5, seq_length=500),
     }
@@ -147,7 +156,7 @@ def run_tiny_models():
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny")
-    write_model(folder / "model", shards=2)
+    write_model(write_tokenizer(folder / "model"), shards=2)
     for name in VARIANTS:
         write_variant(folder / name, name)
     result, process = without_a_card(run_tiny_models, folder)
@@ -172,7 +181,14 @@ def test_requests_get_the_answers_of_the_cpu_however_they_are_scheduled(tiny):
 
 
 @pytest.mark.parametrize(
-    ("card", "expected"), [("10 MiB", (256, 512)), ("limited", (198, 512)), ("huge", (32, 512)), ("small", (11, 352))]
+    ("card", "expected"),
+    [
+        ("10 MiB", (256, 512)),
+        ("limited", (198, 512)),
+        ("huge", (32, 512)),
+        ("small", (11, 352)),
+        ("unknown", (1024, 512)),
+    ],
 )
 def test_the_kv_cache_takes_what_the_card_has_left(tiny, card, expected):
     assert tiny["caches"][card] == expected
@@ -180,6 +196,11 @@ def test_the_kv_cache_takes_what_the_card_has_left(tiny, card, expected):
 
 def test_a_card_with_no_room_for_seq_length_is_refused(tiny):
     assert "no room for a KV cache of 500 tokens" in tiny["caches"]["too small"]
+
+
+def test_the_on_device_check_passes_on_mindformers_network(tiny):
+    assert tiny["report"].count("differ by 0.000") == 4
+    assert "CANN" in tiny["report"] and tiny["report"].endswith("PASS: the device agrees with the CPU reference")
 
 
 def test_a_310p_gets_float16(tiny):
