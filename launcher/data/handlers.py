@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from launcher.chat.conversation import as_text
+from launcher.chat.conversation import Conversation, as_text
 from launcher.chat.format import ChatFormat
 from launcher.chat.samples import Rendered, Sample
 from launcher.config.sections.handlers import ConversationHandler, TextHandler
@@ -25,6 +25,7 @@ from launcher.vocab.encoder import Encoder
 from launcher.vocab.special import document_end_id, stop_ids
 
 ROWS_AT_A_TIME = 1024
+MANY_MESSAGES = 64
 
 
 @dataclass
@@ -157,7 +158,7 @@ class ChatBuilder(SampleBuilder):
         return example if self.plan.config.apply_chat_template is False else Example(example.conversation)
 
     def encode(self, items: list[Example], stats: DataStats) -> Iterable[list[Sample] | InputError]:
-        conversations = [item.conversation for item in items if not item.raw]
+        conversations = [self._within_reach(item.conversation) for item in items if not item.raw]
         chats = iter(self._format.render_samples(conversations, self._multi_turn))
         raw = iter(self._format.raw_samples(pairs) if (pairs := [item.raw for item in items if item.raw]) else ())
         for item in items:
@@ -168,6 +169,19 @@ class ChatBuilder(SampleBuilder):
             stats.rendered_tokens += sum(len(ids) for ids, _ in result.samples)
             stats.unsplit_tokens += result.unsplit_tokens
             yield result.samples
+
+    def _within_reach(self, conversation: Conversation) -> Conversation:
+        """Without the turns that `too_long: cut` is sure to remove, since rendering time is quadratic in the turns."""
+        messages = conversation.messages
+        if len(messages) < MANY_MESSAGES or self.handler.too_long != "cut" or self._multi_turn == "last":
+            return conversation
+        assert self.limit
+        _, offsets = self._format.encoder.encode_flat([message.content.strip() for message in messages])
+        for number, message in enumerate(messages):
+            # Text can take fewer tokens in a template than alone, but not half as many.
+            if offsets[number] > 2 * self.limit and message.role == "assistant" and message.trained:
+                return conversation._replace(messages=messages[: number + 1])
+        return conversation
 
     @cached_property
     def _format(self) -> ChatFormat:

@@ -220,3 +220,11 @@ def test_one_sample_for_each_conversation_costs_little_and_teaches_the_same(mode
     render = transformers.PreTrainedTokenizerBase.apply_chat_template
     texts = [render(qwen3.tokenizer, row["messages"], tokenize=False) for row in chats]
     assert tokens[1] <= 1.1 * sum(map(len, qwen3.tokenizer.backend_tokenizer.encode_batch_fast(texts)))
+
+
+@pytest.mark.parametrize("mode", ["exact", "single"])
+def test_leaving_a_long_conversations_tail_unrendered_changes_no_row(model, monkeypatch, mode):
+    config = model("qwen3").job([chat(*(f"turn {n} " * 3 for n in range(80)))], CHAT | {"multi_turn": mode})
+    shortened = list(build_dataset(config))
+    monkeypatch.setattr("launcher.data.handlers.MANY_MESSAGES", 1000)
+    assert shortened == list(build_dataset(config))
