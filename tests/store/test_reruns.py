@@ -31,6 +31,7 @@ MODES = {
         ["train.bin", "train.idx"],
         "summary.json",
     ),
+    "eval": ({"run_mode": "eval", "eval_dataset": TEXT_ROWS}, ["eval.json"], None),
     "finetune": (TRAINING, ADAPTER, "metrics.jsonl"),
     "finetune on cards": (TRAINING | {"context": {"device_target": "Ascend"}}, [*ADAPTER, "checkpoint/last"], None),
 }
@@ -48,6 +49,13 @@ class Echo(AbstractContextManager):
 
     def complete(self, queries):
         return ((query, [Completion(query.prompt, finish_reason="stop")]) for query in queries)
+
+
+def evaluate(output):
+    if (seed := output.config.seed) == BAD:
+        raise InputError("a row is malformed")
+    totals = {"rows.jsonl": {"samples": 1, "tokens": 9, "correct": seed, "loss": 1}}
+    (output.work / "totals-0-of-1.json").write_text(json.dumps(totals))
 
 
 def train(config, run):
@@ -114,6 +122,7 @@ class Mode:
 def mode(request, tiny_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(predict, "_load", Echo)
+    monkeypatch.setattr("launcher.modes.eval._evaluate_shard", evaluate)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     monkeypatch.setattr("launcher.backends.ascend.host.obstacle", lambda: None)
     for device in ("cpu", "ascend"):
