@@ -86,7 +86,7 @@ def compare_with_reference(config: Config) -> Report | None:
     except InputError as error:
         fix = "test the cards with a model that it can run, such as Qwen/Qwen3-0.6B"
         raise InputError(f"there is no reference, as {error.cause}", "--on-device", fix) from None
-    worker, on_ascend = Worker.from_environment(), backends.device_of(config) == "Ascend"
+    worker, on_ascend = Worker.from_environment(), backends.device_of(_for_inference(config)) == "Ascend"
     if config.mode.trains and worker.count > 1:
         raise InputError("a training job is tested on one card", "--on-device", "run this command without msrun")
     if on_ascend and worker.count == 1:

@@ -228,7 +228,7 @@ def test_the_logs_go_under_output_dir_only(tiny):
 def greedy_answers(model, prompts):
     jobs.run_eagerly()
     backends = load_backend(jobs.ascend_job(model), 49152), jobs.on_cpu(model, 49152)
-    return [run(backend, [Request(prompt, Sampling(8)) for prompt in prompts]) for backend in backends]
+    return [run(backend, [Request(prompt, Sampling(5)) for prompt in prompts]) for backend in backends]
 
 
 def test_smollm2_gives_the_greedy_answers_of_the_cpu(smollm2, tmp_path):

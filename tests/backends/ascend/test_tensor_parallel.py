@@ -18,19 +18,27 @@ from tests.models import write_model, write_tokenizer
 
 
 def predict_on_half_of_the_model():
-    from launcher.backends.ascend import inference
+    from mindspore import ops
+
+    from launcher.backends.ascend import host, inference
     from launcher.modes import predict
 
     jobs.run_eagerly()
+    all_gather = ops.AllGather
+    ops.AllGather = lambda group=None: all_gather()  # a CPU has only the group of all workers, which is the same two
+    inference.card_memory, inference.MAX_NUM_BATCHED_TOKENS = lambda: (2 - host.rank()) << 20, 64
     shapes, run = [], inference.ModelRunner.run
 
     def note_pass(runner, batch):
-        shapes.append((runner.network.model.output_layer.weight.shape, batch.tokens.tolist()))
+        for _, cell in runner.network.cells_and_names():
+            if type(cell).__name__ == "RowParallelLinear":
+                cell.is_pynative = False  # to use the graph's AllReduce, since the eager one has no CPU kernel
+        shapes.append((runner._cache["key_cache"][0].shape, batch.tokens.tolist()))
         return run(runner, batch)
 
     inference.ModelRunner.run = note_pass
     keys = {"predict_data": jobs.PROMPTS, "save_file": "answers.jsonl", "generation_config.max_new_tokens": 4}
-    predict.run(jobs.ascend_job("model", keys | {"parallel_config.model_parallel": 2}))
+    predict.run(jobs.ascend_job("model", keys | {"parallel_config.model_parallel": 2}, num_blocks=None))
     return shapes
 
 
@@ -39,7 +47,7 @@ def test_rank_1_makes_the_passes_of_rank_0_and_the_answers_are_those_of_the_cpu(
     model = write_model(write_tokenizer(tmp_path / "model"))
     (first, second), _ = without_a_card(predict_on_half_of_the_model, tmp_path, workers=2)
     assert first == second and len(first) > 4
-    assert first[0][0] == (160, 64)  # half of the vocabulary
+    assert first[-1][0] == (59, 32, 1, 32)  # one of two KV heads, in as many blocks as the smaller card holds
     with LLM(model, **{"device_target": "CPU", "cpu.kernels": "mindspore"}) as llm:
         expected = [answer.text for answer in llm.generate(jobs.PROMPTS, max_new_tokens=4)]
     assert [json.loads(line)["text"] for line in (tmp_path / "answers.jsonl").read_text().splitlines()] == expected
