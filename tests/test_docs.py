@@ -6,6 +6,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import openpyxl
 import pytest
 
 from launcher import load_config
@@ -15,7 +16,7 @@ from tests.models import ROOT, SMOLLM2, write_model, write_tokenizer
 PAGES = [*ROOT.glob("README*.md"), *sorted(ROOT.glob("docs/*.md"))]
 TUTORIALS = ["README.md", "README.zh.md"]
 TUTORIALS += [f"docs/{name}.md" for name in ("inference", "configuration", "tokenizers", "training-data")]
-TUTORIALS += [f"docs/{name}.md" for name in ("batch-jobs", "fine-tuning")]
+TUTORIALS += [f"docs/{name}.md" for name in ("batch-jobs", "fine-tuning", "structured-output", "evaluation")]
 
 
 def blocks(page):
@@ -39,6 +40,10 @@ def newcomer(tmp_path, monkeypatch):
         write_model(write_tokenizer(tmp_path / name), max_position_embeddings=8192)
     Path("prompts.jsonl").write_text('{"prompt": "Hello"}\n')
     Path("train.jsonl").write_text('{"instruction": "Hello", "output": "world"}\n')
+    workbook = openpyxl.Workbook()
+    for row in (["工单号", "subject", "body"], ["007", "Invoice", "It is wrong."]):
+        workbook.active.append(row)
+    workbook.save("tickets.xlsx")
 
 
 @pytest.mark.parametrize("page", TUTORIALS)
@@ -57,7 +62,7 @@ def test_a_pages_examples_run_as_written(page, newcomer, capsys):
     assert ran
 
 
-@pytest.mark.parametrize("page", ["ascend", "clusters", "from-mindformers", "sizing"])
+@pytest.mark.parametrize("page", ["ascend", "clusters", "from-mindformers", "sizing", "serving"])
 def test_commands_that_need_a_cluster_or_a_card_exist(page):
     found = [argv for _, block in blocks(ROOT / f"docs/{page}.md") for argv in commands(block)]
     assert found

@@ -4,15 +4,12 @@ from collections import abc
 from collections.abc import Callable
 from functools import cache, partial
 
-import numpy as np
-
 from launcher.engine.batch import Batch, Model, Span, TopLogits
-from launcher.engine.blocks import blocks_for
 from launcher.engine.decoding import Candidates, DecodingState, Row
 from launcher.engine.draft_model import Drafter, DraftModel
 from launcher.engine.scheduler import Limits, Scheduler, Sequence
 from launcher.engine.speculation import AcceptanceRates, NgramProposer
-from launcher.engine.types import Event, Request, Sampling
+from launcher.engine.types import Event, Request
 
 
 class Engine:
@@ -78,33 +75,6 @@ class Engine:
         if state.finish_reason:
             self.cancel(state.request)
         return event
-
-    # TODO(lead): the three methods below go once their callers have moved.
-    def has_room(self) -> bool:
-        return len(self._sequences) < self.max_num_seqs
-
-    def score(self, sequences: abc.Sequence[abc.Sequence[int]]) -> list[list[float]]:
-        from launcher.errors import JobError
-
-        requests = [Request(tokens, Sampling(max_new_tokens=0), score_from=1) for tokens in sequences]
-        for request in requests:
-            self.submit(request)
-        events: dict[Request, Event] = {}
-        while len(events) < len(requests):
-            events |= {event.request: event for event in self.step()}
-        if errors := [event.error for event in events.values() if event.error]:
-            raise JobError(errors[0])
-        return [[logprob for logprob, _ in events[request].prompt_logprobs] for request in requests]
-
-    def logits(self, tokens: abc.Sequence[int]) -> abc.Iterator[np.ndarray]:
-        pool, chunk = self.scheduler.pool, min(192, self.limits.max_num_batched_tokens)
-        blocks = [pool.allocate() for _ in range(blocks_for(len(tokens)))]
-        try:
-            for start in range(0, len(tokens), chunk):
-                part = tokens[start : start + chunk]
-                yield np.asarray(self.model.forward(Batch([Span(part, start, blocks, len(part))])))
-        finally:
-            pool.release(blocks)
 
 
 def _rows(top: TopLogits, spans: dict[Sequence, Span]) -> abc.Sequence[Row]:
