@@ -6,8 +6,8 @@ from pathlib import Path
 from launcher.backends import choose_device, device_of, get_device, serve_as_scheduler
 from launcher.backends.interface import ADAPTER, CHECKPOINTS, METRICS, MODEL, PLOT, Device, TrainingRun
 from launcher.config import Config
-from launcher.data.plan import Plan, data_loader
-from launcher.data.source import KEY
+from launcher.data.plan import Plan, data_loader, eval_loader
+from launcher.data.source import EVAL_KEY, KEY
 from launcher.errors import InputError
 from launcher.files import remove
 from launcher.modes.preprocess import describe_plan
@@ -46,14 +46,18 @@ def describe(config: Config) -> Job:
     on_cpu, loader = device_of(config) == "CPU", data_loader(config)
     settings = settings_of(config, KEYS + BATCH_KEYS + (CPU_KEYS if on_cpu else ASCEND_KEYS))
     has_weights = on_cpu or bool(config.load_checkpoint or config.pretrained_model_dir)
-    files, runs_user_code = model_files(config, weights=has_weights), False
+    files = model_files(config, weights=has_weights)
+    plans = []
+    if (evaluation := eval_loader(config)) and evaluation.is_ours:
+        plans.append(Plan.of(config, evaluation=True))
+    elif evaluation:
+        settings |= settings_of(config, [EVAL_KEY])
     if loader.is_ours or on_cpu:
         settings = {name: value for name, value in settings.items() if not name.startswith(KEY)}
-        training = Plan.of(config)
-        for plan in filter(None, (training.evaluation(), training)):
-            data = describe_plan(plan, plan.open())
-            settings, files = settings | dict(data.settings), dict(data.files) | files
-            runs_user_code |= data.runs_user_code
+        plans.append(Plan.of(config))
+    data = [describe_plan(plan, plan.open()) for plan in plans]
+    for each in data:
+        settings, files = settings | dict(each.settings), dict(each.files) | files
     result = [ADAPTER] if on_cpu or config.lora else [] if config.use_legacy else [MODEL]
     checkpoints = [] if on_cpu else [CHECKPOINTS]
     return Job(
@@ -63,7 +67,7 @@ def describe(config: Config) -> Job:
         summary_keys=("text",) if on_cpu else (),
         live=(*checkpoints, METRICS, PLOT),
         reports=(METRICS, PLOT),
-        runs_user_code=runs_user_code,
+        runs_user_code=any(each.runs_user_code for each in data),
     )
 
 

@@ -9,10 +9,11 @@ import pyarrow.parquet as pq
 import pytest
 from safetensors.numpy import load_file
 
-from launcher import build_dataset, load_config
+from launcher import InputError, build_dataset, load_config
 from launcher.cli.main import main
 from launcher.llm import Completion
-from launcher.modes import predict
+from launcher.modes import finetune, predict
+from launcher.store.output import check_claim, claim
 from tests.models import ROOT
 
 
@@ -63,3 +64,13 @@ def test_a_finished_fine_tune_is_known_and_its_files_are_told_from_the_users(cap
     assert json.loads(Path("trained/adapter/adapter_config.json").read_text())["r"] == 4
     assert Path("trained/adapter/README.md").read_text() == "mine"
     assert not list(Path().rglob("*.backup-*"))
+
+
+def test_a_stopped_fine_tune_resumes_with_the_eval_dataset_that_the_release_left_unread():
+    keys = {"output_dir": "half-trained", "eval_dataset.data_loader.data_files": "rows.json"}
+    config = load_config("finetune.yaml", keys)
+    with claim(config, finetune.describe(config)) as output:
+        assert (output.work / "checkpoint.safetensors").exists()
+    without = config.override({"eval_dataset": None})
+    with pytest.raises(InputError, match="evaluation data file 1"):
+        check_claim(without, finetune.describe(without))
