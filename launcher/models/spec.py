@@ -39,6 +39,7 @@ class ModelSpec(Keys):
 
     layer_specs: SkipValidation[tuple[Any, ...]]
     """A LayerSpec for each layer."""
+    family_rotary_dim: int
 
     @classmethod
     def read(cls, folder: Path, target: Target | None = "CPU") -> "ModelSpec":
@@ -55,7 +56,8 @@ class ModelSpec(Keys):
         except ValidationError as error:
             raise_together([_problem(path, target, detail) for detail in error.errors()])
         layer_specs = tuple(family.layer(keys, index) for index in range(keys.layers))
-        spec = cls.model_construct(**{name: getattr(keys, name) for name in Keys.model_fields}, layer_specs=layer_specs)
+        common = {name: getattr(keys, name) for name in Keys.model_fields}
+        spec = cls.model_construct(**common, layer_specs=layer_specs, family_rotary_dim=keys.rotary_dim)
         unsupported = _unsupported(settings, spec, family)
         raise_together([_cannot_run(path, target, key, value) for key, value in unsupported.items()])
         return spec
@@ -64,6 +66,10 @@ class ModelSpec(Keys):
     def context_length(self) -> int:
         stretched = self.rope.factor * self.rope.original_max_position_embeddings
         return max(self.max_position_embeddings, int(stretched) if self.rope.rope_type == "yarn" else 0)
+
+    @property
+    def rotary_dim(self) -> int:
+        return self.family_rotary_dim
 
     @property
     def padding_idx(self) -> int | None:

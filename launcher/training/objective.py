@@ -1,7 +1,7 @@
 """The loss of some samples as a function of an adapter's values, and its gradient."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 
 import numpy as np
 
@@ -21,7 +21,7 @@ class Objective:
         summed_loss: Cell,
         trainable: Trainable,
         max_tokens: int,
-        scope: Callable[[], AbstractContextManager] = nullcontext,
+        scope: Callable[[], AbstractContextManager],
     ) -> None:
         """`summed_loss` takes a MicroBatch of up to `max_tokens` tokens, and runs inside `scope()`."""
         self._summed_loss, self._max_tokens, self._scope = summed_loss, max_tokens, scope

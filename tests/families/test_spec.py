@@ -95,10 +95,12 @@ SAVED_BY_TRANSFORMERS = json.loads((ROOT / "tests/backends/ascend/families.json"
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_every_family_has_the_tensors_that_transformers_saves(name, tmp_path):
+def test_every_family_has_the_tensors_and_the_rope_of_transformers(name, tmp_path):
     saved = SAVED_BY_TRANSFORMERS[name]
-    shapes = ModelSpec.parse(saved["config"], tmp_path, target=None).tensor_shapes()
-    assert {tensor: list(shape) for tensor, shape in shapes.items()} == saved["shapes"]
+    published = {key: value for key, value in saved["config"].items() if (name, key) != ("deepseek_v3", "head_dim")}
+    spec = ModelSpec.parse(published, tmp_path, target=None)
+    assert {tensor: list(shape) for tensor, shape in spec.tensor_shapes().items()} == saved["shapes"]
+    assert spec.rope.frequencies(spec.rotary_dim) == pytest.approx(saved["turns"], rel=1e-5)
 
 
 def test_another_device_is_suggested_only_where_it_runs_the_family(tmp_path):

@@ -1,8 +1,10 @@
 """The examples of docs/mindspore.md, run as they are written, against transformers."""
 
 import json
+import runpy
 from pathlib import Path
 
+import mindspore
 import numpy as np
 import pytest
 from mindspore import Tensor, ops
@@ -12,7 +14,7 @@ from launcher.backends.cpu.backend import load
 from launcher.models.registry import FAMILIES
 from launcher.models.spec import ModelSpec
 from tests.engine.toy import score
-from tests.models import SMOLLM2
+from tests.models import SMOLLM2, mindspore_mode
 from tests.references import record_network as reference
 from tests.references.record_decoder import TOKENS
 from tests.references.record_training import make_samples, write_adapter
@@ -26,10 +28,13 @@ def run_example(marker):
     return names
 
 
-def test_full_fine_tuning_has_the_losses_of_transformers(tmp_path, monkeypatch):
+@pytest.mark.parametrize("mode", [mindspore.PYNATIVE_MODE, mindspore.GRAPH_MODE], ids=["pynative", "graph"])
+def test_full_fine_tuning_has_the_losses_of_transformers(tmp_path, monkeypatch, mode):
     monkeypatch.chdir(tmp_path)
     reference.write_finetune_job()
-    names = run_example("build_dataloader(config)")
+    Path("example.py").write_text(reference.example("build_dataloader(config)"))  # graph mode reads the source
+    with mindspore_mode(mode):
+        names = runpy.run_path("example.py")
     assert names["losses"] == pytest.approx(RECORD["losses"], abs=1e-4)
     assert len(names["losses"]) >= 5
 

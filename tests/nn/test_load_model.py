@@ -1,6 +1,7 @@
 """`load_model` against transformers. A prefix of TOKENS has a prefix of the recorded log-probabilities."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import mindspore
 import numpy as np
@@ -145,3 +146,17 @@ def test_inputs_that_would_be_misread_are_refused(tiny_model, kernels, arguments
 def test_unknown_kernels_are_refused(tiny_model):
     with pytest.raises(InputError, match="numba"):
         load_model(tiny_model, kernels="torch")
+
+
+def test_a_model_that_does_not_fit_is_refused_before_it_loads(tiny_model, monkeypatch):
+    monkeypatch.setattr("launcher.backends.cpu.backend.available_memory", lambda: 100_000)
+    with pytest.raises(InputError, match="GB in float32"):
+        load_model(tiny_model)
+
+
+def test_threads_that_share_a_network_on_the_kernels_get_the_results_of_a_lone_call(tiny_model):
+    network, rows = load_model(tiny_model, kernels="numba"), [ints([TOKENS[start:]]) for start in range(32)]
+    alone = [network(row).asnumpy() for row in rows]
+    with ThreadPoolExecutor(4) as pool:
+        for found, expected in zip(pool.map(network, rows), alone, strict=True):
+            np.testing.assert_array_equal(found.asnumpy(), expected)

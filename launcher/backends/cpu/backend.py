@@ -4,14 +4,15 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from launcher.backends.cpu.plan import Dtypes, Plan
+from launcher.backends.cpu.plan import GB, Dtypes, Plan, weight_bytes
 from launcher.backends.cpu.runtime import start_mindspore
 from launcher.checkpoint.adapter import Adapter, Merged
 from launcher.checkpoint.job_model import open_model
 from launcher.checkpoint.weights import Weights
 from launcher.config import Config, load_config
 from launcher.engine.engine import Engine
-from launcher.machine import uninterrupted, usable_cores
+from launcher.errors import InputError
+from launcher.machine import available_memory, uninterrupted, usable_cores
 from launcher.models.spec import ModelSpec
 
 if TYPE_CHECKING:
@@ -57,6 +58,9 @@ def load_model(
         config = load_config(None, {"pretrained_model_dir": str(source), **overrides})
     spec, stored = open_model(config)
     dtypes = Dtypes.choose(config, spec, stored, default="float32")
+    if (needed := weight_bytes(spec, dtypes.storage, kernels)) > (memory := available_memory()):
+        cause = f"the weights take {needed / GB:.1f} GB in {dtypes.storage}, but {memory / GB:.1f} GB are available"
+        raise InputError(cause, stored.path, "use a smaller model, or free some memory")
     weights = _with_adapter(config, spec, stored, dtypes)
     if kernels == "numba":
         from launcher.backends.cpu.inference import InferenceKernels

@@ -15,7 +15,7 @@ from launcher.backends.cpu.kernels.attention import AttentionScratch, attention
 from launcher.backends.cpu.kernels.instructions import CPU
 from launcher.backends.cpu.kernels.tile import ROWS
 from launcher.backends.cpu.kernels.vector import WIDTH
-from launcher.backends.cpu.matrix import NARROW, Matrix, Workspace, kernel_dtype, pad_rows, padded
+from launcher.backends.cpu.matrix import NARROW, Matrix, Workspace, kernel_dtype, pad_rows, padded, using_threads
 from launcher.backends.cpu.plan import Dtypes, block_shape
 from launcher.checkpoint.adapter import Merged
 from launcher.checkpoint.weights import Lookup, Weights, dtype_named
@@ -86,7 +86,8 @@ class TensorLinear(Cell):
 
     def construct(self, x: Tensor) -> Tensor:
         rows = pad_rows(x.asnumpy().reshape(-1, x.shape[-1]))
-        out = self.matrix.apply(rows, np.empty((len(rows), self.matrix.outputs), np.float32))
+        with using_threads(self.matrix.workspace.threads):
+            out = self.matrix.apply(rows, np.empty((len(rows), self.matrix.outputs), np.float32))
         return tensor(out[:, : self.outputs].reshape(*x.shape[:-1], self.outputs))
 
 

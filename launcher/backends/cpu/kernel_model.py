@@ -1,5 +1,7 @@
 """The decoder on the Numba kernels: for the engine, and for whole padded or packed batches."""
 
+from typing import Any
+
 import numpy as np
 from mindspore import Tensor
 
@@ -53,6 +55,10 @@ class KernelDecoder(Cell):
         super().__init__()
         self.embed_tokens, self.layers, self.norm, self.kernels = stock.embed_tokens, stock.layers, stock.norm, kernels
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        with using_threads(self.kernels.workspace.threads):
+            return super().__call__(*args, **kwargs)
+
     def construct(
         self,
         input_ids: Tensor,
@@ -72,9 +78,8 @@ class KernelDecoder(Cell):
             spans.append(Span(tokens.tolist(), 0, range(first, block), logit_rows=len(tokens)))
         batch, hidden = Batch(spans), np.zeros((*ids.shape, spec.hidden_size), np.float32)
         if is_token.any():
-            with using_threads(self.kernels.workspace.threads):
-                step = self.kernels.prepare(batch, None, np.broadcast_to(positions, ids.shape)[is_token])
-                hidden[is_token] = self.run_layers(batch.tokens, step)[:, : spec.hidden_size]
+            step = self.kernels.prepare(batch, None, np.broadcast_to(positions, ids.shape)[is_token])
+            hidden[is_token] = self.run_layers(batch.tokens, step)[:, : spec.hidden_size]
         return self.norm(tensor(hidden))
 
 

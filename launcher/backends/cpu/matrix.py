@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from threading import RLock
 
 import numba
 import numpy as np
@@ -14,6 +13,7 @@ from launcher.backends.cpu.kernels.rounding import quantize
 from launcher.backends.cpu.kernels.tile import EXTRA_BYTES, INTEGER_GROUP, ROWS
 from launcher.backends.cpu.kernels.vector import WIDTH
 from launcher.backends.cpu.memory import Arena, Scratch
+from launcher.backends.cpu.runtime import ONE_PASS_AT_A_TIME
 from launcher.checkpoint.rounding import round_weights
 from launcher.checkpoint.weights import dtype_named
 
@@ -27,14 +27,11 @@ RECORDS = {
 NARROW = "bfloat16" if CPU.bfloat16 else "int16" if CPU.int16 else None
 """The 16-bit type that this CPU multiplies faster than float32."""
 
-_ONE_PASS_AT_A_TIME = RLock()
-"""A pass uses every core, and Numba's fallback thread pool aborts the process if two threads enter it."""
-
 
 @contextmanager
 def using_threads(count: int) -> Iterator[None]:
     """Run kernels in this block. Numba keeps a thread count for each calling thread, and the caller's is restored."""
-    with _ONE_PASS_AT_A_TIME:
+    with ONE_PASS_AT_A_TIME:
         previous = numba.get_num_threads()
         numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
         try:

@@ -31,8 +31,10 @@ class Dtypes(NamedTuple):
     """The type of the KV cache, and the narrowest that activations are rounded to, except in int8 products."""
 
     @classmethod
-    def choose(cls, config: Config, spec: ModelSpec, weights: Weights, default: str | None = None) -> Self:
-        """Unless the config says otherwise, the compute type is `default`, or else the checkpoint's."""
+    def choose(
+        cls, config: Config, spec: ModelSpec, weights: Weights, *, default: str | None = None, merges: bool = True
+    ) -> Self:
+        """The compute type is the config's, `default` or the checkpoint's. Without `merges`, no adapter is merged."""
         if config.cpu.kernels == "mindspore":
             return cls("float32", "float32")
         stored = weights.dtype("model.layers.0.self_attn.o_proj.weight").name
@@ -43,7 +45,7 @@ class Dtypes(NamedTuple):
                 raise InputError(cause, config.where("cpu.quantization"), "set it to none")
             return cls("int8", compute)
         # Widening is exact, so float32 arithmetic leaves 16-bit weights as they are, unless an adapter is merged in.
-        is_merged = config.adapter_dir and not config.mode.trains
+        is_merged = merges and config.adapter_dir
         return cls(stored if compute == "float32" and not is_merged else compute, compute)
 
 

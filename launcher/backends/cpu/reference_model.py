@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from mindspore import Tensor, ops
 
+from launcher.backends.cpu.runtime import ONE_PASS_AT_A_TIME
 from launcher.engine.batch import Batch
 from launcher.engine.blocks import BLOCK_SIZE
 from launcher.models.spec import ModelSpec
@@ -43,6 +44,10 @@ class ReferenceModel:
         make_eager(self.network)
 
     def forward(self, batch: Batch) -> np.ndarray:
+        with ONE_PASS_AT_A_TIME:
+            return self._logits(batch)
+
+    def _logits(self, batch: Batch) -> np.ndarray:
         decoder = self.network.model
         cos, sin = decoder.rotary_emb(Tensor(batch.positions[None]))
         x = decoder.run_layers(Tensor(batch.tokens[None]), (cos, sin, batch))

@@ -1,9 +1,13 @@
-"""Importing MindSpore for a job that runs its operators."""
+"""What the models of one process share: MindSpore's settings, and the cores."""
 
 import sys
+from threading import RLock
 
 from launcher.errors import InputError
 from launcher.machine import uninterrupted
+
+ONE_PASS_AT_A_TIME = RLock()
+"""A pass uses every core. Neither MindSpore's operators nor Numba's fallback thread pool is safe for two threads."""
 
 
 def start_mindspore(threads: int) -> None:

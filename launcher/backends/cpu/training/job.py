@@ -1,12 +1,11 @@
 """A LoRA job on the CPU, from its config to its adapter."""
 
 import logging
-from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from launcher.backends.cpu.kernels.compiler import announcing_compilation
-from launcher.backends.cpu.runtime import start_mindspore
+from launcher.backends.cpu.runtime import ONE_PASS_AT_A_TIME, start_mindspore
 from launcher.backends.cpu.training.plan import TrainingPlan, find_problems
 from launcher.backends.interface import ADAPTER, METRICS, PLOT, Trained, TrainingRun
 from launcher.checkpoint.adapter import Adapter
@@ -83,7 +82,7 @@ def build_objective(spec: ModelSpec, weights: Weights, adapter: Adapter, plan: T
         with scope():
             loss = FusedCausalLMLoss(network, TrainingKernels(spec, weights, plan))
     else:
-        scope, loss = nullcontext, CausalLMLoss(network)
+        scope, loss = lambda: ONE_PASS_AT_A_TIME, CausalLMLoss(network)
     load_weights(network, spec, weights, trainable=False)
     make_eager(loss)
     return Objective(loss, trainable, plan.micro_batch_tokens, scope)

@@ -53,7 +53,7 @@ class TrainingPlan:
             cause = f"attention_dropout is {spec.attention_dropout}, and a CPU run has no dropout in attention"
             raise InputError(cause, model_folder(config) / "config.json", "set it to 0 in a copy of the model's folder")
         cpu, capacity = config.cpu, max(longest, config.cpu.max_step_tokens)
-        dtypes = Dtypes.choose(config, spec, weights)
+        dtypes = Dtypes.choose(config, spec, weights, merges=False)
         plan = cls(cpu.kernels, dtypes, cpu.threads or usable_cores(), cpu.max_step_tokens, capacity)
         fixed, activations, memory = plan._fixed_bytes(spec, adapter), plan._activation_bytes(spec), available_memory()
         if fixed + activations > memory:
