@@ -1,1 +1,1 @@
-"""The decoder as MindSpore Cells on stock operators. Backends make it fast by swapping some of its Cells."""
+"""The decoder as MindSpore Cells on MindSpore's own operators. Backends make it fast by swapping some of its Cells."""

@@ -86,7 +86,7 @@ def output_name(weights: Mapping[str, np.ndarray]) -> str:
 
 
 def load_weights(network: CausalLM, spec: ModelSpec, weights: Mapping[str, np.ndarray], trainable: bool) -> None:
-    """Give the stock Cells their Parameters, in float32. Cells that a backend has swapped in have their own weights."""
+    """Give the Cells their Parameters, in float32. Cells that a backend has swapped in have their own weights."""
     loaded: dict[str, Parameter] = {}
     for path, cell in network.cells_and_names():
         if not isinstance(cell, Embedding | Linear | RMSNorm):

@@ -1,4 +1,4 @@
-"""Losses on stock operators. MindSpore derives their gradients, which makes them the reference for the kernels."""
+"""Losses on MindSpore's own operators. It derives their gradients, so they are the reference for the kernels."""
 
 from mindspore import Tensor, ops
 

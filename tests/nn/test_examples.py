@@ -66,9 +66,9 @@ def test_a_family_with_another_mlp_runs_everywhere_on_a_cpu(arcee, kernels):
 def test_a_family_with_another_mlp_trains(arcee):
     settings = {"peft_type": "LORA", "r": 2, "lora_alpha": 4, "target_modules": ["v_proj", "up_proj", "down_proj"]}
     write_adapter(arcee, settings, lambda _: 2)
-    fused, stock = (loss_and_gradient(arcee, make_samples(320), kernels=name) for name in ("numba", "mindspore"))
-    assert fused[0] == pytest.approx(stock[0], abs=1e-5)
-    np.testing.assert_allclose(fused[1].flatten(), stock[1].flatten(), atol=1e-5)
+    fused, unfused = (loss_and_gradient(arcee, make_samples(320), kernels=name) for name in ("numba", "mindspore"))
+    assert fused[0] == pytest.approx(unfused[0], abs=1e-5)
+    np.testing.assert_allclose(fused[1].flatten(), unfused[1].flatten(), atol=1e-5)
     assert all(np.abs(pair.a).max() > 1e-4 for pair in fused[1].pairs.values())
 
 

@@ -58,9 +58,9 @@ def test_dropout_has_the_gradient_that_mindspore_derives(learn):
     """Every token has a label, since the kernels draw no mask for the others in the last layer."""
     case = "llama with biases and odd sizes"
     loss, gradient = learn(case, labelled=True, dropout=0.3)
-    stock_loss, stock_gradient = learn(case, labelled=True, dropout=0.3, kernels="mindspore")
-    assert loss == pytest.approx(stock_loss, abs=1e-5)
-    np.testing.assert_allclose(gradient.flatten(), stock_gradient.flatten(), atol=1e-5)
+    unfused_loss, unfused_gradient = learn(case, labelled=True, dropout=0.3, kernels="mindspore")
+    assert loss == pytest.approx(unfused_loss, abs=1e-5)
+    np.testing.assert_allclose(gradient.flatten(), unfused_gradient.flatten(), atol=1e-5)
 
 
 def test_dropout_follows_the_seed_and_not_the_split_into_micro_batches(learn):

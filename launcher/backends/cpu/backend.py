@@ -31,7 +31,7 @@ def load(config: Config, vocab_limit: int | None = None) -> Engine:
         from launcher.backends.cpu.reference_model import ReferenceModel
 
         reference = ReferenceModel(spec, weights, plan.limits.blocks)
-        log.info("Loaded %s in float32: stock MindSpore operators", spec.family)
+        log.info("Loaded %s in float32: MindSpore's own operators", spec.family)
         return Engine(reference, plan.limits, vocab_limit)
 
     with uninterrupted():

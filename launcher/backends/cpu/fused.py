@@ -18,7 +18,7 @@ Rows = Any
 
 
 class Projection(NamedTuple):
-    """A Linear of the stock decoder, with its weights from the checkpoint."""
+    """A Linear of the reference decoder, with its weights from the checkpoint."""
 
     name: str
     cell: Cell
@@ -34,7 +34,7 @@ class Kernels(Protocol):
     @property
     def weights(self) -> Mapping[str, np.ndarray]: ...
 
-    def embedding(self, stock: Cell) -> Cell: ...
+    def embedding(self, reference: Cell) -> Cell: ...
 
     def linear(self, parts: Sequence[Projection], norm: np.ndarray | None = None, gated: bool = False) -> Cell:
         """`cell(x, residual=None)` applies the RMS norm, if any, then all the parts, and adds the residual.
@@ -45,7 +45,7 @@ class Kernels(Protocol):
     def attention(self, index: int, spec: AttentionSpec, qk_norms: np.ndarray) -> Cell:
         """`cell(qkv, step, logit_rows_only)` normalizes and rotates the queries and keys, and attends causally."""
 
-    def add_stock_block(self, x: Rows, block: Callable[[Any], Any]) -> Rows:
+    def add_unfused_block(self, x: Rows, block: Callable[[Any], Any]) -> Rows:
         """x + block(x), for a block that takes and returns a Tensor without padding."""
 
 
@@ -87,7 +87,7 @@ class FusedLayer(Cell):
         x = self.o_proj(attended, x)
         if self.has_swiglu:
             return self.down_proj(self.gate_up_proj(x), x)
-        return self.kernels.add_stock_block(x, lambda x: self.mlp(self.post_attention_layernorm(x)))
+        return self.kernels.add_unfused_block(x, lambda x: self.mlp(self.post_attention_layernorm(x)))
 
 
 def fuse(network: CausalLM, kernels: Kernels) -> None:

@@ -78,7 +78,7 @@ class Linear(Cell):
 
 
 class TensorLinear(Cell):
-    """Takes the place of one stock Linear: Tensors in and out, with nothing fused."""
+    """Takes the place of one reference Linear: Tensors in and out, with nothing fused."""
 
     def __init__(self, matrix: Matrix, outputs: int) -> None:
         super().__init__()
@@ -114,7 +114,7 @@ class InferenceKernels:
         self._frequencies = spec.rope.frequencies(spec.head_dim)
         self._groups = block_shape(spec)[2]
 
-    def embedding(self, stock: Cell) -> Embedding:
+    def embedding(self, reference: Cell) -> Embedding:
         return Embedding(self.weights.lookup(EMBEDDING), self.workspace)
 
     def linear(self, parts: Sequence[Projection], norm: np.ndarray | None = None, gated: bool = False) -> Linear:
@@ -140,7 +140,7 @@ class InferenceKernels:
         settings = (gains, self.spec.norm_eps, spec.head_dim, spec.heads, spec.kv_heads, window)
         return Attention(index, settings, padded(spec.heads * spec.head_dim), self.workspace)
 
-    def add_stock_block(self, x: np.ndarray, block: Callable[[Tensor], Tensor]) -> np.ndarray:
+    def add_unfused_block(self, x: np.ndarray, block: Callable[[Tensor], Tensor]) -> np.ndarray:
         size = self.spec.hidden_size
         x[:, :size] += block(tensor(x[:, :size].copy())).asnumpy()
         return x

@@ -37,7 +37,7 @@ class KernelModel:
 
 
 def kernel_network(kernels: InferenceKernels) -> CausalLM:
-    """A network that takes the same calls as the stock one."""
+    """A network that takes the same calls as the reference one."""
     network = CausalLM(kernels.spec)
     with announcing_compilation(), using_threads(kernels.workspace.threads):
         network.lm_head = kernels.tensor_linear(_output(network, kernels))
@@ -51,9 +51,10 @@ class KernelDecoder(Cell):
 
     run_layers = Decoder.run_layers
 
-    def __init__(self, stock: Decoder, kernels: InferenceKernels) -> None:
+    def __init__(self, reference: Decoder, kernels: InferenceKernels) -> None:
         super().__init__()
-        self.embed_tokens, self.layers, self.norm, self.kernels = stock.embed_tokens, stock.layers, stock.norm, kernels
+        self.embed_tokens, self.layers, self.norm = reference.embed_tokens, reference.layers, reference.norm
+        self.kernels = kernels
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         with using_threads(self.kernels.workspace.threads):

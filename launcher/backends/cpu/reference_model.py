@@ -1,4 +1,4 @@
-"""The engine's Model on stock operators: the decoder as it is, with a KV cache behind each attention."""
+"""The engine's Model on MindSpore's own operators: the decoder as it is, with a KV cache behind each attention."""
 
 from collections.abc import Mapping
 

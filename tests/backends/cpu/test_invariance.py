@@ -74,7 +74,7 @@ def test_a_nan_is_reported_and_stays_with_the_text_that_met_it(tmp_path, damaged
         assert score(engine, [[5, 6, 7]]) == clean
 
 
-def test_stock_operators_batch_and_share_prefixes_too(windowed_model):
+def test_mindspores_operators_batch_and_share_prefixes_too(windowed_model):
     def engine(kernels):
         settings = {"cpu.kernels": kernels, "cpu.max_step_tokens": 64, "model.model_config.compute_dtype": "float32"}
         return load(load_config(None, settings | {"pretrained_model_dir": str(windowed_model)}))

@@ -152,9 +152,11 @@ class TrainingKernels:
         assert len(batch.tokens) <= self.plan.capacity
         return Step(batch, np.stack(self.spec.rope.rotations(batch.positions, self._frequencies), 1))
 
-    def embedding(self, stock: Cell) -> Cell:
+    def embedding(self, reference: Cell) -> Cell:
         table = self.weights.lookup(EMBEDDING)
-        return TrainableEmbedding(table, stock.tokens) if isinstance(stock, TokenEmbedding) else Embedding(table)
+        return (
+            TrainableEmbedding(table, reference.tokens) if isinstance(reference, TokenEmbedding) else Embedding(table)
+        )
 
     def linear(self, parts: Sequence[Projection], norm: np.ndarray | None = None, gated: bool = False) -> Linear:
         # The gate and the up projection each start on a whole vector.
@@ -178,7 +180,7 @@ class TrainingKernels:
         out = self.buffers.private(padded(spec.heads * spec.head_dim))
         return Attention(settings, tuple(self._attention_scratch), out)
 
-    def add_stock_block(self, x: Tensor, block: Callable[[Any], Any]) -> Tensor:
+    def add_unfused_block(self, x: Tensor, block: Callable[[Any], Any]) -> Tensor:
         size = self.spec.hidden_size
         return x + ops.pad(block(x[:, :size]), (0, padded(size) - size))
 

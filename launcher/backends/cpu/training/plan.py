@@ -75,5 +75,5 @@ class TrainingPlan:
         layer = 2 * (spec.hidden_size + (spec.heads + spec.kv_heads) * spec.head_dim) + 3 * spec.intermediate_size
         if self.kernels == "numba":
             return 4 * (self.capacity * (spec.layers + 2) * layer + LOSS_ROWS * spec.vocab_size)
-        # Stock operators keep every intermediate result, including attention's scores and all the logits.
+        # MindSpore's operators keep every intermediate result, including attention's scores and all the logits.
         return 4 * self.capacity * (spec.layers * (4 * layer + 2 * spec.heads * self.capacity) + 4 * spec.vocab_size)
