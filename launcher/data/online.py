@@ -6,6 +6,7 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -21,7 +22,7 @@ from launcher.data.prepared import prepared_batches, samples_in
 from launcher.data.rows import labels_of
 from launcher.data.samples import Ids, Samples
 from launcher.data.scratch import ScratchFile, naming_tmpdir
-from launcher.data.selection import Overlap, held_out_hashes, held_out_samples
+from launcher.data.selection import EvalSplit, Overlap, held_out_hashes
 from launcher.data.source import source_names
 from launcher.data.stats import DataStats
 from launcher.errors import InputError
@@ -76,9 +77,12 @@ def build_table(plan: Plan) -> Any:
     return _tables(plan)[0]
 
 
-def build_training_data(config: Config) -> TrainingData:
-    """Samples for a trainer that needs no padding, and those of `eval_dataset` or `finetune.eval_split`."""
-    rows, held_out = _with_evaluation(config, _sample_rows)
+def build_training_data(config: Config, *, whole_conversations: bool = True) -> TrainingData:
+    """Samples for a trainer that needs no padding, and those of `eval_dataset` or `finetune.eval_split`.
+
+    Release 0.1.0 held out single samples, and its unfinished jobs go on without `whole_conversations`.
+    """
+    rows, held_out = _with_evaluation(config, partial(_sample_rows, whole_conversations=whole_conversations))
     return TrainingData(_pairs(rows), list(chain.from_iterable(held_out or ())))
 
 
@@ -118,22 +122,25 @@ def _tables(plan: Plan, observe: Observer | None = None) -> tuple[Any, Any | Non
     return _run(pipeline, lambda stream, stats: _mapped(pipeline.batches(stream, stats)), observe)
 
 
-def _sample_rows(plan: Plan, observe: Observer | None = None) -> tuple[SampleRows, SampleRows | None]:
-    names = source_names(plan.loader)
+def _sample_rows(
+    plan: Plan, observe: Observer | None = None, *, whole_conversations: bool = True
+) -> tuple[SampleRows, SampleRows | None]:
+    names, split = source_names(plan.loader), EvalSplit(plan.config)
     if plan.loader.tokenizing:
         # A stored job resumes on the same batches only if its packed rows lose their held-out samples afterwards.
-        early = replace(plan, eval_split=0) if plan.strategy and not plan.loader.sources else plan
-        pipeline = Pipeline(early, plan.open())
+        is_late = not whole_conversations or (plan.strategy == "pack" and not plan.loader.sources)
+        noted = split if plan.eval_split and whole_conversations else None
+        pipeline = Pipeline(replace(plan, eval_split=0) if is_late else plan, plan.open(), noted)
         rows, held_out = _run(pipeline, lambda runs, _: [row for each in runs for row in _rows(each, names)], observe)
     else:
         pairs = (row for batch in _prepared(plan, observe) for row in samples_in(batch, shifted=not plan.model_shifts))
         rows, held_out = [[EvalSample(ids, labels, names[0]) for ids, labels in row] for row in pairs], None
-    return _hold_out(rows, plan) if plan.eval_split and held_out is None else (rows, held_out)
+    return _hold_out(rows, split, plan.config.seed) if plan.eval_split and held_out is None else (rows, held_out)
 
 
-def _hold_out(rows: SampleRows, plan: Plan) -> tuple[SampleRows, SampleRows]:
-    hashes = held_out_hashes(((ids, labels) for row in rows for ids, labels, _ in row), plan.config.seed)
-    is_held = iter(held_out_samples(hashes, plan.eval_split, plan.config.where("finetune.eval_split")))
+def _hold_out(rows: SampleRows, split: EvalSplit, seed: int) -> tuple[SampleRows, SampleRows]:
+    hashes = held_out_hashes(((ids, labels) for row in rows for ids, labels, _ in row), seed)
+    is_held = iter(split.choose(hashes))
     marked = [[(sample, next(is_held)) for sample in row] for row in rows]
     training = [kept for row in marked if (kept := [sample for sample, held in row if not held])]
     return training, [[sample for row in marked for sample, held in row if held]]

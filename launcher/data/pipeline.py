@@ -19,10 +19,10 @@ from launcher.data.handlers import Part, TextBuilder, sample_builder
 from launcher.data.plan import Plan
 from launcher.data.readers.chunks import ParsedChunk, runs
 from launcher.data.records import Chunk, Record
-from launcher.data.rows import labels_of, lay_out
+from launcher.data.rows import lay_out
 from launcher.data.samples import Ids, Samples
 from launcher.data.scratch import StoredSamples
-from launcher.data.selection import Hashes, SeenRows, choose_rows, first_copies, held_out_hashes, held_out_samples, mix
+from launcher.data.selection import EvalSplit, Hashes, SeenRows, choose_rows, first_copies, mix
 from launcher.data.source import Data, source_names
 from launcher.data.stats import Account, DataStats, SourceStats
 from launcher.data.steps import OwnFunction, choose
@@ -55,8 +55,10 @@ def chosen_chunks(plan: Plan, data: Data) -> Iterator[Chunk]:
 
 
 class Pipeline:
-    def __init__(self, plan: Plan, data: Data) -> None:
+    def __init__(self, plan: Plan, data: Data, split: EvalSplit | None = None) -> None:
+        """Give `split` to hold samples out later, of a plan that holds out none itself."""
         self.plan, self.data = plan, data
+        self._split = EvalSplit(plan.config) if plan.eval_split else split
         self.build = sample_builder(plan)
         each = zip(source_names(plan.loader), data.sources, self.build.sources, strict=True)
         sources = [SourceStats(name, opened.names, opened.left_out, keys.repeat) for name, opened, keys in each]
@@ -77,6 +79,8 @@ class Pipeline:
         """
         plan, seed = self.plan, self.plan.config.seed
         stream: Iterable[Samples] = self._opened(parts, reject)
+        if self._split:
+            stream = map(self._split.note_rows, stream)
         if plan.loader.sources:
             stream = mix(stream, [source.repeat for source in plan.loader.sources], seed)
         for step in plan.on_rows:
@@ -84,8 +88,8 @@ class Pipeline:
         stream = map(Samples.ungrouped, stream)
         for step in plan.on_samples:
             stream = choose_rows(stream, step, seed)
-        if plan.eval_split:
-            stream = self._without_held_out(stream)
+        if plan.eval_split and self._split:
+            stream = self._without_held_out(stream, self._split)
         if observe:
             stream = _observed(stream, observe)
         stream = self._packed(stream)
@@ -123,21 +127,19 @@ class Pipeline:
             reject("".join(f"{line}\n" for line in part.rejects).encode())
             yield part.samples
 
-    def _without_held_out(self, stream: Iterable[Samples]) -> Iterator[Samples]:
-        config, is_mixed = self.plan.config, self.account.is_mixed
+    def _without_held_out(self, stream: Iterable[Samples], split: EvalSplit) -> Iterator[Samples]:
         seen: list[Hashes] = []
 
         def hashed(samples: Samples) -> Samples:
-            pairs = zip(samples.each(samples.ids), samples.each(labels_of(samples)), strict=True)
-            seen.append(held_out_hashes(pairs, config.seed))
+            seen.append(split.hashes(samples))
             return samples
 
         stored = StoredSamples(map(hashed, stream))
         if not len(stored):
             return
-        hashes, where = np.concatenate(seen), config.where("finetune.eval_split")
+        hashes, is_mixed = np.concatenate(seen), self.account.is_mixed
         # `repeat` weights the training data. Each held-out sample is measured once.
-        is_held = held_out_samples(hashes, self.plan.eval_split, where, count_copies=not is_mixed)
+        is_held = split.choose(hashes, count_copies=not is_mixed)
         self._held_out = stored.rows(first_copies(hashes, is_held) if is_mixed else np.flatnonzero(is_held))
         yield from stored.rows(np.flatnonzero(~is_held))
 

@@ -7,8 +7,9 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from launcher.config import Config
 from launcher.config.sections.handlers import ShuffleHandler, SliceHandler
-from launcher.data.rows import IGNORED
+from launcher.data.rows import IGNORED, labels_of
 from launcher.data.samples import Counts, Flags, Ids, Samples, offsets_of
 from launcher.data.scratch import StoredSamples
 from launcher.data.steps import permutation
@@ -71,17 +72,48 @@ def choose_rows(stream: Iterable[Samples], step: SliceHandler | ShuffleHandler, 
 
 
 def held_out_hashes(samples: Iterable[tuple[Ids, Ids]], seed: int) -> Hashes:
-    """Of each sample's ids up to its last label. Stored jobs resume with the same held-out samples because of this."""
+    """Of each sample's ids up to its last label, so that padding changes nothing."""
     return sample_hashes((ids[: np.flatnonzero(labels != IGNORED).max(initial=0) + 1] for ids, labels in samples), seed)
 
 
-def held_out_samples(hashes: Hashes, split: float, where: str, *, count_copies: bool = True) -> Flags:
-    """Chosen by content, so that order changes nothing, and no copy of a held-out sample is trained on."""
-    ranked = np.sort(hashes) if count_copies else np.unique(hashes)
-    count = int(split) if split >= 1 else max(1, round(split * len(ranked)))
-    if not len(ranked) or (is_held := hashes <= ranked[min(count, len(ranked)) - 1]).all():
-        raise InputError(f"would hold out all {len(hashes):,} samples", where, "lower it, or use more data")
-    return is_held
+class EvalSplit:
+    """Chooses the samples that `finetune.eval_split` holds out, by content, so that their order changes nothing.
+
+    The samples of one conversation or document stay together, since a later turn has the earlier ones as its context.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._samples: list[Hashes] = []
+        self._rows: list[Hashes] = []
+
+    def hashes(self, samples: Samples) -> Hashes:
+        pairs = zip(samples.each(samples.ids), samples.each(labels_of(samples)), strict=True)
+        return held_out_hashes(pairs, self._config.seed)
+
+    def note_rows(self, samples: Samples) -> Samples:
+        """Remember which samples belong together, while each row is still one row of the data."""
+        self._samples.append(hashes := self.hashes(samples))
+        self._rows.append(np.repeat(np.add.reduceat(hashes, offsets_of(samples.per_row)[:-1]), samples.per_row))
+        return samples
+
+    def choose(self, hashes: Hashes, *, count_copies: bool = True) -> Flags:
+        """Which of these samples are held out. All the copies of a sample are on the same side."""
+        keys, split = self._keys(hashes), self._config.finetune.eval_split
+        ranked = np.sort(keys if count_copies else keys[np.unique(hashes, return_index=True)[1]])
+        count = int(split) if split >= 1 else max(1, round(split * len(ranked)))
+        if not len(ranked) or (is_held := keys <= ranked[min(count, len(ranked)) - 1]).all():
+            where = self._config.where("finetune.eval_split")
+            raise InputError(f"would hold out all {len(hashes):,} samples", where, "lower it, or use more data")
+        return is_held
+
+    def _keys(self, hashes: Hashes) -> Hashes:
+        """Each sample's row's hash. Of several rows it has the largest, so it is held out only if they all are."""
+        if not self._samples:
+            return hashes
+        samples, rows = np.concatenate(self._samples), np.concatenate(self._rows)
+        order = np.lexsort((rows, samples))
+        return rows[order[np.searchsorted(samples[order], hashes, "right") - 1]]
 
 
 def first_copies(hashes: Hashes, among: Flags) -> Counts:

@@ -99,7 +99,7 @@ def _describe(plan: Plan, data: Data) -> Job:
         settings, files = {**other.settings, **job.settings}, {**other.files, **job.files}
         job = Job((), settings, files, runs_user_code=job.runs_user_code or other.runs_user_code)
     elif plan.eval_split:
-        job = replace(job, settings={**job.settings, "finetune.eval_split": plan.eval_split})
+        job = replace(job, settings={**job.settings, "the evaluation split (finetune.eval_split)": plan.eval_split})
     reports = (REJECTS, SUMMARY, *[EVAL_REJECTS] * bool(evaluation))
     # The training data comes last, so whoever finds it finds the rest.
     splits = ("eval", "train") if evaluation or plan.eval_split else ("train",)

@@ -105,6 +105,30 @@ def test_no_repeat_of_a_held_out_sample_is_trained_on(job, tmp_path, answers):
     assert [sample.source for sample in data.held_out] == [files[answer[0]] for answer in held_out]
 
 
+@pytest.mark.parametrize("handlers", [[CHAT], [CHAT, SHUFFLE, PACK]])
+def test_the_turns_of_a_conversation_are_held_out_together(job, tmp_path, answers, handlers):
+    template = tmp_path / "rewrites.jinja"
+    template.write_text(
+        "{% for m in messages %}{{ m.role }}:{{ '>' if loop.last and m.role == 'assistant' }}{{ m.content }}<|im_end|>"
+        "{% endfor %}{{ 'assistant:>' if add_generation_prompt }}"
+    )
+    rows = [chat("q", "hello", "q", f"{number} a", "q", f"{number} b") for number in range(20)]
+    config = job(rows, *handlers, chat_template=str(template), **{"finetune.eval_split": 7})
+    data = build_training_data(config)
+    held_out, training = answers(data.held_out), answers(pair for row in data.rows for pair in row)
+    assert list(Counter(answer.split()[0] for answer in held_out).values()) == [2] * 4
+    assert (training.count("hello"), len(training)) == (20, 52)
+    assert np.sum(build_datasets(config)[1]["loss_mask"]) == sum((each.labels != -100).sum() for each in data.held_out)
+
+
+@pytest.mark.parametrize("handlers", [[TEXT], [TEXT, PACK | {"pack_strategy": "truncate"}]])
+def test_the_pieces_of_a_document_are_held_out_together(job, tokenizer, handlers):
+    config = job([{"text": letter * 40} for letter in "ABCDEFGH"], *handlers, **{"finetune.eval_split": 1})
+    data = build_training_data(config)
+    [letter] = set("ABCDEFGH").intersection("".join(tokenizer.decode(sample.ids) for sample in data.held_out))
+    assert not any(letter in tokenizer.decode(ids) for row in data.rows for ids, _ in row)
+
+
 def test_prepared_rows_can_be_held_out(job):
     rows = [{"input_ids": [first, 9], "labels": [9, -100]} for first in range(10)]
     data = build_training_data(job(rows, **{"finetune.eval_split": 3}))

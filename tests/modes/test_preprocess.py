@@ -1,14 +1,16 @@
 import json
+import shutil
 import signal
 import struct
 import sys
+from pathlib import Path
 from unittest.mock import Mock
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from launcher import InputError, build_dataset, build_tokenizer
+from launcher import InputError, build_dataset, build_tokenizer, load_config
 from launcher.data import parts
 from launcher.data.online import build_datasets, build_eval_samples, build_samples
 from launcher.errors import JobError
@@ -17,14 +19,15 @@ from launcher.store.output import Output
 from tests.commands import mindlaunch
 from tests.data import examples
 from tests.data.examples import ALPACA, CHAT, PACK, TEXT, four_sources, questions, write_rows
+from tests.models import ROOT
 
 WATCHER = """
 import multiprocessing, os, signal
 
 def watch(row):
-    with open(os.environ["SEEN"], "a") as file:
-        print(row["instruction"], file=file)
-    if row["instruction"] == os.environ.get("KILL_AT"):
+    with open(os.environ.get("SEEN", os.devnull), "a") as file:
+        print(row.get("instruction"), file=file)
+    if repr(os.environ.get("KILL_AT", "never")) in repr(row):
         os.kill(multiprocessing.parent_process().pid, signal.SIGKILL)
     return row
 """
@@ -164,18 +167,20 @@ def test_a_killed_run_on_two_processes_goes_on_where_it_stopped(job, files, tmp_
     assert (tmp_path / "out/train.parquet").read_bytes() == (tmp_path / "unbroken/train.parquet").read_bytes()
 
 
-def test_a_mix_is_the_same_on_any_number_of_processes_and_after_a_stop(job, tmp_path, monkeypatch):
+@pytest.mark.skipif(sys.platform != "linux", reason="counts on fork")
+def test_a_mix_is_the_same_on_any_number_of_processes_and_after_a_kill(job, tmp_path):
     def config(out, processes):
         keys = {"loader": {"sources": four_sources(tmp_path)}, "finetune.eval_split": 5}
-        return job(None, {"type": "deduplicate"}, CHAT, PACK, out=out, **keys, **{"preprocess.processes": processes})
+        handlers = {"type": "watch", "file": str(tmp_path / "watcher.py")}, {"type": "deduplicate"}, CHAT, PACK
+        return job(None, *handlers, out=out, **keys, **{"preprocess.processes": processes})
 
+    (tmp_path / "watcher.py").write_text(WATCHER)
     preprocess.run(config("one", 1))
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(preprocess, "load_part", Mock(side_effect=KeyboardInterrupt))
-        preprocess.run(config("three", 1))
-    (tmp_path / "job.yaml").write_text(config("three", 3).to_yaml())
-    resumed = mindlaunch("run", "--config", tmp_path / "job.yaml")
-    assert "1 parts are done already" in resumed.stderr
+    (tmp_path / "job.yaml").write_text(config("three", 2).to_yaml())
+    killed = mindlaunch("run", "--config", tmp_path / "job.yaml", env={"KILL_AT": "d10"})
+    assert killed.returncode == -signal.SIGKILL
+    resumed = mindlaunch("run", "--config", tmp_path / "job.yaml", "--preprocess.processes", "3")
+    assert "parts are done already" in resumed.stderr
     assert "b.jsonl: 20 rows read: 20 kept (0 cut), 0 dropped, 0 malformed; repeat 2.5" in resumed.stderr
     for name in ("train.parquet", "eval.parquet", "summary.json"):
         assert (tmp_path / "three" / name).read_bytes() == (tmp_path / "one" / name).read_bytes()
@@ -223,3 +228,13 @@ def test_parts_of_another_release_are_made_again_though_their_worker_had_finishe
         monkeypatch.setattr(parts, "VERSION", version)
         preprocess.run(config)
     assert pq.read_table(tmp_path / "out/train.parquet").to_pylist() == list(build_dataset(config))
+
+
+def test_a_stopped_job_of_the_first_release_resumes_with_the_eval_split_that_it_left_unread(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/references/stored-0.1.0", tmp_path / "stored"))
+    config = load_config("preprocess.yaml", {"output_dir": "unfinished", "finetune.eval_split": 1})
+    preprocess.run(config)
+    whole, rest = (json.loads(Path(name, "summary.json").read_text()) for name in ("finished", "unfinished"))
+    assert (rest["eval"]["samples"], rest["tokens"] + rest["eval"]["tokens"]) == (1, whole["tokens"])
+    with pytest.raises(InputError, match="eval_split"):
+        preprocess.run(config.override({"finetune.eval_split": 0.5}))
