@@ -1,13 +1,13 @@
 # Fine-tune every weight of Qwen3-8B on eight Ascend cards, through MindFormers' Trainer.
 # yaml-language-server: $schema=../config.schema.json
 # `mindlaunch check` needs no card, and `mindlaunch submit` starts a worker on each.
+# The result is a Hugging Face folder, output/qwen3_8b/model.
 run_mode: finetune
 use_legacy: False
 pretrained_model_dir: Qwen/Qwen3-8B
 output_dir: ./output/qwen3_8b
 context:
   device_target: Ascend
-  max_device_memory: 58GB
 
 train_dataset:
   data_loader:
@@ -20,7 +20,7 @@ train_dataset:
       - type: PackingHandler  # the samples of a row do not attend to each other
 
 # To train an adapter instead, with which the same job runs on a CPU:
-# lora: {rank: 8, alpha: 16, target_modules: [o_proj, down_proj]}
+# lora: {rank: 8, alpha: 16, share_a: True}
 runner_config: {epochs: 2, batch_size: 1, gradient_accumulation_steps: 4}
 optimizer: {type: AdamW, betas: [0.9, 0.95]}
 lr_schedule: {type: CosineWithWarmUpLR, learning_rate: 1.0e-5, warmup_ratio: 0.03}

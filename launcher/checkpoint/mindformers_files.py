@@ -36,12 +36,16 @@ def is_training_checkpoint(path: Path) -> bool:
     return any((path / name).exists() for name in ("rank_0", "common.json", TRACKER))
 
 
+def iteration_folder(path: Path, step: int | str) -> Path:
+    return path / f"iteration_{step:0>8}"
+
+
 def latest_iteration(path: Path) -> Path:
     """The folder of the last whole checkpoint under `path`. Any other path is returned as it is."""
     if not (path / TRACKER).exists():
         return path
     step = read_text(path / TRACKER).strip()
-    folder = path / f"iteration_{step:0>8}"
+    folder = iteration_folder(path, step)
     if not (step.isdecimal() and folder.is_dir()):
         raise InputError(f"there is no checkpoint of step {step!r:.40}", path / TRACKER, "name an iteration_* folder")
     return folder

@@ -3,11 +3,11 @@
 import logging
 import shlex
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import yaml
 
-from launcher.backends import get_device
+from launcher import backends
 from launcher.checkpoint.folder import model_folder
 from launcher.config import Config, without_secrets
 from launcher.errors import InputError, raise_together
@@ -32,7 +32,7 @@ def export_mindformers(config: Config, output: Path) -> None:
     output = real_output(user_path(output))
     generation = None if config.mode.trains else _generation(config)
     with new_folder(output) as draft:
-        settings = cast(Any, get_device("Ascend")).export_mindformers(config, output, draft)
+        settings = backends.export_mindformers(config, output, draft)
         if generation:
             write_tokenizer(build_tokenizer(config), tokenizer_folder(config), draft / "model")
             section = (
@@ -51,6 +51,8 @@ def export_mindformers(config: Config, output: Path) -> None:
     if "register_path" in settings:
         flags += ["--register_path", settings["register_path"]]
     log.info("run it with %spython run_mindformer.py %s", launch, shlex.join(flags))
+    if config.mode.trains and config.cluster.nodes > 1:
+        log.info("on each node, first run: export SHARED_PATHS=%s", shlex.quote(settings["output_dir"]))
     if generation:
         log.info("give it prompts with --predict_data; it applies no chat template and no system prompt to them")
 

@@ -47,7 +47,13 @@ def test_inference_gets_the_tokenizer_and_every_stop_id(export, tiny_model):
 
 
 @pytest.mark.parametrize(
-    ("keys", "named"), [({"generation_config.min_p": 0.1}, "min_p"), ({"run_mode": "chat"}, "chat")]
+    ("keys", "named"),
+    [
+        ({"generation_config.min_p": 0.1}, "min_p"),
+        ({"generation_config.regex": "a+"}, "regex"),
+        ({"run_mode": "chat"}, "chat"),
+        ({"model.model_config.rope_scaling": {"rope_type": "linear", "factor": 2.0}}, "linear rope_scaling"),
+    ],
 )
 def test_what_run_mindformer_cannot_do_is_refused(export, keys, named):
     with pytest.raises(InputError, match=named):

@@ -46,7 +46,7 @@ class HFDataLoader(StockLoader):
             create_attention_mask=has_mask,
             create_compressed_eod_mask=loader.compresses_mask,
             compressed_eod_mask_length=loader.boundary_width,
-            # The ranks that read no data make up rows of one, two or five columns, never of four.
+            # The ranks that read no data get dummy rows, which can have one, two or five columns but not four.
             use_broadcast_data=loader.use_broadcast_data is not False and (has_mask or config.use_legacy),
             **sharding,
         )
@@ -64,7 +64,7 @@ class HFDataLoader(StockLoader):
 
 
 def _config(keys: dict[str, Any]) -> Config:
-    """MindFormers tells a loader of its own section only. The model's folder and `use_legacy` are in its context."""
+    """MindFormers gives a loader only its own section. The model's folder and `use_legacy` are in its context."""
     section = {name: _plain(value) for name, value in keys.items() if value is not None}
     around = _plain(section.pop("mindlaunch", {}))
     context = {key: value for key in ("pretrained_model_dir", "output_dir", "seed") if (value := _from_context(key))}

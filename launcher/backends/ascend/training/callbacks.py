@@ -89,29 +89,30 @@ class Monitor(Callback):
     """Takes a row of metrics, and the job's total of steps."""
     build_evaluation: Callable[[], Callable[[], float]] | None
     eval_steps: int | None
+    step: int = 0
 
     def on_train_begin(self, run_context: Any) -> None:
         state, config = run_context.original_args(), self.trainer.config
         # MindSpore counts from 0 again in a resumed run.
-        self._first = self._step = config.runner_config.initial_step
+        self._first = self.step = config.runner_config.initial_step
         self._total = min(state.epoch_num * self._steps_per_pass(), config.runner_config.stop_step or math.inf)
         self._evaluate = self.build_evaluation and self.build_evaluation()
         # On several cards the training graph decides how parameters are split, and loading weights has compiled it.
-        if self._evaluate and not self._step and (config.checkpoint.load_path or not config.use_parallel):
+        if self._evaluate and not self.step and (config.checkpoint.load_path or not config.use_parallel):
             self.on_step({"step": 0, "eval_loss": self._evaluate()}, self._total)
         self._started = time.perf_counter()
 
     def on_train_step_end(self, run_context: Any) -> None:
         state, per_epoch = run_context.original_args(), self.trainer.config.data_size
-        previous, self._step = self._step, self._first + state.cur_step_num
+        previous, self.step = self.step, self._first + state.cur_step_num
         outputs = state.net_outputs if isinstance(state.net_outputs, tuple | list) else (state.net_outputs,)
-        row: dict[str, Any] = {"step": self._step, "epoch": round(self._step / per_epoch, 4)}
+        row: dict[str, Any] = {"step": self.step, "epoch": round(self.step / per_epoch, 4)}
         for name, place in {"loss": 0, "learning_rate": 3, "grad_norm": 4}.items():
             if place < len(outputs) and outputs[place] is not None:
                 row[name] = _number(outputs[place])
         row["seconds"] = round(time.perf_counter() - self._started, 6)
-        every, is_last = self.eval_steps or per_epoch, self._step >= self._total
-        if self._evaluate and (is_last or self._step // every > previous // every):
+        every, is_last = self.eval_steps or per_epoch, self.step >= self._total
+        if self._evaluate and (is_last or self.step // every > previous // every):
             row["eval_loss"] = self._evaluate()
         self.on_step(row, self._total)
         if is_last:

@@ -6,7 +6,7 @@ from launcher.backends.ascend.settings import Settings
 from launcher.backends.ascend.training.plan import TrainingPlan
 from launcher.backends.interface import CHECKPOINTS
 from launcher.checkpoint.mindformers import NOTE, NOTED_KEYS, is_training_checkpoint
-from launcher.checkpoint.mindformers_files import TRACKER, latest_iteration
+from launcher.checkpoint.mindformers_files import TRACKER, iteration_folder, latest_iteration
 from launcher.files import read_json, write_json
 
 
@@ -34,7 +34,7 @@ def loading_keys(plan: TrainingPlan, weights: str, resume: bool = False) -> Sett
     # Of a model that we do not know, only the older loader converts Hugging Face's weights.
     is_foreign = bool(weights) and plan.model.spec is None and not is_training_checkpoint(Path(weights))
     if not plan.settings.get("use_legacy_format", is_split or is_foreign or _wants_older_layout(plan)):
-        resume = resume or bool(plan.settings.get("resume_training"))
+        resume = resume or bool(plan.settings.get("resume_training") and is_training_checkpoint(Path(weights)))
         checkpoint = {"load_path": weights, "no_load_optim": not resume, **_saving_keys(plan)}
         return {"use_legacy_format": False, "auto_trans_ckpt": False, "checkpoint": checkpoint}
     if resume:
@@ -46,7 +46,7 @@ def loading_keys(plan: TrainingPlan, weights: str, resume: bool = False) -> Sett
 
 def write_note(plan: TrainingPlan, folder: Path, step: int) -> None:
     """Beside this step's checkpoint, if there is one, so that it can be read without the job's config."""
-    if (iteration := folder / f"iteration_{step:08}").is_dir():
+    if (iteration := iteration_folder(folder, step)).is_dir():
         write_json(iteration / NOTE, {key: plan.model_keys[key] for key in NOTED_KEYS if key in plan.model_keys})
 
 

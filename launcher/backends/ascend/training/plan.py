@@ -34,7 +34,8 @@ DEFAULTS = {
     "callbacks": [{"type": "MFLossMonitor"}],
 }
 MODEL_DEFAULTS = {"params_dtype": "float32", "rotary_dtype": "float32", "qkv_concat": True, "hidden_dropout": 0.0}
-THEIR_EVALUATION = ("do_eval", "eval_dataset", "eval_dataset_task", "eval_callbacks", "metric")
+THEIR_METRICS = ("metric", "eval_callbacks", "eval_epoch_interval")
+THEIR_EVALUATION = ("do_eval", "eval_dataset", "eval_dataset_task", *THEIR_METRICS)
 
 
 @dataclass(frozen=True)
@@ -181,6 +182,10 @@ def parallel_problems(config: Config, model: Model, degrees: Degrees) -> list[In
         key = "finetune.eval_split" if config.finetune.eval_split else "eval_dataset"
         fix = "remove it, and evaluate the checkpoints with run_mode: eval"
         problems.append(InputError("a pipeline cannot evaluate while it trains", config.where(key), fix))
+    has_no_sink = config.to_dict().get("runner_config", {}).get("sink_mode") is False
+    if has_no_sink and degrees.data_parallel * degrees.cards_per_replica > 1 and model.spec:
+        cause = "on several cards, MindFormers cannot load weights without it"
+        problems.append(InputError(cause, config.where("runner_config.sink_mode"), "remove this key"))
     splits_sequences = given_settings(config).get("parallel_config", {}).get("use_seq_parallel")
     if degrees.model_parallel > 1 and expert_count(model.settings) and not (splits_sequences or config.use_legacy):
         cause = "with experts, MindFormers needs this together with model_parallel"
@@ -215,6 +220,11 @@ def _refusals(config: Config) -> list[InputError]:
     only_theirs = "a held-out loss needs our data loader and use_legacy: False"
     rules = {
         "optimizer.learning_rate": (is_misplaced, "the rate comes from lr_schedule", "move it there"),
+        "checkpoint.load_path": (
+            given.get("checkpoint", {}).get("load_path"),
+            "the weights to start from have one key",
+            "name them in load_checkpoint",
+        ),
         "callbacks": (callbacks is None, "expected a list", "write items such as `- type: MFLossMonitor`"),
         "finetune.save_steps": (
             config.finetune.save_steps and has_monitor,

@@ -12,15 +12,17 @@ from launcher.backends.ascend.training import rows
 from launcher.backends.ascend.training.checkpoints import checkpoint_folder, last_saved, saved_step, write_note
 from launcher.backends.ascend.training.lora import refuse_new_tokens
 from launcher.backends.ascend.training.metrics import MetricsFile
-from launcher.backends.ascend.training.plan import TrainingPlan, evaluates
+from launcher.backends.ascend.training.plan import THEIR_METRICS, TrainingPlan, evaluates
 from launcher.backends.ascend.training.trainer import started_trainer, trainer_settings
 from launcher.backends.ascend.training.weights import StartingModel
 from launcher.backends.interface import ADAPTER, CHECKPOINTS, MODEL, Trained, TrainingRun
 from launcher.checkpoint.mindformers import TrainedWeights
+from launcher.checkpoint.mindformers_files import iteration_folder
 from launcher.config import Config
 from launcher.data.plan import data_loader
 from launcher.data.trained_format import save_adapter, trained_format
 from launcher.errors import InputError, JobError
+from launcher.files import read_json, write_json
 from launcher.tokenizer.tools.model_folder import write_model_folder
 from launcher.training.metrics import summarize
 from launcher.workers import Worker
@@ -38,18 +40,18 @@ def train(config: Config, run: TrainingRun) -> Trained:
     plan = TrainingPlan.make(config, host.worker_count())
     checkpoints, metrics = checkpoint_folder(plan, run.live), MetricsFile(run.live)
     if not (run.work / TRAINED).exists():
-        _train(config, plan, run, checkpoints, metrics)
-        (run.work / TRAINED).touch()
+        write_json(run.work / TRAINED, {"steps": _train(config, plan, run, checkpoints, metrics)})
 
     def write_result() -> str:
         metrics.plot()
         _write_result(config, plan, checkpoints, run.drafts)
         return summarize(history) if (history := metrics.history()) else ""
 
-    return Trained(saved_step(checkpoints), write_result=write_result)
+    return Trained(read_json(run.work / TRAINED)["steps"], write_result=write_result)
 
 
-def _train(config: Config, plan: TrainingPlan, run: TrainingRun, checkpoints: Path, metrics: MetricsFile) -> None:
+def _train(config: Config, plan: TrainingPlan, run: TrainingRun, checkpoints: Path, metrics: MetricsFile) -> int:
+    """Returns the number of the last step."""
     work, start = run.work.resolve(), StartingModel.read(config, plan.model)
     resumes = _has_own_checkpoint(checkpoints, run)
     data: Settings = {"train_dataset": config.to_dict()["train_dataset"]}
@@ -58,7 +60,7 @@ def _train(config: Config, plan: TrainingPlan, run: TrainingRun, checkpoints: Pa
         data = rows.row_keys(config, plan, saved, work / ROWS)
         steps = len(saved) // plan.rows_per_step * data["train_dataset"].get("repeat", 1) * config.runner_config.epochs
         if resumes and saved_step(checkpoints) >= min(steps, config.runner_config.stop_step or steps):
-            return
+            return saved_step(checkpoints)
     model = runtime.work_folder(config) / start.folder_name(config)
     make_once(model, start.write)
     if resumes:
@@ -72,19 +74,22 @@ def _train(config: Config, plan: TrainingPlan, run: TrainingRun, checkpoints: Pa
         if host.rank() == plan.cards - 1:  # only the last stage of a pipeline has the loss
             metrics.append(row)
             run.report(row["step"], total)
-            if row["step"] == saved_step(checkpoints):
+            if iteration_folder(checkpoints, row["step"]).exists():
                 metrics.plot()
 
+    if evaluates(config) and (unused := [key for key in THEIR_METRICS if config.to_dict().get(key)]):
+        log.info("not used, since we measure the held-out loss ourselves: %s", ", ".join(unused))
     with started_trainer(config, plan, settings) as trainer:
         from launcher.backends.ascend.training.callbacks import HeldOutLoss, Monitor
 
         held_out = partial(_held_out_section, plan, data["train_dataset"], work / HELD_OUT_ROWS)
         evaluation = (lambda: HeldOutLoss(trainer.trainer, held_out())) if evaluates(config) else None
-        every = config.finetune.eval_steps or plan.settings.get("eval_step_interval")
-        trainer.add_callback(Monitor(trainer.trainer, on_step, evaluation, every))
+        every = config.finetune.eval_steps or max(plan.settings.get("eval_step_interval", 0), 0)
+        trainer.add_callback(monitor := Monitor(trainer.trainer, on_step, evaluation, every))
         trainer.train()
     if host.rank() == 0:  # the last checkpoint is saved after the last step's callbacks
-        write_note(plan, checkpoints, saved_step(checkpoints))
+        write_note(plan, checkpoints, monitor.step)
+    return monitor.step
 
 
 def _has_own_checkpoint(checkpoints: Path, run: TrainingRun) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 from launcher.backends.ascend import runtime
 from launcher.backends.ascend.settings import Settings, overlay
-from launcher.backends.ascend.training.checkpoints import loading_keys
+from launcher.backends.ascend.training.checkpoints import checkpoint_folder, loading_keys
 from launcher.backends.ascend.training.lora import initial_a
 from launcher.backends.ascend.training.plan import TrainingPlan
 from launcher.config import Config
@@ -33,7 +33,8 @@ def started_trainer(
 ) -> Iterator[Any]:
     """Yield a Trainer. `prepare` gets its network, before the optimizer is made."""
     # MindFormers knows only NFS and a few others to be shared between nodes, and refuses to save anywhere else.
-    shared = [*filter(None, os.environ.get("SHARED_PATHS", "").split(",")), str(Path(config.output_dir).resolve())]
+    ours = Path(config.output_dir).resolve(), checkpoint_folder(plan, Path(config.output_dir))
+    shared = [*filter(None, os.environ.get("SHARED_PATHS", "").split(",")), *map(str, ours)]
     os.environ["SHARED_PATHS"] = ",".join(dict.fromkeys(shared))
     with runtime.started(config, settings, "training") as theirs:
         from mindformers import Trainer

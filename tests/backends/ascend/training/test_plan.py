@@ -1,0 +1,174 @@
+"""What an Ascend training job is told and refused, which needs neither MindFormers nor a card."""
+
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from launcher import InputError, load_config
+from launcher.backends import get_device
+from launcher.backends.ascend.training.checkpoints import checkpoint_folder, loading_keys
+from launcher.backends.ascend.training.metrics import MetricsFile
+from launcher.backends.ascend.training.plan import TrainingPlan
+from launcher.backends.ascend.training.rows import build_rows, pad_held_out
+from launcher.backends.interface import TrainingRun
+from launcher.checkpoint.embedding import write_untrained_ids
+from launcher.checks.job import examine
+from tests.backends.ascend.training import cases
+from tests.models import ROOT
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    for name in cases.MODELS:
+        cases.write_case(folder / name, name)
+    cases.write_case(folder / "window", "mistral", sliding_window=16)
+    cases.write_case(folder / "groups", "deepseek_v3", num_experts_per_tok=3)
+    cases.write_case(folder / "glm4", "qwen2", model_type="glm4")
+    cases.write_case(folder / "balanced", "qwen3_moe", router_aux_loss_coef=0.02)
+    return folder
+
+
+@pytest.fixture
+def plan(models, tmp_path):
+    return lambda model="qwen3", cards=1, **keys: TrainingPlan.make(cases.job(models / model, tmp_path, **keys), cards)
+
+
+MONITOR = {"type": "CheckpointMonitor"}
+PIPELINE = {"cards": 2, "parallel_config": {"pipeline_stage": 2, "micro_batch_num": 2}}
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"model": "glm4"}, "cannot train this family(?s:.*)llama, mistral, qwen2, qwen3, qwen3_moe, deepseek_v3"),
+        ({"model": "window"}, "sliding window"),
+        ({"model": "groups"}, "twice topk_group"),
+        ({"model": "qwen3_moe", "lora": {"rank": 2}}, "serves dense models"),
+        ({"model": "qwen3_moe", "cards": 2, "parallel_config.model_parallel": 2}, "use_seq_parallel"),
+        ({"lora.target_modules": ["q_proj", "v_proj"]}, "fuses q_proj, k_proj, v_proj(?s:.*)add k_proj"),
+        ({"lora.share_a": False}, "always share one A"),
+        ({"lora.rank": 2, "adapter_dir": "."}, "export merged"),
+        ({"lora.rank": 2, "model.model_config.pet_config": {"pet_type": "lora"}}, "describes an adapter too"),
+        ({"finetune.eval_split": 1, **PIPELINE}, "a pipeline cannot evaluate"),
+        ({"cards": 2, "runner_config.sink_mode": False}, "sink_mode"),
+        ({"optimizer.learning_rate": 0.1, "lr_schedule": {}}, "the rate comes from lr_schedule"),
+        ({"checkpoint.load_path": "elsewhere"}, "name them in load_checkpoint"),
+        ({"callbacks": MONITOR}, "expected a list"),
+        ({"callbacks": [MONITOR], "finetune.save_steps": 5}, "sets this too"),
+        ({"callbacks": [MONITOR | {"keep_checkpoints_max": 1}]}, "keep_checkpoint_max"),
+        ({"runner_wrapper.scale_sens": 2}, "scale_sense"),
+        ({"lr_schedule.warmup_epochs": 1}, "use warmup_ratio"),
+        ({"micro_batch_interleave_num": 2}, "needs a legacy model"),
+        ({"train_dataset.drop_remainder": False}, "the same shape"),
+        ({"train_dataset.eod_reset": True}, "PackingHandler"),
+    ],
+)
+def test_what_mindformers_would_get_wrong_is_refused_by_name(plan, keys, message):
+    with pytest.raises(InputError, match=message):
+        plan(**keys)
+
+
+def test_the_shipped_smollm2_job_passes_check_for_ascend_unchanged(smollm2, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    config = load_config("configs/smollm2/finetune_smollm2.yaml", {"device_target": "Ascend"})
+    findings = dict(examine(config))
+    assert {"model", "weights", "cards", "memory", "rows"} <= set(findings)
+    assert [
+        str(result) for subject, result in findings.items() if subject != "packages" and not isinstance(result, str)
+    ] == []
+
+
+def test_the_default_lora_adapts_all_four_matrices(plan):
+    assert plan("llama3", lora={"rank": 2}).model_keys["pet_config"]["target_modules"].split("|") == [
+        "linear_qkv",
+        "linear_proj",
+        "linear_fc1",
+        "linear_fc2",
+    ]
+
+
+def test_the_models_own_load_balancing_weight_is_used(plan):
+    assert plan("balanced").model_keys["moe_aux_loss_coeff"] == 0.02
+
+
+@pytest.mark.parametrize(("cards", "batching"), [(1, (6, 1)), (2, (2, 3))])
+def test_accumulation_joins_the_batch_where_mindformers_would_drop_it(plan, cards, batching):
+    made = plan("deepseek_v3", cards, **{"runner_config.gradient_accumulation_steps": 3})
+    runner = made.settings["runner_config"]
+    assert (runner["batch_size"], runner["gradient_accumulation_steps"]) == batching
+    assert made.rows_per_step == 6 * cards
+    assert made.callback("TopkBiasBalanceCallback")["gradient_accumulation_steps"] == batching[1]
+
+
+@pytest.mark.parametrize(
+    ("cards", "keys", "expected"),
+    [
+        (1, {}, None),
+        (8, {"lora.rank": 2}, True),
+        (64, {"lora.rank": 2}, False),  # more cards than the tiny model has tensors
+        (64, {"parallel.enable_parallel_optimizer": True}, True),
+        (8, {"checkpoint.save_remove_redundancy": False}, None),
+    ],
+)
+def test_replicas_save_one_copy_between_them(plan, cards, keys, expected):
+    assert loading_keys(plan(cards=cards, **keys), "")["checkpoint"].get("save_remove_redundancy") == expected
+
+
+def test_a_job_with_checkpoints_in_the_older_layout_resumes_in_it(plan, tmp_path):
+    (tmp_path / "rank_0").mkdir()
+    keys = loading_keys(plan("deepseek_v3", 2), str(tmp_path), resume=True)
+    assert keys.items() >= {"load_checkpoint": str(tmp_path), "resume_training": True}.items()
+    assert "checkpoint" not in keys
+
+
+def test_checkpoints_are_looked_for_where_the_job_puts_them(plan, tmp_path):
+    assert checkpoint_folder(plan(), tmp_path) == tmp_path / "checkpoint"
+    assert checkpoint_folder(plan(**{"checkpoint.save_path": tmp_path / "disk"}), tmp_path) == tmp_path / "disk"
+
+
+def test_eval_dataset_of_a_loader_that_only_mindformers_has_is_handed_over(plan):
+    section = {"data_loader": {"type": "MindDataset", "dataset_dir": "records"}}
+    settings = plan(eval_dataset=section, do_eval=True).settings
+    assert (settings["eval_dataset"], settings["do_eval"]) == (section, True)
+
+
+def test_held_out_rows_fill_every_replicas_last_batch_without_adding_a_label(models, tmp_path):
+    unpacked = [{"type": "AlpacaInstructDataHandler", "seq_length": 64, "padding": False}]
+    loader = {"data_files": cases.write_rows(tmp_path / "held_out.jsonl", cases.HELD_OUT), "handler": unpacked}
+    config = cases.job(models / "qwen3", tmp_path, **{"eval_dataset.data_loader": loader})
+    training, held_out = build_rows(config)
+    rows = pad_held_out(held_out, training[0], TrainingPlan.make(config, 4)).to_list()
+    assert len(rows) == 8
+    assert {(len(row["input_ids"]), row["actual_seq_len"][-1]) for row in rows} == {(64, 64)}
+    expected = [
+        label for _, labels in cases.samples(models / "qwen3", cases.HELD_OUT) for label in labels if label >= 0
+    ]
+    assert sorted(label for row in rows for label in row["labels"] if label >= 0) == sorted(expected)
+
+
+def test_lora_is_refused_data_with_tokens_whose_rows_are_untrained(tmp_path):
+    model = cases.write_case(tmp_path / "model", "qwen3")
+    write_untrained_ids(model, [1])
+    (tmp_path / "work").mkdir()
+    run = TrainingRun(tmp_path / "work", tmp_path / "out", tmp_path / "out", print)
+    with pytest.raises(InputError, match=r"new tokens \(<\|im_start\|>\)(?s:.*)train the adapter on a CPU"):
+        get_device("Ascend").train(cases.job(model, tmp_path / "out", lora=cases.LORA), run)
+    assert not (tmp_path / "out/checkpoint").exists()
+
+
+def test_weights_that_do_not_fit_are_found_by_check(tmp_path):
+    model = cases.write_case(tmp_path / "model", "deepseek_v3")
+    save_file({"model.norm.weight": np.ones(32, np.float32)}, model / "model.safetensors")
+    assert "is missing" in str(dict(examine(cases.job(model, tmp_path)))["weights"])
+
+
+def test_a_resumed_run_replaces_the_metrics_after_its_checkpoint(tmp_path):
+    earlier = "".join(json.dumps({"step": step, "loss": 1.0}) + "\n" for step in (1, 2, 3))
+    (tmp_path / "metrics.jsonl").write_text(earlier + '{"step": 4, "lo')
+    metrics = MetricsFile(tmp_path)
+    metrics.append({"step": 2, "loss": 0.5})
+    metrics.append({"step": 3, "loss": float("nan")})
+    assert [(row["step"], row.get("loss")) for row in metrics.history()] == [(1, 1.0), (2, 0.5), (3, None)]
