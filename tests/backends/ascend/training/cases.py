@@ -60,6 +60,8 @@ def write_case(folder, name, **changes):
     shapes = ModelSpec.read(folder, None).tensor_shapes()
     kinds = {name: "float32" if name.endswith("correction_bias") else "bfloat16" for name in shapes}
     tensors = {name: random_tensor(name, shape, kinds[name]) for name, shape in shapes.items()}
+    # With a negative bias a router may choose between experts that are all masked to 0, and ties break differently.
+    tensors |= {name: np.abs(tensor) for name, tensor in tensors.items() if name.endswith("correction_bias")}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return write_tokenizer(folder)
 
