@@ -48,7 +48,7 @@ def train(folder, template, keys, row=None, handler="AlpacaInstructDataHandler")
     (folder / "rows.jsonl").write_text(json.dumps(row or {"instruction": "Hello", "output": "world"}))
     job = {"run_mode": "finetune", "pretrained_model_dir": "model", "output_dir": "out", "lora": {}}
     job["train_dataset"] = {"data_loader": {"data_files": "rows.jsonl", "handler": [{"type": handler}]}}
-    (folder / "job.yaml").write_text(json.dumps(job | keys))
+    (folder / "job.yaml").write_text(json.dumps(job | keys, ensure_ascii=False), encoding="utf-8")
     assert main(["run", "--config", "job.yaml"]) == 0
 
 
