@@ -5,7 +5,7 @@ from pathlib import Path
 
 from launcher.checkpoint.adapter import Adapter
 from launcher.checkpoint.job_model import open_model
-from launcher.checkpoint.mindformers import TrainedWeights, open_weights
+from launcher.checkpoint.mindformers import TrainedWeights, is_training_checkpoint, open_weights
 from launcher.checkpoint.prompt_format import PROMPT_CONFIG
 from launcher.checkpoint.weights import Weights
 from launcher.config import Config
@@ -23,11 +23,12 @@ def export_merged(config: Config, output: Path) -> None:
     # Only an adapter records its format, and not one from mindlaunch 0.1.0. The config that trained it does too.
     needs_format = result and config.train_dataset and not (result / PROMPT_CONFIG).exists()
     trained = trained_format(config) if needs_format else None
-    if result and result.name == "adapter":
+    is_checkpoint = result is not None and is_training_checkpoint(result)
+    if result and not is_checkpoint:
         config = config.override({"adapter_dir": str(result)})
 
     weights: Weights
-    if result and result.name == "checkpoint":
+    if result and is_checkpoint:
         adapter, weights = None, TrainedWeights(result, config)
     elif config.adapter_dir:
         spec, weights = open_model(config, target=None)
@@ -42,9 +43,18 @@ def export_merged(config: Config, output: Path) -> None:
 
 
 def _training_result(config: Config) -> Path | None:
-    """The job's adapter or, if it has none, its Ascend checkpoints. None if it has only an `adapter_dir` so far."""
+    """The checkpoint of the job that load_checkpoint names, else the job's adapter, else its last checkpoint.
+
+    None means the adapter in `adapter_dir`.
+    """
     adapter, checkpoints = (Path(config.output_dir) / name for name in ("adapter", "checkpoint"))
-    result = next((path for path in (adapter, checkpoints) if path.is_dir()), None)
+    if config.load_checkpoint and (named := Path(config.load_checkpoint)).resolve().is_relative_to(
+        checkpoints.resolve()
+    ):
+        if not is_training_checkpoint(named):
+            raise InputError(f"{named} is not a checkpoint", "load_checkpoint", f"name a folder in {checkpoints}")
+        return named
+    result = adapter if adapter.is_dir() else checkpoints if is_training_checkpoint(checkpoints) else None
     if config.adapter_dir and (result is None or result.resolve() == Path(config.adapter_dir).resolve()):
         return None
     if result is None:
@@ -52,5 +62,11 @@ def _training_result(config: Config) -> Path | None:
     if config.adapter_dir and result == adapter:
         fix = f"give --adapter_dir {result} to merge the result, or --run_mode predict to merge {config.adapter_dir}"
         raise InputError(f"names {config.adapter_dir}, but this job's result is {result}", "adapter_dir", fix)
-    check_result(config)
+    try:
+        check_result(config)
+    except InputError as error:
+        if not is_training_checkpoint(checkpoints):
+            raise
+        fix = f"{error.fix}; or export the last checkpoint with --load_checkpoint {checkpoints}"
+        raise InputError(error.cause, error.where, fix) from None
     return result
