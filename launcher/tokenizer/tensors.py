@@ -26,7 +26,8 @@ def with_mindspore_tensors(cls: Class) -> Class:
 
 def add_mindspore_tensors(tokenizer: Any) -> Any:
     """The same for one tokenizer of someone else's class, which is itself left unchanged."""
-    tokenizer.__class__ = _subclass(type(tokenizer))
+    base: type = type(tokenizer)
+    tokenizer.__class__ = _subclass(base)
     return tokenizer
 
 

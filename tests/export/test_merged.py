@@ -4,7 +4,9 @@ import pytest
 from safetensors import safe_open
 
 from launcher import LLM, load_config
+from launcher.checkpoint.weights import Weights
 from launcher.cli.main import main
+from tests.checkpoint.test_mindformers import save, their_tensors
 from tests.models import CHATML, write_model, write_tokenizer
 from tests.references import record_training as reference
 
@@ -53,3 +55,16 @@ def test_refusals_write_nothing(model, tmp_path, capsys):
         assert export(model, output, *overrides) == 2
         assert message in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == [model]
+
+
+def test_any_checkpoint_of_an_ascend_job_can_be_exported(model, tmp_path):
+    for step, scale in [(1, 2), (2, 4)]:
+        save(tmp_path / "job/checkpoint", {name: t * scale for name, t in their_tensors(model).items()}, step)
+    job = ["--run_mode", "finetune", "--output_dir", tmp_path / "job"]
+    assert export(model, tmp_path / "last", *job) == 0
+    assert (
+        export(model, tmp_path / "first", *job, "--load_checkpoint", tmp_path / "job/checkpoint/iteration_00000001")
+        == 0
+    )
+    for name, scale in [("first", 2), ("last", 4)]:
+        assert (Weights(tmp_path / name)["lm_head.weight"] == Weights(model)["lm_head.weight"] * scale).all()
