@@ -39,6 +39,7 @@ LONG_TEXT = " ".join(f"Box {number} holds {number * 37 % 101} pears." for number
 PREFIX_TOKENS = 160
 """Of the long text: more than a block of the KV cache, and few enough to be scored in one pass."""
 NEW_TOKENS = 24
+REFERENCE_KEYS: dict[str, Any] = {"cpu.kernels": "mindspore"}
 MAX_MEAN_DIFFERENCE = 0.1
 MAX_SHORTFALL = 1.0
 """Both are in nats. They allow for bfloat16, whose steps are 0.125 at the size of a typical logit."""
@@ -209,7 +210,7 @@ def _score_on_reference(
     requests = [Request(tokens, sampling, score_from=len(tokens) - count) for tokens, count in texts]
     with TemporaryDirectory() as folder:  # the CPU follows config.json alone
         write_json(Path(folder) / "config.json", settings)
-        config = load_config(None, keys | {"pretrained_model_dir": folder, "cpu.kernels": "mindspore"})
+        config = load_config(None, keys | REFERENCE_KEYS | {"pretrained_model_dir": folder})
         with closing(backends.get_device("CPU").load(config, vocab_limit)) as reference:
             scored = [events[0].prompt_logprobs for events in _events(reference, requests).values()]
     return [Reference([logprob for logprob, _ in each], [top[0][1] for _, top in each]) for each in scored]

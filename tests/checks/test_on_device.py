@@ -11,16 +11,11 @@ from tests.engine.toy import score
 from tests.models import ROOT, write_model
 
 KINDS = ["prefill", "chunked prefill", "decode", "mixed"]
+ON_KERNELS = {"device_target": "CPU", "cpu.threads": 1, "model.model_config.compute_dtype": "float32"}
 
 
 def job(folder, **keys):
-    on_cpu = {
-        "device_target": "CPU",
-        "cpu.kernels": "mindspore",
-        "cpu.threads": 1,
-        "model.model_config.seq_length": 100,
-    }
-    return load_config(None, {"pretrained_model_dir": folder} | on_cpu | keys)
+    return load_config(None, {"pretrained_model_dir": folder, "model.model_config.seq_length": 100} | ON_KERNELS | keys)
 
 
 def load(folder):
@@ -33,8 +28,9 @@ def failed(report):
 
 @pytest.fixture
 def check_with(monkeypatch):
-    """Runs the check in this process, with the given backend as the device."""
+    """Runs the check in this process, with the given backend as the device and our quicker kernels as the reference."""
     monkeypatch.setattr(on_device, "_in_another_process", lambda call: call())
+    monkeypatch.setattr(on_device, "REFERENCE_KEYS", ON_KERNELS)
     monkeypatch.setattr(on_device, "NEW_TOKENS", 6)
     monkeypatch.setattr(on_device, "PREFIX_TOKENS", 40)
 

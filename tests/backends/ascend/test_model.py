@@ -7,6 +7,7 @@ from safetensors.numpy import save_file
 from launcher import InputError, load_config
 from launcher.backends.ascend.model import Model
 from launcher.backends.ascend.staging import stage_model
+from launcher.backends.ascend.training.weights import StartingModel
 from launcher.checkpoint.adapter import Adapter, Pair
 from launcher.checkpoint.weights import Weights
 from launcher.models.spec import ModelSpec
@@ -140,3 +141,15 @@ def test_a_tied_model_that_stores_only_its_output_matrix_is_staged_with_an_embed
     tensors["lm_head.weight"] = embedding = tensors.pop("model.embed_tokens.weight")
     save_file(tensors, model / "model.safetensors")
     assert np.array_equal(Weights(tmp_path / staged(job(model), tmp_path))["model.embed_tokens.weight"], embedding)
+
+
+def test_weights_under_mindformers_names_are_staged_under_hugging_faces(tmp_path):
+    model = write_model(tmp_path / "model", model_type="qwen2", architectures=None)
+    training = job(model, run_mode="finetune")
+    StartingModel.read(training, Model.read(training)).write(fused := tmp_path / "fused")
+    tensors = {name: values for file in fused.glob("*.safetensors") for name, values in Weights(file).items()}
+    assert "decoder.layers.0.self_attention.linear_qkv.bias" in tensors
+    save_file(tensors, tmp_path / "fused.safetensors")
+    weights = Weights(tmp_path / staged(job(model, load_checkpoint=tmp_path / "fused.safetensors"), tmp_path))
+    assert weights.shapes == Weights(model).shapes
+    assert all(np.array_equal(weights[name], values) for name, values in Weights(model).items())
