@@ -35,6 +35,8 @@ ROLES = {
     "human": "user",
     "assistant": "assistant",
     "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bot": "assistant",
     "model": "assistant",
     "function_call": "assistant",
     "tool_call": "assistant",

@@ -38,8 +38,8 @@ DETAILS = ("input", "context")
 ANSWER = ("output", "response", "completion", "answer")
 SYSTEM = ("system", "system_prompt")
 TOOLS = ("tools", "functions")
-CHOSEN = ("chosen", "chosen_messages", "chosen_response", "response_chosen")
-REJECTED = ("rejected", "rejected_messages", "rejected_response", "response_rejected")
+CHOSEN = ("chosen", "chosen_messages", "chosen_response", "response_chosen", "preferred_output")
+REJECTED = ("rejected", "rejected_messages", "rejected_response", "response_rejected", "non_preferred_output")
 LABEL = ("label", "kto_tag")
 ALTERNATIVES = (TURN_COLUMNS, QUESTION, ANSWER, SYSTEM, TOOLS, REASONING_KEYS, CHOSEN, REJECTED, LABEL)
 CHAT_COLUMNS = (*(name for names in ALTERNATIVES for name in names), *DETAILS, "history", "weight")
@@ -144,10 +144,12 @@ class RowReader:
             raise _unsupported(min(UNSUPPORTED_COLUMNS.intersection(row)), "the row has")
         is_preference = self._take_preference(row)
         chosen = _take(row, CHOSEN) if is_preference else None
+        if is_preference and isinstance(row.get("input"), dict):  # OpenAI puts the messages and tools there
+            row |= self._filled(row.pop("input"))
         shared = {"system": _take(row, SYSTEM), "tools": _take(row, TOOLS), "history": row.pop("history", None)}
         reasoning = _take_reasoning(row)
 
-        raw = None
+        raw, has_prompt_column = None, row.keys().isdisjoint(TURN_COLUMNS)
         if _is_whole_conversation(chosen):  # any other column only repeats its prompt
             turns, chosen = chosen, None
         else:
@@ -159,6 +161,8 @@ class RowReader:
                 prompt = prompt.without_answer()
             elif prompt.messages[-1].role != "assistant":
                 answer = _take_answer(row)
+        elif is_preference and row.keys().isdisjoint((*QUESTION, *DETAILS)):
+            raise _missing(["instruction"], fields, "or, if each answer starts with the prompt, give that a column")
         else:
             is_plain = "prompt" in row and row.keys().isdisjoint(QUESTION[:-1]) and not any(shared.values())
             question = _take_question(row, fields, self._mapping)
@@ -172,7 +176,11 @@ class RowReader:
         if answer is not None:
             answers = self._answers(answer)
             # In TRL's prompt and completion, the answers inside the prompt are context.
-            messages = (*(_as_context(messages) if turns and isinstance(answer, list) else messages), *answers)
+            is_context = turns and (has_prompt_column or isinstance(answer, list))
+            messages = (*(_as_context(messages) if is_context else messages), *answers)
+        elif len(messages) == 1 and messages[0].role == "assistant":
+            fix = "add the user's message; for pre-training, put it under `text` and use TextDataHandler"
+            raise InputError("the row has an answer and no question", fix=fix)
         if reasoning is not None:
             messages = (*messages[:-1], _with_reasoning(messages[-1], as_text(reasoning, "reasoning").strip()))
         if is_preference:  # only the reply to the last question was judged
@@ -233,6 +241,9 @@ class RowReader:
             if _is_trained(key, rest.pop(key)) and role != "assistant":
                 cause = f"its {key} asks for a {role} message to be trained, and only the assistant's can be"
                 raise InputError(cause, fix=f"correct it, or set `ignore_columns: [{key}]`")
+        if role == "assistant" and any(loss_weight(key, rest[key]) == 0 for key in LABEL if key in rest):
+            fix = "write `weight: 0` for an answer that must not be learnt, or set `ignore_columns: [label, kto_tag]`"
+            raise InputError("its label may mark the answer as bad", fix=fix)
         content, _, _ = (_take(rest, keys) for keys in (CONTENT_KEYS, REASONING_KEYS, CALL_KEYS))
         if role != "tool" and isinstance(content, list):
             for part in content:
@@ -332,6 +343,8 @@ def _unpaired(turn: dict[str, Any]) -> list[dict[str, Any]]:
     """The messages of a `{human, assistant}` pair, whose other keys go to the answer. A message stays as it is."""
     if _role(turn) or not (keys := [key for key in PAIR_KEYS if turn.get(key) not in (None, "")]):
         return [turn]
+    if keys[-1] not in PAIR_KEYS[-2:]:  # an empty answer stays, to be refused
+        keys += [key for key in PAIR_KEYS[-2:] if turn.get(key) == ""][:1]
     messages = [{"role": {"input": "user", "output": "assistant"}.get(key, key), "content": turn[key]} for key in keys]
     return [*messages[:-1], {key: value for key, value in turn.items() if key not in PAIR_KEYS} | messages[-1]]
 
@@ -377,16 +390,22 @@ def _no_column(name: str, names: tuple[str, ...], fields: Mapping[str, Any], map
     return _missing(absent or [name], fields)
 
 
-def _missing(names: list[str], fields: Mapping[str, Any], alternative: str = "") -> InputError:
-    """The fix shows the `columns` to write, guessed from the order of the row's own."""
+def _guess(names: list[str], fields: Mapping[str, Any]) -> list[str]:
+    """The column that each of these parts may be in. One with another known meaning is never offered."""
     if names == ["messages"]:
-        free = [name for name, value in fields.items() if isinstance(value, list) and value and _role(value[0])]
-    else:
-        taken = {"instruction", "input", "output", "id"}
-        free = [name for name, value in fields.items() if isinstance(value, str) and name not in taken]
-        longest = sorted(free, key=lambda name: -len(fields[name]))[: len(names)]
-        free = [name for name in free if name in longest]
-    guess = ", ".join(f"{name}: {column}" for name, column in zip(names, [*free, "NAME", "NAME"], strict=False))
+        return [name for name, value in fields.items() if isinstance(value, list) and value and _role(value[0])][:1]
+    texts = [name for name, value in fields.items() if isinstance(value, str) and name != "id"]
+    synonyms = {"instruction": QUESTION, "output": ANSWER}
+    known = {name: column for name in names for column in texts if column in synonyms.get(name, ())}
+    free = [column for column in texts if column not in CHAT_COLUMNS or names == ["text"]]
+    longest = sorted(free, key=lambda column: -len(fields[column]))[: len(names) - len(known)]
+    in_order = (column for column in free if column in longest)
+    return [known.get(name) or next(in_order, "NAME") for name in names]
+
+
+def _missing(names: list[str], fields: Mapping[str, Any], alternative: str = "") -> InputError:
+    """The fix shows the `columns` to write."""
+    guess = ", ".join(f"{name}: {column}" for name, column in zip(names, _guess(names, fields), strict=True))
     fix = f"say which column is which, as in `columns: {{{guess}}}`" + (f", {alternative}" if alternative else "")
     if names != ["messages"] and len(fields) < 4 and any(isinstance(value, list) for value in fields.values()):
         fix += "; if the rows are a list under one key, set `field` to that key"

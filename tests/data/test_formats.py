@@ -55,8 +55,9 @@ def test_every_format_gives_the_sample_of_openai_messages(samples, row, caplog):
     assert "not read" not in caplog.text
 
 
-def test_only_trls_completion_is_supervised(samples):
-    ((text, answers),) = samples([{"prompt": [Q1, A1, Q2], "completion": [A2]}])
+@pytest.mark.parametrize("completion", [[A2], "a2"])
+def test_only_trls_completion_is_supervised(samples, completion):
+    ((text, answers),) = samples([{"prompt": [Q1, A1, Q2], "completion": completion}])
     assert (text, answers) == (samples([{"messages": [Q1, A1, Q2, A2]}])[0][0], "a2.")
 
 
@@ -87,6 +88,7 @@ PREFERENCES = [
     {"instruction": "q2", "history": [["q1", "a1"]], "chosen": "a2", "rejected": "bad"},
     {"messages": [Q1, A1, Q2, A2], "rejected_response": "bad"},
     {"chosen_messages": [Q1, A1, Q2, A2], "rejected_messages": [Q1, A1, Q2, BAD]},
+    {"input": {"messages": [Q1, A1, Q2], "tools": []}, "preferred_output": [A2], "non_preferred_output": [BAD]},
     {"messages": [Q1, A1, Q2, A2], "label": True},
     {"messages": [Q1, A1, Q2, A2], "kto_tag": "TRUE"},
 ]
@@ -172,6 +174,9 @@ def test_other_columns_and_keys_are_named_once(samples, caplog):
     [
         ({"id": "7", "问题": "why", "回答": "because"}, CHAT, {"instruction": "问题", "output": "回答"}),
         ({"question": "why", "reply": "because"}, CHAT, {"output": "reply"}),
+        ({"question": "a long question", "reply": "no"}, CHAT, {"output": "reply"}),
+        ({"input": "q", "content": "a", "reasoning_content": "a long thought"}, CHAT, {"output": "content"}),
+        ({"response": "a", "prompt": "q"}, ALPACA, {"instruction": "prompt", "output": "response"}),
         ({"dialog": [Q1, A1]}, CHAT, {"messages": "dialog"}),
         ({"question": "why", "answer": "because"}, ALPACA, {"instruction": "question", "output": "answer"}),
         ({"title": "A", "body": "a long text"}, TEXT, {"text": "body"}),
@@ -182,6 +187,20 @@ def test_an_unknown_format_is_refused_with_the_columns_to_write(samples, row, ha
         samples([row], handler)
     assert f"`columns: {columns}`".replace("'", "") in str(refusal.value)
     assert samples([row], handler | {"columns": columns})
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"chosen": "The sky is blue.", "rejected": "The sky is green."}, "`columns: {instruction: NAME}`"),
+        ({"messages": [A1]}, "(?s)an answer and no question.*TextDataHandler"),
+        ({"messages": [Q1, BAD | {"label": False}]}, "message 2: its label may mark the answer as bad"),
+        ({"conversation": [{"human": "q1", "assistant": ""}, {"human": "q2", "assistant": "a2"}]}, "answer is empty"),
+    ],
+)
+def test_a_row_with_no_good_answer_to_a_question_is_refused(samples, row, message):
+    with pytest.raises(InputError, match=message):
+        samples([row], CHAT | {"preference": "chosen"})
 
 
 def test_a_mapped_column_wins_over_the_other_names(samples):

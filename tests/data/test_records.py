@@ -93,9 +93,11 @@ def test_a_carriage_return_inside_a_line_is_text(read, end):
         assert lines(records) == [1, 3]
 
 
-def test_text_with_only_carriage_returns_for_line_ends_is_refused(read):
-    with pytest.raises(InputError, match="only line ends are carriage returns"):
-        read("a.txt", "one\rtwo\r")
+@pytest.mark.parametrize("unit", ["line", "paragraph", "document"])
+def test_text_may_have_only_carriage_returns_for_line_ends(read, unit):
+    text = "one\ntwo\n\nthree\n"
+    expected = read("a.txt", text, sample_by=unit)
+    assert read("a.txt", text.replace("\n", "\r"), sample_by=unit) == expected
 
 
 def test_bare_strings_and_lists_are_rows_too(read):

@@ -16,7 +16,6 @@ from launcher.data.readers.chunks import (
     runs,
     too_large,
 )
-from launcher.errors import InputError
 
 
 @dataclass
@@ -43,11 +42,12 @@ def read(path: Path, options: ReadOptions) -> Iterator[Chunk]:
 
 
 def _numbered_lines(file: io.TextIOWrapper, path: Path) -> Iterator[tuple[int, str]]:
-    """A line ends at LF or CRLF. A carriage return anywhere else is text, and some vocabularies have pieces for it."""
+    """A lone carriage return ends a line only in a file that has no LF. Elsewhere it is text, which may have tokens."""
     file.reconfigure(newline="\n")
     for number, line in enumerate(lines_of(file, path), 1):
         if number == 1 and "\r" in line and not line.endswith("\n"):
-            raise InputError("its only line ends are carriage returns", path, "save it with LF or CRLF line ends")
+            yield from enumerate((part + "\n" for part in line.removesuffix("\r").split("\r")), 1)
+            return
         yield number, line.replace("\r\n", "\n")
 
 
