@@ -61,7 +61,7 @@ class TrainedWeights(Weights):
         self._adapter = self._read_adapter()
         self._copies = {name: of for name, of in mtp_copies(spec).items() if has_mtp and of in self.shapes}
         self.shapes |= {name: self.shapes[of] for name, of in self._copies.items()}
-        computed_in = self._keys.get("compute_dtype") or spec.dtype
+        computed_in = str(self._keys.get("compute_dtype") or spec.dtype)
         is_narrow = computed_in in ("bfloat16", "float16") and not self._adapter
         # Each training step rounded the matrices to this type, so they lose nothing by it.
         self._dtype = dtype_named(computed_in) if is_narrow else _FLOAT32

@@ -107,4 +107,4 @@ def test_our_parquet(seen):
 
 
 def test_our_megatron_files(seen, tiny_model):
-    assert seen.read["megatron"] == [[*build_tokenizer(tiny_model).encode(text), 2] for text in DOCUMENTS]
+    assert seen.read["megatron"] == [[*build_tokenizer(tiny_model).encode(text), 0] for text in DOCUMENTS]

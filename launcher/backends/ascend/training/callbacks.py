@@ -92,10 +92,11 @@ class Monitor(Callback):
     step: int = 0
 
     def on_train_begin(self, run_context: Any) -> None:
-        state, config = run_context.original_args(), self.trainer.config
+        config = self.trainer.config
         # MindSpore counts from 0 again in a resumed run.
         self._first = self.step = config.runner_config.initial_step
-        self._total = min(state.epoch_num * self._steps_per_pass(), config.runner_config.stop_step or math.inf)
+        steps = config.runner_config.epochs * self._steps_per_pass()
+        self._total = min(steps, config.runner_config.stop_step or steps)
         self._evaluate = self.build_evaluation and self.build_evaluation()
         # On several cards the training graph decides how parameters are split, and loading weights has compiled it.
         if self._evaluate and not self.step and (config.checkpoint.load_path or not config.use_parallel):

@@ -103,11 +103,11 @@ def loss_without_boundaries(network, dataset, _):
     return float(network.set_train()(*batch, Tensor(joined.astype(np.int32)))[0].asnumpy().item())
 
 
-def kill_after_step_two(_network, _dataset, callbacks):
+def kill_after_step_one(_network, _dataset, callbacks):
     from mindspore.train import LambdaCallback
 
     def kill(context):
-        if context.original_args().cur_step_num == 2:
+        if context.original_args().cur_step_num == 1:
             raise RuntimeError("killed")
 
     callbacks.append(LambdaCallback(on_train_step_end=kill))
@@ -163,7 +163,7 @@ def run_every_job():
         jobs.run(f"{name} unchanged", name, **NO_LEARNING)
 
     lora = {"lora": cases.LORA, "finetune.save_steps": 1, **evaluated(folder)}
-    jobs.run("lora", "llama3", kill_after_step_two, **lora)
+    jobs.run("lora", "llama3", kill_after_step_one, **lora)
     jobs.seen["killed"] = str(jobs.seen.pop("lora"))
     jobs.run("lora", "llama3", **lora)
     jobs.run("fused", "qwen2", logits_with_fused_lora, lora=cases.LORA, **NO_LEARNING)
