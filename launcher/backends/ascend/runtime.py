@@ -7,6 +7,8 @@ import sys
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +40,14 @@ def write_settings(settings: Settings, path: Path) -> None:
         )
 
 
+def hand_over_secrets(settings: Settings) -> None:
+    """MindFormers logs its config, so no secret may be in it. The hub's libraries read a token from the environment."""
+    for key in without_secrets(settings)[1]:
+        if not key.endswith("data_loader.token"):
+            raise InputError("MindFormers would write this secret to its log", key, "give it through the environment")
+        os.environ["HF_TOKEN"] = str(reduce(getitem, key.split("."), settings))
+
+
 def failure(doing: str, error: BaseException) -> JobError:
     """MindSpore's messages run to pages, so the whole of one goes to the log."""
     from mindformers.tools.logger import get_logger
@@ -51,6 +61,7 @@ def failure(doing: str, error: BaseException) -> JobError:
 @contextmanager
 def started(config: Config, settings: Settings, doing: str) -> Iterator[Any]:
     """Yield MindFormers' config, with its context built. What it prints meanwhile goes to a file."""
+    hand_over_secrets(settings)
     folder = work_folder(config)
     logs = folder / "log"
     logs.mkdir(parents=True, exist_ok=True)

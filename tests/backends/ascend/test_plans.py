@@ -1,12 +1,14 @@
 """What MindFormers is told, and what is refused before it starts."""
 
 import json
+import os
 from importlib.metadata import files
 
 import pytest
 import yaml
 
 from launcher import InputError, load_config
+from launcher.backends.ascend import runtime
 from launcher.backends.ascend.inference_plan import InferencePlan
 from launcher.backends.ascend.memory import GIB, estimate_memory
 from launcher.backends.ascend.training.plan import TrainingPlan
@@ -47,6 +49,16 @@ def test_the_users_keys_are_handed_over_and_ours_are_not(plan):
     assert settings["model"]["model_config"]["rotary_dtype"] == "float32"
     assert settings["use_legacy"] is False
     assert "system_prompt" not in settings
+
+
+def test_a_secret_reaches_mindformers_through_the_environment_or_is_refused(monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_TOKEN", "")
+    runtime.hand_over_secrets(settings := {"train_dataset": {"data_loader": {"token": "hf_example"}}})
+    runtime.write_settings(settings, tmp_path / "config.yaml")
+    assert os.environ["HF_TOKEN"] == "hf_example"
+    assert "hf_example" not in (tmp_path / "config.yaml").read_text()
+    with pytest.raises(InputError, match=r"callbacks\.0\.enc_key"):
+        runtime.hand_over_secrets({"callbacks": [{"type": "CheckpointMonitor", "enc_key": "example"}]})
 
 
 def test_tensor_parallel_joins_the_workers_and_replicas_do_not(plan):
