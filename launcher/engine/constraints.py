@@ -1,5 +1,6 @@
 """Constrained decoding: llguidance turns a grammar into a token mask for each step."""
 
+import re
 from collections.abc import Callable, Collection
 from copy import copy
 from functools import lru_cache
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from launcher.errors import InputError, JobError
+from launcher.errors import InputError
 
 MAX_GRAMMAR_CHARACTERS = 500_000
 CACHED_GRAMMARS = 32
@@ -33,8 +34,11 @@ class GrammarCompiler:
         if len(grammar) > MAX_GRAMMAR_CHARACTERS:
             raise InputError(f"is longer than {MAX_GRAMMAR_CHARACTERS:,} characters", fix="make it smaller")
         matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(grammar), log_level=0, limits=LIMITS)
+        # Work on the first step is kept for every answer, and is not done on the engine's thread.
+        forced = matcher.compute_ff_tokens()
         trial = matcher.deep_copy()
         trial.compute_bitmask()  # a grammar that matches nothing shows only here
+        trial.consume_tokens(forced)
         if problems := [trial.get_error()] if trial.is_error() else matcher.get_grammar_warnings():
             raise InputError(f"cannot be enforced: {_summary(problems[0])}", fix="remove or simplify that part")
         return lambda: GrammarConstraint(matcher.deep_copy(), self._tokenizer)
@@ -60,10 +64,11 @@ class GrammarConstraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise JobError(f"the constraint could not be enforced to the end: {_summary(self._matcher.get_error())}")
+            raise InputError(f"the constraint could not be enforced to the end: {_summary(self._matcher.get_error())}")
 
 
 def _summary(error: str) -> str:
     """llguidance's message without the lines that quote the grammar, which users never wrote."""
     lines = [line.strip() for line in error.splitlines() if line.strip() and "|" not in line[:8]]
-    return " ".join(line for line in lines if line != "<non-verbose/>")[:300]
+    summary = " ".join(line for line in lines if line not in ("<non-verbose/>", "^"))
+    return re.sub(r"^at \d+\(\d+\): ", "", summary).replace("NoExtensionBias", "no text matches it")[:300]

@@ -9,7 +9,7 @@ import numpy as np
 
 from launcher.engine.sampler import NOT_FINITE, Sampler, largest, log_normalizers
 from launcher.engine.types import Event, FinishReason, Request, TopLogprobs
-from launcher.errors import JobError
+from launcher.errors import InputError, JobError
 
 
 class Candidates(NamedTuple):
@@ -74,9 +74,10 @@ class DecodingState:
                 self._append(token)
                 if self.finish_reason or token != next(proposed, None):
                     break
-        except JobError as error:
+        except (InputError, JobError) as error:
             self.finish_reason = "error"
-            return Event(self.request, (), finish_reason="error", error=str(error))
+            is_bad_request = isinstance(error, InputError)
+            return Event(self.request, (), finish_reason="error", error=str(error), is_bad_request=is_bad_request)
         if len(self.tokens) == start and not self.finish_reason:
             return None
         return Event(self.request, self.tokens[start:], logprobs, self.finish_reason, top, scores)

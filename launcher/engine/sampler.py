@@ -28,7 +28,7 @@ class Sampler:
         self._vocab_limit = vocab_limit
         self._random = Random(request.seed) if settings.temperature else None
         self._upcoming: list[float] = []
-        self._temperature = max(settings.temperature, 1e-30)
+        self._temperature = min(max(settings.temperature, 1e-30), 1e30)  # within float32
         self._top_k = settings.top_k if self._random else 1
         self._seen = set(request.prompt) if settings.repetition_penalty != 1 else set()
         self._counts: Counter[int] = Counter()

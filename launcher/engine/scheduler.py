@@ -11,6 +11,8 @@ from launcher.engine.speculation import NgramProposer
 
 MAX_SCORED_ROWS = 256
 """In one pass. Scoring needs the logits of every token, at up to 1 MB a row."""
+LONG_PREFILL_PASSES = 4
+"""A prompt that needs more passes than this leaves half of each to the requests behind it."""
 
 
 @dataclass(frozen=True)
@@ -72,8 +74,12 @@ class Scheduler:
             count = min(len(state.tokens) - sequence.cached, budget)
             if state.is_scoring:
                 count = min(count, state.next_row + score_budget - sequence.cached)
+            room = sequence.cached + count
+            if self._holds_up_next(len(spans)):  # it takes all its blocks now, or those that pass it could
+                count, room = -(-count // 2), len(state.tokens)
+            if state.is_scoring:
                 score_budget -= max(sequence.cached + count - state.next_row, 0)
-            if not self._make_room(sequence, sequence.cached + count):
+            if not self._make_room(sequence, room):
                 break
             spans[sequence] = span = self._span(sequence, count, budget - count - len(self.running) + len(spans) + 1)
             budget -= len(span.tokens)
@@ -113,6 +119,18 @@ class Scheduler:
         for sequence in self.waiting:
             sequence.forget_blocks()
         self.pool = BlockPool(self._limits.blocks, self._limits.is_preallocated)
+
+    def _holds_up_next(self, place: int) -> bool:
+        """Whether this running sequence is in a long prefill, and the next in line would gain nothing by waiting."""
+        sequence, limits = self.running[place], self._limits
+        tokens, end = sequence.state.tokens, sequence.cached + self._block_size
+        if len(tokens) - sequence.cached <= LONG_PREFILL_PASSES * limits.max_num_batched_tokens:
+            return False
+        if place + 1 < len(self.running):
+            return True
+        if not self.waiting or len(self.running) >= limits.max_num_seqs:
+            return False
+        return self.waiting[0].state.tokens[:end] != tokens[:end]
 
     def _admit(self) -> bool:
         if not self.waiting or len(self.running) >= self._limits.max_num_seqs:

@@ -67,6 +67,8 @@ class Event(NamedTuple):
     prompt_logprobs: Sequence[tuple[float, TopLogprobs]] = ()
     """In the first event, one for each scored token of the prompt."""
     error: str | None = None
+    is_bad_request: bool = False
+    """Whether the error comes from what was asked, rather than from the model."""
 
 
 class Backend(Protocol):

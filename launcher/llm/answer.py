@@ -59,6 +59,8 @@ class Answer:
         self.top_logprobs: list[TopLogprobs] = []
         self.prompt_logprobs: list[tuple[float, TopLogprobs]] = []
         self.listener: Callable[[Update], object] = lambda update: None
+        self.is_bad_request = False
+        """Whether `error` comes from what was asked, rather than from the model."""
         self._completion: Completion | None = None
         self._exception: BaseException | None = None
 
@@ -80,6 +82,7 @@ class Answer:
 
     def take(self, event: Event) -> None:
         if event.error:
+            self.is_bad_request = event.is_bad_request
             return self.fail(event.error)
         tokens, reason, first_new = event.token_ids, event.finish_reason, len(self._deltas)
         if self._is_incremental:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from threading import Lock, Thread, current_thread
@@ -79,6 +80,7 @@ class EngineThread:
                 self._backend.submit(answer.request)
                 self._running[answer.request] = answer
             except (InputError, JobError) as error:
+                answer.is_bad_request = isinstance(error, InputError)
                 answer.fail(str(error))
             except Exception as error:
                 answer.fail(repr(error), error)
@@ -98,4 +100,5 @@ class EngineThread:
         for answer in answers:
             if self._running.pop(answer.request, None):
                 answer.fail(cause, exception)
-                self._backend.cancel(answer.request)
+                with suppress(Exception):  # if a failed device ended this thread, later calls would wait for ever
+                    self._backend.cancel(answer.request)

@@ -21,9 +21,7 @@ class Generation(Iterator[Delta]):
 
     def __next__(self) -> Delta:
         while not (self._deltas or self._has_ended or self._is_cancelled):
-            update = self._updates.get()
-            self._deltas += update.deltas
-            self._has_ended = update.is_last
+            self._wait()
         if self._is_cancelled:
             raise StopIteration
         if self._deltas:
@@ -42,7 +40,7 @@ class Generation(Iterator[Delta]):
     def result(self) -> Completion:
         """Wait for the whole answer. One that failed or was cancelled has finish_reason "error"."""
         while not self._has_ended:
-            self._has_ended = self._updates.get().is_last
+            self._wait()
         self._deltas.clear()
         return self.completion
 
@@ -50,6 +48,15 @@ class Generation(Iterator[Delta]):
     def completion(self) -> Completion:
         """The whole answer, once the deltas have been read to their end."""
         return self._answer.result()
+
+    def _wait(self) -> None:
+        try:
+            update = self._updates.get()
+        except BaseException:  # Ctrl-C
+            self.cancel()
+            raise
+        self._deltas += update.deltas
+        self._has_ended = update.is_last
 
 
 class Stream(Iterator[str]):
@@ -65,7 +72,7 @@ class Stream(Iterator[str]):
                     return delta.text
                 if isinstance(delta, ReasoningDelta) and self._on_reasoning:
                     self._on_reasoning(delta.text)
-        except BaseException:  # Ctrl-C, or an error in on_reasoning
+        except BaseException:  # in on_reasoning
             self.close()
             raise
         raise StopIteration

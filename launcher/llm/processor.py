@@ -21,6 +21,7 @@ from launcher.engine.types import Constraint, Request
 from launcher.errors import InputError
 from launcher.llm.answer import Answer
 from launcher.llm.inputs import TooLong, checked_ids, read_prompt
+from launcher.llm.schema import check_schema
 from launcher.llm.scoring import ScoredSequence
 from launcher.llm.settings import RequestSettings, warn_once
 from launcher.tokenizer import build_tokenizer
@@ -223,7 +224,9 @@ def _constraint_rule(settings: RequestSettings) -> str | None:
 
     value = settings.given[key]
     if key == "json_schema":
-        return json_rule(value)
+        rule = json_rule(value)
+        check_schema(value)
+        return rule
     if key == "choices":  # one regular expression, since a rule can have only so many alternatives
         value = "|".join("".join(c if c.isalnum() else f"\\x{{{ord(c):x}}}" for c in choice) for choice in value)
     return f"/{regex_to_lark(value)}/"

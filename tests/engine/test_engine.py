@@ -133,3 +133,18 @@ def test_old_prefixes_take_an_eighth_of_the_cache():
     assert len(used) == 101
     assert b"4999" in pool
     assert b"0" not in pool
+
+
+@pytest.mark.parametrize("score_from", [None, 1])
+def test_a_long_prompt_does_not_hold_up_a_short_one(score_from):
+    engine = Engine(ToyModel(), Limits(1000, 40, max_num_batched_tokens=32))
+    engine.submit(Request(noise(600), Sampling(max_new_tokens=1), score_from=score_from))
+    engine.submit(short := ask(noise(5, seed=1), 3))
+    events = [event for _ in range(3) for event in engine.step()]
+    assert [token for event in events for token in event.token_ids] == expected(short)[0]
+
+
+def test_samples_of_a_long_prompt_read_it_once():
+    model = ToyModel()
+    run(Engine(model, Limits(1000, 40, max_num_batched_tokens=32)), [ask(noise(600), 1) for _ in range(2)])
+    assert model.rows <= 600 + BLOCK_SIZE

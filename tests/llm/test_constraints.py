@@ -38,6 +38,15 @@ def test_choices_are_text_and_any_can_be_chosen(llm):
     assert {answer.text for answer in llm.generate("Hi", choices=choices, num_return_sequences=200)} == set(choices)
 
 
+def test_a_property_may_be_named_like_a_keyword(llm):
+    assert json.loads(llm.generate("Hi", json_schema=record(max_length=DIGIT))[0].text).keys() == {"max_length"}
+
+
+def test_a_temperature_past_float32_samples_evenly(llm):
+    assert llm.generate("Hi", regex="[^a]", temperature=1e300, top_p=0.9)[0].finish_reason == "stop"
+    assert len(llm.generate("Hi", min_new_tokens=3, max_new_tokens=3, temperature=1e300)[0].token_ids) == 3
+
+
 def test_thousands_of_choices_fit(llm):
     choices = [f"label {number}" for number in range(5000)]
     assert llm.generate("Hi", choices=choices)[0].text in choices
@@ -72,6 +81,11 @@ def test_an_answer_is_the_same_alone_batched_and_without_speculation(llm, tiny_m
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "json_schema: cannot be enforced"),
         ({"json_schema": {"not": {}, "x-guidance": {"lenient": True}}}, "x-guidance"),
         ({"json_schema": {"const": "x" * 600_000}}, "json_schema: is longer than"),
+        ({"json_schema": {"name": "city", "schema": {"type": "string"}}}, "no JSON Schema keyword"),
+        ({"json_schema": record(a={"type": "array", "items": {"max_length": 3}})}, "write maxLength"),
+        ({"json_schema": record(a={"type": "string", "required": True})}, "required is a list"),
+        ({"json_schema": {"type": "object", "minProperties": 2}}, "minProperties"),
+        ({"json_schema": {"type": "array", "items": {"const": 1}, "minItems": 10**6}}, "cannot be enforced"),
         ({"json_schema": "no-such.json"}, "there is no file"),
         ({"regex": "(?<=a)b"}, "regex: .*look"),
         ({"regex": "("}, "regex: cannot be enforced"),

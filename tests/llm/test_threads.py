@@ -1,6 +1,7 @@
 import gc
 import multiprocessing
 import pickle
+import signal
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -36,6 +37,24 @@ def test_another_thread_can_cancel_a_generation(tiny_model):
     threading.Timer(0.02, generation.cancel).start()
     assert list(generation) == []
     assert generation.result().error == "the request was cancelled"
+
+
+def test_ctrl_c_while_waiting_cancels_the_request(tiny_model):
+    llm = saying(tiny_model, "12345")
+    llm.backend.step_limit = 0
+    generation = llm.submit("Hi")
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.5, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+        generation.result()
+    eventually(lambda: ("cancel", 0) in llm.backend.calls)
+
+
+def test_a_device_that_cannot_even_cancel_hangs_nobody(tiny_model):
+    llm = saying(tiny_model)
+    llm.backend.step = llm.backend.cancel = lambda *request: 1 / 0
+    for _ in range(2):
+        with pytest.raises(ZeroDivisionError):
+            llm.generate(["Hi", "Ho"])
 
 
 def test_a_failed_step_is_raised_to_all_who_wait_and_the_model_goes_on(tiny_model):
