@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from launcher import LLM
 from launcher.cli.main import main
 from tests.references.record_evaluation import FILE, SOURCES, messages
+from tests.references.record_training import ALL, write_adapter
 
 
 @pytest.fixture
@@ -45,6 +47,17 @@ def test_eval_dataset_comes_before_the_training_data(evaluate, tiny_model, capsy
         scores = [score for chat in llm.score(map(messages, SOURCES["sums.jsonl"])) for score in chat]
     assert (result["samples"], result["loss"]) == (3, pytest.approx(-sum(scores) / len(scores)))
     assert f"loss {result['loss']:.4f}" in capsys.readouterr().out
+
+
+def test_an_adapter_is_evaluated_and_is_another_job(evaluate, tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    adapter = write_adapter(model, {"peft_type": "LORA", "r": 2, "lora_alpha": 8, "target_modules": ALL}, lambda _: 2)
+    alone = evaluate(model)
+    evaluate(model, adapter_dir=str(adapter), status=2)
+    result = evaluate(model, adapter_dir=str(adapter), overwrite=True)
+    with LLM(model, adapter_dir=str(adapter), **{"model.model_config.compute_dtype": "float32"}) as llm:
+        scores = [score for chats in SOURCES.values() for chat in llm.score(map(messages, chats)) for score in chat]
+    assert result["loss"] == pytest.approx(-sum(scores) / len(scores)) != alone["loss"]
 
 
 def test_another_job_replaces_the_result_only_when_asked(evaluate, tiny_model):
