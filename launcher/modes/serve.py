@@ -28,15 +28,12 @@ def run(config: Config) -> None:
     if "seed" in config.model_fields_set:
         log.info("seed is not used: a request gives its own, or samples afresh")
     with _bind(config) as listener:  # a port that is taken is found before the weights load
-        import uvicorn
-
         from launcher.llm import LLM
         from launcher.server.app import build_app
+        from launcher.server.connection import build_server
 
         with LLM(config) as llm:
-            # The access log is off because a URL can hold a key or a prompt.
-            options = {"log_config": None, "log_level": "error", "access_log": False, "proxy_headers": False}
-            server = uvicorn.Server(uvicorn.Config(build_app(llm), lifespan="off", ws="none", **options))
+            server = build_server(build_app(llm))
             # uvicorn lets running answers finish, and then passes the signal on to this handler.
             signal.signal(signal.SIGTERM, server.handle_exit)
             listener.listen(socket.SOMAXCONN)

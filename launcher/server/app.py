@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import PurePath
 from typing import Any, TypeVar
@@ -21,7 +22,8 @@ from launcher.errors import InputError
 from launcher.llm import LLM
 from launcher.llm.answer import Answer
 from launcher.server.access import AccessControl, is_loopback
-from launcher.server.delivery import CLIENT_TIMEOUT, Delivery
+from launcher.server.connection import CLIENT_TIMEOUT
+from launcher.server.delivery import Delivery
 from launcher.server.errors import ApiError
 from launcher.server.metrics import Metrics
 from launcher.server.requests import RequestReader, Work
@@ -30,6 +32,8 @@ from launcher.server.responses import ChatWriter, CompletionWriter, Writer
 T = TypeVar("T")
 
 MAX_BODY_BYTES = 8_000_000
+LARGE_BODY_BYTES = 200_000
+"""Larger bodies are read on threads of their own, so that ordinary requests do not queue behind them."""
 
 
 def build_app(llm: LLM) -> ASGIApp:
@@ -56,6 +60,7 @@ class Api:
         source = config.pretrained_model_dir or config.load_checkpoint
         self._names = [config.serve.model_name] if config.serve.model_name else [source, PurePath(source).name]
         self._llm, self._metrics, self._started = llm, Metrics(llm.backend), int(time.time())
+        self._readers, self._large_readers = ThreadPoolExecutor(16), ThreadPoolExecutor(2)
         self._pending: set[Answer] = set()
         self._metrics.pending.set_function(lambda: len(self._pending))
 
@@ -105,7 +110,9 @@ class Api:
                 self._check_model(body["model"])
             return read(body)
 
-        return await asyncio.to_thread(parse, await _body(request))
+        content = await _body(request)
+        readers = self._large_readers if len(content) > LARGE_BODY_BYTES else self._readers
+        return await asyncio.get_running_loop().run_in_executor(readers, parse, content)
 
     def _check_model(self, name: object) -> None:
         if name not in self._names:

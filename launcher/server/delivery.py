@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from contextlib import suppress
 
 import orjson
@@ -13,12 +14,10 @@ from launcher.llm import LLM
 from launcher.llm.answer import Answer, Update
 from launcher.server.errors import ApiError
 from launcher.server.metrics import Metrics
-from launcher.server.responses import Writer
+from launcher.server.responses import Json, Writer
 
 log = logging.getLogger(__name__)
 
-CLIENT_TIMEOUT = 60
-"""Seconds for a client to send its body, or to take the next part of a stream."""
 STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
@@ -39,17 +38,22 @@ class Delivery(Response):
 
         for answer in self._answers:
             answer.listener = listen
-        llm.start(self._answers)
+        # One request's choices take at most half of the batch at a time, so that other clients get a place.
+        share = max(llm.max_num_seqs // 2, 1)
+        self._unstarted = deque(self._answers[share:])
+        llm.start(self._answers[:share])
         pending.update(self._answers)
         metrics.prompt_tokens.inc(writer.work.prompt_tokens)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._watch_client(receive))
         try:
-            with suppress(ConnectionAbortedError, TimeoutError):
+            with suppress(ConnectionAbortedError):
                 await (self._stream(send) if self._writer.work.is_streamed else self._send_whole(scope, receive, send))
         finally:
             watcher.cancel()
+            while self._unstarted:
+                self._forget(self._unstarted.pop())
             self._llm.cancel(self._answers)
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -59,7 +63,7 @@ class Delivery(Response):
         except ApiError as error:
             return await error.response()(scope, receive, send)
         # With log-probabilities a response can be long, and writing it must not hold up other clients.
-        is_long = self._answers[0].request.sampling.logprobs
+        is_long = self._answers[0].request.sampling.logprobs or self._writer.work.echoes
         body = await asyncio.to_thread(self._writer.whole) if is_long else self._writer.whole()
         return await Response(orjson.dumps(body), media_type="application/json")(scope, receive, send)
 
@@ -67,10 +71,11 @@ class Delivery(Response):
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         is_first = True
         while self._unfinished:
-            chunks = []
+            chunks: list[Json] = []
             try:
                 while self._unfinished and not (chunks and self._updates.empty()):
-                    chunks.append(self._writer.chunk(await self._next_update()))
+                    update, write = await self._next_update(), self._writer.chunks
+                    chunks += await asyncio.to_thread(write, update) if self._writer.work.echoes else write(update)
                 if not self._unfinished and self._writer.work.includes_usage:
                     chunks.append(self._writer.usage_chunk())
             except ApiError as error:
@@ -81,8 +86,7 @@ class Delivery(Response):
                 is_first = False
             events = b"".join(b"data: %s\n\n" % orjson.dumps(chunk) for chunk in chunks)
             events += b"" if self._unfinished else b"data: [DONE]\n\n"
-            async with asyncio.timeout(CLIENT_TIMEOUT):
-                await send({"type": "http.response.body", "body": events, "more_body": bool(self._unfinished)})
+            await send({"type": "http.response.body", "body": events, "more_body": bool(self._unfinished)})
 
     async def _next_update(self) -> Update:
         if (update := await self._updates.get()) is None:
@@ -90,6 +94,8 @@ class Delivery(Response):
         if update.is_last:
             self._unfinished -= 1
             if error := update.answer.error:
+                if update.answer.is_bad_request:
+                    raise ApiError(400, error)
                 log.error("an answer failed: %s", error)
                 raise ApiError(500, error)
         return update
@@ -103,8 +109,13 @@ class Delivery(Response):
         self._updates.put_nowait(update)
         if update.is_last:
             answer, metrics = update.answer, self._metrics
-            answer.listener = lambda update: None  # which ends a reference cycle, so that memory is freed at once
-            self._pending.discard(answer)
+            self._forget(answer)
+            if self._unstarted:
+                self._llm.start([self._unstarted.popleft()])
             metrics.answers.labels("error" if answer.error else answer.result().finish_reason).inc()
             metrics.generation_tokens.inc(update.token_count)
             metrics.latency.observe(time.monotonic() - self._arrival)
+
+    def _forget(self, answer: Answer) -> None:
+        answer.listener = lambda update: None  # which ends a reference cycle, so that memory is freed at once
+        self._pending.discard(answer)

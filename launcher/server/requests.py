@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.data.prompts import read_row
+from launcher.data.prompts import PROMPT_COLUMNS, read_row
 from launcher.errors import InputError, suggest
 from launcher.llm.answer import Answer
 from launcher.llm.inputs import checked_ids, read_prompt
@@ -14,6 +14,10 @@ from launcher.llm.settings import RequestKeys, RequestSettings
 
 MAX_CHOICES = 256
 """In one request: its prompts times `n`."""
+MAX_ENTRIES = {"stop_strings": 64, "eos_token_id": 1024, "logit_bias": 20_000, "choices": 20_000}
+"""Most of these cost time at every token, on the thread that all clients share."""
+MAX_STOP_CHARACTERS = 1000
+MAX_ECHOED_LOGPROBS = 2_000_000
 COMPLETION_TOKENS = 16
 """OpenAI's default for /v1/completions."""
 LABELS = ("model", "user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier")
@@ -54,6 +58,7 @@ class RequestReader:
     def completion(self, body: dict[str, Any]) -> Work:
         """The prompt is continued as it is: no chat template, and no reasoning or tool calls split off."""
         is_streamed, includes_usage = _take_stream_options(body)
+        _refuse_others([name for name in body if name in PROMPT_COLUMNS and body[name]], ("prompt",))
         echoes, prompt = _take_flag(body, "echo"), body.get("prompt")
         prompts = prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
         only_scores = echoes and body.get("max_tokens") == 0
@@ -62,13 +67,17 @@ class RequestReader:
         _, settings = self._read(row, self._completion, len(prompts))
         if only_scores:
             settings = RequestSettings(settings.given | {"max_new_tokens": 0})
+        scores = only_scores or (echoes and bool(settings.given.get("logprobs")))
+        per_token = scores * settings.samples * (1 + settings.given.get("top_logprobs", 0))
         answers, prompt_tokens = [], 0
         for ids in map(self._prompt_ids, prompts):
             if only_scores and len(ids) < 2:
                 raise InputError("needs at least two tokens when max_tokens is 0", "prompt")
-            scores = only_scores or (echoes and bool(settings.given.get("logprobs")))
             answers += self._processor.answers(ids, settings, is_streamed=is_streamed, scores_prompt=scores)
             prompt_tokens += len(ids)
+            if prompt_tokens * per_token > MAX_ECHOED_LOGPROBS:
+                cause = f"asks for more than {MAX_ECHOED_LOGPROBS:,} log-probabilities of prompts"
+                raise InputError(cause, "echo", "lower logprobs, or send several requests")
         return Work(answers, prompt_tokens, is_streamed, includes_usage, echoes)
 
     def tokenize(self, body: dict[str, Any]) -> dict[str, Any]:
@@ -95,7 +104,12 @@ class RequestReader:
             raise InputError("is not supported: the server stores nothing", "store", "remove it")
         row = read_row(body, is_request=True)
         _refuse_others(row.unread, ())
+        for key, limit in MAX_ENTRIES.items():
+            if isinstance(entries := row.settings.get(key), list | dict) and len(entries) > limit:
+                raise InputError(f"can have at most {limit:,} entries", key)
         settings = defaults.updated(row.settings)
+        if any(len(stop) > MAX_STOP_CHARACTERS for stop in settings.stop_strings):
+            raise InputError(f"a stop string can have at most {MAX_STOP_CHARACTERS:,} characters", "stop")
         if prompts * settings.samples > MAX_CHOICES:
             raise InputError(f"one request can have at most {MAX_CHOICES} choices", "n", "send several requests")
         return row.content, settings

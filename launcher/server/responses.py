@@ -4,7 +4,7 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from launcher.chat.deltas import Delta, ReasoningDelta, TextDelta, ToolCallDelta
 from launcher.engine.types import TopLogprobs
@@ -23,6 +23,8 @@ class Writer(ABC):
     prefix: str
     whole_object: str
     chunk_object: str
+    opening: ClassVar[Json] = {}
+    """Starts each choice of a stream. OpenAI's client would count log-probabilities in a first chunk twice."""
 
     def __init__(self, work: Work, processor: InputProcessor, model: str) -> None:
         self.work, self._processor = work, processor
@@ -34,12 +36,15 @@ class Writer(ABC):
         choices = [{"index": index, **self._choice(answer)} for answer, index in self._indices.items()]
         return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage()}
 
-    def chunk(self, update: Update) -> Json:
+    def chunks(self, update: Update) -> list[Json]:
         answer = update.answer
         start, self._tokens_sent[answer] = self._tokens_sent.get(answer), update.token_count
         choice = {"index": self._indices[answer], **self._delta(update, start or 0, is_first=start is None)}
         choice["finish_reason"] = _finish_reason(answer) if update.is_last else None
-        return {**self._head, "object": self.chunk_object, "choices": [choice]}
+        choices = [choice]
+        if start is None and self.opening:
+            choices.insert(0, {"index": self._indices[answer], **self.opening})
+        return [{**self._head, "object": self.chunk_object, "choices": [choice]} for choice in choices]
 
     def usage_chunk(self) -> Json:
         return {**self._head, "object": self.chunk_object, "choices": [], "usage": self._usage()}
@@ -58,6 +63,7 @@ class Writer(ABC):
 
 class ChatWriter(Writer):
     prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    opening: ClassVar[Json] = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
 
     def _choice(self, answer: Answer) -> Json:
         completion = answer.result()
@@ -70,7 +76,7 @@ class ChatWriter(Writer):
         return {"message": message, "logprobs": logprobs, "finish_reason": _finish_reason(answer)}
 
     def _delta(self, update: Update, start: int, is_first: bool) -> Json:
-        delta: Json = {"role": "assistant", "content": ""} if is_first else {}
+        delta: Json = {}
         for key, kind in (("content", TextDelta), ("reasoning_content", ReasoningDelta)):
             if text := _joined(update.deltas, kind):
                 delta[key] = text

@@ -4,15 +4,15 @@ from contextlib import ExitStack, contextmanager
 
 import openai
 import pytest
-import uvicorn
 
 from launcher.server.app import build_app
+from launcher.server.connection import build_server
 
 
 @contextmanager
 def running(llm):
     with llm, socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
-        server = uvicorn.Server(uvicorn.Config(build_app(llm), lifespan="off", log_config=None))
+        server = build_server(build_app(llm))
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"

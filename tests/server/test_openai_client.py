@@ -81,8 +81,17 @@ def test_a_stream_adds_up_to_the_whole_response(client):
         assert own[0].delta.role == "assistant"
         assert [part.finish_reason for part in own] == [None] * (len(own) - 1) + [choice.finish_reason]
         assert "".join(part.delta.content or "" for part in own) == choice.message.content
-        assert [token for part in own for token in part.logprobs.content] == choice.logprobs.content
+        assert [token for part in own[1:] for token in part.logprobs.content] == choice.logprobs.content
         assert {len(token.top_logprobs) for token in choice.logprobs.content} == {2}
+
+
+def test_the_stream_helper_gathers_each_token_once(client):
+    ask = {"model": client.models.list().data[0].id, "messages": [{"role": "user", "content": "Hi"}]}
+    ask |= {"n": 3, "seed": 1, "logprobs": True, "max_tokens": 4}
+    with client.chat.completions.stream(**ask) as stream:
+        gathered = stream.until_done().current_completion_snapshot.choices
+    whole = client.chat.completions.create(**ask).choices
+    assert [one.logprobs.content for one in gathered] == [one.logprobs.content for one in whole]
 
 
 def test_the_bytes_of_the_tokens_spell_the_answer(client):
@@ -171,6 +180,11 @@ def test_a_required_call_follows_its_schema_whatever_the_model_would_say(client)
         calls = [one.message.tool_calls[0] for one in chat(client, max_tokens=99, n=16, seed=0, **options).choices]
         assert {call.function.name for call in calls} == names
         assert {json.loads(call.function.arguments)["port"] for call in calls} <= {"青岛", "Oslo"}
+
+
+def test_a_completion_names_the_chat_parameter_that_it_refuses(client):
+    status, reply = send(client.base_url.port, "/v1/completions", {"prompt": "Hi", "messages": HI})
+    assert (status, reply["error"]["param"]) == (400, "messages")
 
 
 def test_tokenize_and_detokenize(client, llm):

@@ -3,15 +3,19 @@ import re
 import signal
 import socket
 import subprocess
+import threading
+from contextlib import suppress
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from starlette.responses import Response
 
 from launcher import LLM
 from launcher.cli.main import main
 from launcher.llm.settings import RequestKeys
 from launcher.server.app import MAX_BODY_BYTES
+from launcher.server.connection import build_server
 from tests.commands import COMMAND, environment
 from tests.llm.scripted import eventually, saying
 from tests.server.raw import begin, metric, send
@@ -106,6 +110,60 @@ def test_stalled_clients_hold_up_nobody_and_leak_no_block(port):
         lambda: metric(port, "mindlaunch_answers_pending") == metric(port, "mindlaunch_kv_cache_usage_ratio") == 0
     )
     assert metric(port, "mindlaunch_generation_tokens_total") > 0
+
+
+def test_many_choices_leave_room_for_another_client(serve, tiny_model):
+    llm = saying(tiny_model)
+    port, llm.backend.step_limit = serve(llm).base_url.port, 0
+    with begin(port, ASK | {"n": 50}):
+        eventually(lambda: llm.backend.running)
+        assert len(llm.backend.running) < llm.max_num_seqs
+    eventually(lambda: metric(port, "mindlaunch_answers_pending") == 0)
+    llm.backend.step_limit = 999
+    assert len(send(port, "/v1/completions", ASK | {"n": 5})[1]["choices"]) == 5
+
+
+@pytest.mark.parametrize(
+    ("fields", "complaint"),
+    [
+        ({"stop": ["a"] * 65}, "at most 64"),
+        ({"stop": "a" * 1001}, "at most 1,000"),
+        ({"logit_bias": dict.fromkeys(range(20_001), 1)}, "at most 20,000"),
+        ({"prompt": [5] * 400, "echo": True, "logprobs": 100, "n": 100}, "2,000,000"),
+        ({"regex": "[ab]x{100000}y{100000}z{100000}", "max_tokens": 8}, "could not be enforced"),
+    ],
+)
+def test_a_costly_request_is_a_400(port, fields, complaint):
+    status, reply = send(port, "/v1/completions", ASK | fields)
+    assert status == 400 and complaint in reply["error"]["message"]
+
+
+@pytest.mark.parametrize("sent", [b"", b"POST /v1/comp", b"GET /health HTTP/1.1\r\n\r\nGET /hea"])
+def test_a_connection_that_sends_no_headers_is_closed(port, monkeypatch, sent):
+    monkeypatch.setattr("launcher.server.connection.CLIENT_TIMEOUT", 0.2)
+    with socket.create_connection(("127.0.0.1", port), timeout=30) as connection, suppress(ConnectionResetError):
+        connection.sendall(sent)
+        while connection.recv(999):
+            pass
+
+
+def test_endless_headers_are_cut_off(port):
+    with socket.create_connection(("127.0.0.1", port), timeout=30) as connection, pytest.raises(ConnectionError):
+        connection.sendall(b"GET /health HTTP/1.1\r\nName: " + b"a" * 30_000_000)
+
+
+def test_a_client_that_does_not_read_is_dropped(monkeypatch):
+    async def answer_at_length(scope, receive, send):
+        await Response(bytes(30_000_000))(scope, receive, send)
+        server.should_exit = True
+
+    monkeypatch.setattr("launcher.server.connection.CLIENT_TIMEOUT", 1)
+    server = build_server(answer_at_length)
+    with socket.create_server(("127.0.0.1", 0)) as listener, begin(listener.getsockname()[1], ASK):
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        thread.join(30)
+        assert not thread.is_alive()
 
 
 def test_a_failure_of_the_device_is_a_500_and_the_server_goes_on(serve, tiny_model):
