@@ -1,4 +1,4 @@
-"""Text to token ids in bulk. fastokens does the work for as long as spot checks agree with the tokenizer."""
+"""Text to token ids in bulk. fastokens does the work where it gives the same ids as the tokenizer."""
 
 import logging
 from collections.abc import Sequence
@@ -96,7 +96,7 @@ class Encoder:
         try:
             self._fast = accelerator_for(self.tokenizer)
         except Exception as error:  # tokenizers raises bare Exceptions, here for a part written in Python
-            log.info("Encoding with transformers, since fastokens cannot load this tokenizer: %s", error)
+            log.info("Encoding with transformers, since fastokens cannot take this tokenizer: %s", error)
             return
         self._fast.no_padding()
         self._fast.no_truncation()

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import processors
 
-from launcher.vocab.encoder import BULK_CHARACTERS, Encoder
+from launcher.vocab.encoder import BULK_CHARACTERS, SAMPLE_CHARACTERS, Encoder
 from tests.chat.chats import byte_level, pure_python, sentence_piece, texts
 
 KINDS = [byte_level, sentence_piece, partial(sentence_piece, space_after_special=False), pure_python]
@@ -91,3 +91,13 @@ def test_the_tokenizer_takes_over_when_fastokens_disagrees(fastokens_calls, capl
     assert ids.tolist() == encoder.encode("a mistake")
     assert not fastokens_calls
     assert "differ on 'a mistake'" in caplog.text
+
+
+@pytest.mark.parametrize(("token", "text"), [("hi<", "hi<|end|>"), ("a<|end|>b", "a<|end|>b")])
+def test_overlapping_added_tokens_are_matched_as_the_tokenizer_matches_them(token, text):
+    tokenizer = byte_level()
+    tokenizer.add_tokens([token])
+    rare = "so " * SAMPLE_CHARACTERS + text  # past what a spot check reads
+    encoder = Encoder(tokenizer)
+    encoder.accelerate()
+    assert encoder.encode_batch([rare])[0].tolist() == tokenizer.encode(rare, add_special_tokens=False)
