@@ -10,7 +10,7 @@ from launcher.chat.reasoning import COMMON_MARKERS, TAG, ReasoningMarkers
 from launcher.chat.template import Template, to_json
 from launcher.errors import InputError
 
-PROBE, REASONING_PROBE = "zqxprobe", "zqxreasons"
+PROBE, REASONING_PROBE, CALL_PROBE = "zqxprobe", "zqxreasons", "zqxcall"
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 CONTENT_PARTS = "content"
 """The reasoning field of a template that takes it as a part of type `thinking`, as Mistral's do."""
@@ -41,6 +41,8 @@ class TemplateCapabilities:
             if not opening.strip() and (tag := re.search(rf"(?:{TAG.pattern})\s*\Z", before)):
                 opening = tag[0]  # the prompt has opened the reasoning already
             closing = after.partition(PROBE)[0]
+            if CALL_PROBE in closing and (tag := TAG.search(closing)):  # Gemma 4 writes calls before the text
+                closing = closing[: tag.end()]
             if self._text_before_answer.strip() not in ("", closing.strip()):
                 closing = closing.removesuffix(self._text_before_answer)
             return ReasoningMarkers(opening, closing) if opening.strip() and closing.strip() else None
@@ -61,6 +63,12 @@ class TemplateCapabilities:
         return self.markers.without_empty_block(self._text_before_answer)
 
     @cached_property
+    def without_thinking(self) -> dict[str, bool]:
+        """The variables that turn thinking off. Empty if the template has no such switch."""
+        on, off = (self.try_render([QUESTION], prompts=True, thinking=thinking) for thinking in (True, False))
+        return {name: False for name in THINKING_SWITCHES if name in self.template.names and on != off}
+
+    @cached_property
     def uses_glm4_fields(self) -> bool:
         """GLM-4 lists tools inside a message, names a call in `metadata` and takes results from `observation`."""
         return PROBE in self.try_render([QUESTION, {"role": "assistant", "content": "!", "metadata": PROBE}])
@@ -70,14 +78,19 @@ class TemplateCapabilities:
         """Whether the template shows tool definitions to the model."""
         return self.uses_glm4_fields or PROBE in self.try_render([QUESTION], [probe_tool(PROBE)], prompts=True)
 
+    @cached_property
+    def leaves_tools_to_prompt(self) -> bool:
+        """DeepSeek's templates write calls but no definitions, so their users describe tools in the system prompt."""
+        return not self.takes_tools and self._call_shape is not None
+
     @property
     def empty_content(self) -> str | None:
         """The content of a message that only calls tools. DeepSeek-R1's template needs null; others fail on it."""
-        return self._call_shape[0]
+        return self._call_shape[0] if self._call_shape else ""
 
     def tool_call(self, call: ToolCall) -> dict[str, Any]:
         """A call in OpenAI's shape, with its arguments as an object or as JSON text, whichever the template takes."""
-        return _tool_call(call, as_text=self._call_shape[1])
+        return _tool_call(call, as_text=self._call_shape[1] if self._call_shape else True)
 
     def is_rendered(self, text: str) -> bool:
         """Whether the text has been through this template already: it starts and goes on as a rendered chat does."""
@@ -93,8 +106,8 @@ class TemplateCapabilities:
         variables = {"add_generation_prompt": prompts, **dict.fromkeys(THINKING_SWITCHES, thinking)}
         try:
             return self.template.render(turns, tools, variables)
-        except InputError:
-            return ""
+        except InputError:  # a template made for tool use may fail without tools
+            return "" if tools else self.try_render(turns, [probe_tool("f")], prompts=prompts, thinking=thinking)
 
     @cached_property
     def _frame(self) -> tuple[tuple[str, ...], str, str]:
@@ -109,22 +122,23 @@ class TemplateCapabilities:
         return starts, generation_prompt.strip(), self.try_render([question]).partition(PROBE)[2].strip()
 
     @cached_property
-    def _call_shape(self) -> tuple[str | None, bool]:
+    def _call_shape(self) -> tuple[str | None, bool] | None:
+        """The empty content that goes with a call, and whether its arguments are JSON text. None if it writes none."""
         for content in ("", None):
             for as_text in (False, True):
                 call = _tool_call(ToolCall("f", {"key": PROBE}, "call00000"), as_text)
                 turn = {"role": "assistant", "content": content, "tool_calls": [call]}
                 text = self.try_render([QUESTION, turn], [probe_tool("f")])
-                if PROBE in text and f"'{PROBE}'" not in text:  # quoted so, it is Python's spelling of an object
+                if PROBE in text and str({"key": PROBE}) not in text:  # not printed as a Python dict
                     return content, as_text
-        return "", True
+        return None
 
     @cached_property
     def _reasoning_probe(self) -> tuple[str | None, str, str]:
         """The field whose reasoning the template shows, and the prompt and transcript in which it does."""
         # Some templates show it only in a later turn, or only beside a tool call.
         earlier = [QUESTION, {"role": "assistant", "content": "!"}, QUESTION]
-        calls = {"tool_calls": [self.tool_call(ToolCall("f", {}, "call00000"))]}
+        calls = {"tool_calls": [self.tool_call(ToolCall(CALL_PROBE, {}, "call00000"))]}
         for history, others in (([QUESTION], {}), (earlier, {}), ([QUESTION], calls)):
             for field in REASONING_FIELDS:
                 answer = {"role": "assistant", **with_reasoning(field, REASONING_PROBE, PROBE), **others}

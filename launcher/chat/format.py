@@ -49,6 +49,7 @@ class ChatFormat:
 
         self._template = _template(own_template or PLAIN, self.encoder, config, settings.chat_template_kwargs)
         _check_variables(settings.chat_template_kwargs, self._template)
+        self.template_variables = self._template.names
         control = control_tokens(self.encoder, self._template)
         self._escaped = Phrases(control - _allowed(self.encoder, settings.allowed_special_tokens))
         eos_first = sorted(stop_ids, key=lambda number: (number != tokenizer.eos_token_id, number))
@@ -71,6 +72,11 @@ class ChatFormat:
     def reasoning_markers(self) -> ReasoningMarkers | None:
         """As the template writes them. None if it knows nothing of reasoning."""
         return self._capabilities.own_markers
+
+    @property
+    def without_thinking(self) -> dict[str, bool]:
+        """The `chat_template_kwargs` that give the prompt after which an answer with no reasoning is trained."""
+        return self._capabilities.without_thinking
 
     def is_raw(self, prompt: str | Conversation) -> bool:
         """Whether the prompt is text to be continued as it is, rather than something a user says."""

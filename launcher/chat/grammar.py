@@ -10,8 +10,14 @@ from launcher.errors import InputError
 from launcher.vocab.literal import Phrases
 
 ANY_TEXT = "/(?s:.*)/"
-JSON_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-"""As templates write JSON. Free white space would let a model pad its answer without end."""
+JSON_STYLE = {
+    # As templates write JSON. Free white space would let a model pad its answer without end.
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    # With \u, a property's name could be spelt another way, and its value would escape the schema.
+    "json_allowed_escapes": 'nrbtf\\"',
+}
 
 
 class Grammar:
@@ -66,7 +72,7 @@ def json_rule(schema: Mapping[str, Any]) -> str:
     if "x-guidance" in schema:  # it could tell llguidance to ignore what it cannot enforce
         raise InputError("x-guidance is not part of JSON Schema", fix="take it out of the schema")
     try:
-        return f"%json {json.dumps({**schema, 'x-guidance': JSON_SPACING}, allow_nan=False)}"
+        return f"%json {json.dumps({**schema, 'x-guidance': JSON_STYLE}, allow_nan=False)}"
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"the schema is not valid JSON: {error}") from None
 

@@ -1,7 +1,9 @@
 """Templates silently drop what they do not know. This renders labels in place of text, and names any that is lost."""
 
+import logging
 import re
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 from launcher.chat.capabilities import PROBE, probe_tool
@@ -10,10 +12,14 @@ from launcher.chat.endings import Endings
 from launcher.chat.reasoning import ReasoningParser
 from launcher.chat.renderer import Renderer
 from launcher.chat.template import Variables
+from launcher.chat.tool_calls.base import schemas
 from launcher.chat.turns import TrainingTurns
 from launcher.errors import InputError
 from launcher.vocab.literal import Phrases
 
+log = logging.getLogger(__name__)
+
+DESCRIBE_TOOLS = "describe each tool in the system prompt, or set chat_template to one that shows them"
 MAX_OUTLINES = 1024
 LABEL = re.compile(rf"{PROBE}(\d+)", re.IGNORECASE)
 
@@ -40,6 +46,9 @@ class OmissionCheck:
 
     def _check(self, conversation: Conversation, places: tuple[int, ...], variables: Variables | None) -> None:
         messages, has_tools = conversation.messages, bool(conversation.tools)
+        if has_tools and self._renderer.capabilities.leaves_tools_to_prompt:
+            _check_described(conversation, is_trained=bool(places))
+            has_tools = False
         outline = tuple([(m.role, bool(m.content.strip()), bool(m.reasoning), len(m.tool_calls)) for m in messages])
         key = outline, has_tools, places, variables and repr(variables)
         if (omitted := self._found.get(key, "")) == "":
@@ -70,6 +79,21 @@ class OmissionCheck:
             if lost := _lost(labels, place, prompt + text, written):
                 return lost
         return None
+
+
+def _check_described(conversation: Conversation, is_trained: bool) -> None:
+    """For a template that drops definitions. At inference they still serve to parse and constrain the calls."""
+    first = conversation.messages[0]
+    if first.role == "system" and all(name in first.content for name in schemas(conversation.tools)):
+        return
+    if is_trained:
+        raise InputError("the chat template cannot express tool definitions", fix=DESCRIBE_TOOLS)
+    _warn_not_shown()
+
+
+@cache
+def _warn_not_shown() -> None:
+    log.warning("This model's chat template does not show tools to the model: %s", DESCRIBE_TOOLS)
 
 
 def _lost(labels: list[_Label], last: int, text: str, last_answer: str = "") -> str | None:

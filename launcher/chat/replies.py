@@ -52,8 +52,8 @@ class ReplyFormat:
         markers = [] if is_mid_answer or prompt.verbatim else self._markers
         reasoning = ReasoningParser(markers, prompt.reasoning == "open", self._answer_prefix(prompt))
         calls = None
-        # DeepSeek's templates take no definitions, so their users describe tools in the system prompt.
-        may_call = prompt.tools or not (prompt.is_raw or prompt.verbatim or self._capabilities.takes_tools)
+        is_chat = not (prompt.is_raw or prompt.verbatim)
+        may_call = prompt.tools or (is_chat and self._capabilities.leaves_tools_to_prompt)
         if parse_tools and may_call and self.tool_parser:
             calls = ToolCallStream(self.tool_parser, schemas(prompt.tools))
         return ReplyParser(detokenizer, self._hidden_tokens, stop_strings, reasoning, calls, (prompt.ids, seed))

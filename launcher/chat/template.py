@@ -1,6 +1,7 @@
 """Runs a chat template as transformers does. Templates come with models, so they run in a sandbox."""
 
 import json
+import re
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
@@ -11,6 +12,7 @@ from jinja2.parser import Parser
 
 from launcher.chat.sandbox import FIX_TEMPLATE, Sandbox, render
 from launcher.errors import InputError
+from launcher.vocab.literal import MARK, unescape
 
 PLAIN = (
     "{{ start_of_text }}{% for message in messages %}"
@@ -25,7 +27,8 @@ GENERATION_MARK = "generation_mark"
 """A variable whose text is written before and after each `{% generation %}` block."""
 
 Variables = Mapping[str, Any]
-_compact_json = json.JSONEncoder(ensure_ascii=False).encode
+_NOT_ASCII = re.compile(f"{MARK}[\udc00-\udcff]+|[\x7f-\ud7ff\ue000-\U0010ffff]+")
+_compact_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 
 class RenderError(InputError, TemplateError):
@@ -79,7 +82,14 @@ def to_json(
     """transformers' `tojson`. Jinja's own sorts keys and escapes HTML, which is not what models were trained on."""
     if not (ensure_ascii or separators or sort_keys) and indent is None:
         return _compact_json(value)
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    text = json.dumps(value, ensure_ascii=False, indent=indent, separators=separators, sort_keys=sort_keys)
+    return _NOT_ASCII.sub(_as_ascii, text) if ensure_ascii else text
+
+
+def _as_ascii(found: re.Match[str]) -> str:
+    """An escaped control token that is ASCII has to stay escaped, or it would be encoded as the token."""
+    text = unescape(found[0])
+    return found[0] if text.isascii() and text != found[0] else json.dumps(text)[1:-1]
 
 
 class _GenerationTag(Extension):

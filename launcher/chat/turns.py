@@ -47,8 +47,11 @@ class TrainingTurns:
     def chained(self, conversation: Conversation, places: Sequence[int]) -> Iterator[tuple[str, str]]:
         """Like `pairs`, but each later prompt holds only what follows the answer before it."""
         turns, starts = self._renderer.turns(conversation)
-        tools, so_far, last_answer = list(conversation.tools) or None, "", ""
+        tools, last_prompt, last_answer = list(conversation.tools) or None, "", ""
         for number, (prompt, answer) in enumerate(self.pairs(conversation, places)):
+            so_far = last_prompt + last_answer
+            if not prompt.startswith(so_far):  # Qwen3 drops the empty reasoning block of earlier answers
+                so_far = last_prompt.removesuffix(self._markers.at_end_of(last_prompt)) + last_answer
             new = prompt[len(so_far) :]
             if not prompt.startswith(so_far):
                 # The template has rewritten history, so a probe shows where the last answer now ends.
@@ -63,7 +66,7 @@ class TrainingTurns:
                 cause = f"the chat template does not show where message {places[number - 1] + 1} ends in later prompts"
                 raise InputError(cause, fix="set multi_turn: exact")
             yield new, answer
-            so_far, last_answer = prompt + answer, answer
+            last_prompt, last_answer = prompt, answer
 
     def _probe_for(self, answer: Message, turns: list[Turn]) -> list[Turn]:
         """Turns like the answer's, whose last word is the probe."""

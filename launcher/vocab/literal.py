@@ -13,6 +13,14 @@ MARK = "\ud800"
 """The first character of every escaped token."""
 _FIRST_BYTE = 0xDC00
 _ESCAPED = re.compile(f"{MARK}([\udc00-\udcff]+)")
+_PRINTED = re.compile(r"\\\\|\\u(d[89a-f]..)")
+
+
+class _EscapedText(str):
+    """Keeps its surrogates when a template prints the list or dict that holds it."""
+
+    def __repr__(self) -> str:
+        return _PRINTED.sub(lambda found: chr(int(found[1], 16)) if found[1] else found[0], super().__repr__())
 
 
 class Phrases:
@@ -36,7 +44,7 @@ class Phrases:
     def escape_in(self, value: Any) -> Any:
         """Escapes the phrases in a text, or in every text of a JSON value."""
         if isinstance(value, str):
-            return self.pattern.sub(_escape, value) if self.occur_in(value) else value
+            return _EscapedText(self.pattern.sub(_escape, value)) if self.occur_in(value) else value
         if isinstance(value, dict):
             return {self.escape_in(key): self.escape_in(item) for key, item in value.items()}
         return list(map(self.escape_in, value)) if isinstance(value, list | tuple) else value

@@ -24,7 +24,7 @@ def stop_ids(folder: Path | None, tokenizer: Any) -> frozenset[int]:
     if family:
         ids.update(number for number, token in tokenizer.added_tokens_decoder.items() if str(token) in family.turn_ends)
     ids.update(tokenizer.convert_tokens_to_ids(token) for token in getattr(tokenizer, "stop_tokens", ()))
-    size = len(tokenizer)
+    size = max(tokenizer.vocab_size, max(tokenizer.added_tokens_decoder, default=0) + 1)  # `len` copies the vocabulary
     stops = frozenset(number for number in (*ids, tokenizer.eos_token_id) if number is not None and number < size)
     if not stops:
         raise InputError(

@@ -1,3 +1,4 @@
+import json
 from functools import cache, partial
 
 import pytest
@@ -183,6 +184,53 @@ def test_what_a_template_would_drop_is_refused_by_name(template, conversation, n
         samples_of(form, conversation)
     with pytest.raises(InputError, match=f"cannot express {name}"):
         form.prompt_ids(conversation.without_answer())
+
+
+@pytest.mark.parametrize(
+    ("printed", "spell"),
+    [
+        ("m.content | tojson(ensure_ascii=True)", json.dumps),
+        ("[m.content]", lambda text: str([text])),
+    ],
+)
+def test_a_control_token_in_text_survives_a_template_that_quotes_the_text(printed, spell):
+    form = chat_format(TURNS.replace("m.content", printed), partial(byte_level, special=["<｜User｜>"]))
+    text = "é <|end|> \\ud800 <｜User｜> \U00010000\x7f"
+    ids = form.prompt_ids(text)
+    assert form.encoder.decode(ids) == f"<s><|start|>user\n{spell(text)}<|end|>\n<|start|>assistant\n"
+    assert [form.encoder.added[n] for n in ids if n in form.encoder.added] == [
+        "<s>",
+        "<|start|>",
+        "<|end|>",
+        "<|start|>",
+    ]
+
+
+def test_arguments_written_as_python_keywords_are_given_as_an_object():
+    keywords = "{% for k, v in c.function.arguments.items() %}({{ k }}='{{ v }}'){% endfor %}"
+    form = chat_format(THINKER.replace("{{ c.function.arguments | tojson }}", keywords))
+    assert "<call>f(x='y')<|end|>" in prompt_text(form, chat("q", call({"x": "y"}), RESULT))
+
+
+def test_a_template_that_fails_without_tools_still_shows_how_a_turn_ends():
+    source = "{% for tool in tools %}{{ tool | tojson }}{% endfor %}" + TURNS.replace("<|end|>", "<|turn|>")
+    assert marked(chat_format(source), chat("q", "a", tools=TOOLS))[0].endswith("«a<|turn|>»")
+
+
+def test_reasoning_markers_are_found_where_only_a_tool_call_shows_them():
+    form = chat_format(
+        "{% for m in messages %}<|start|>{{ m.role }}\n"
+        "{{ '<muse>' + m.thinking + '<say>' if m.thinking and m.tool_calls }}"
+        "{% for c in m.tool_calls %}<call>{{ c.function | tojson }}{% endfor %}{{ m.content }}<|end|>{% endfor %}"
+        "{{ '<|start|>assistant\n' + ('' if enable_thinking else '<muse><say>') if add_generation_prompt }}"
+    )
+    assert marked(form, chat("q", "a"))[0].endswith("assistant\n<muse><say>«a<|end|>»")
+    assert marked(form, chat("q", "<think>r</think>a"))[0].endswith("assistant\n«<muse>r<say>a<|end|>»")
+
+
+@pytest.mark.parametrize(("template", "variables"), [(THINKER, {"enable_thinking": False}), (FORGETTER, {})])
+def test_the_variables_that_turn_thinking_off_are_those_that_the_template_reads(template, variables):
+    assert chat_format(template).without_thinking == variables
 
 
 def test_a_bad_conversation_leaves_its_neighbours_alone():

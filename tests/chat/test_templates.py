@@ -10,7 +10,7 @@ from launcher import build_tokenizer
 from launcher.chat.conversation import Conversation, from_messages
 from launcher.errors import InputError
 from launcher.vocab.library import import_transformers
-from tests.chat.chats import joined, marked, streamed, trained_turns
+from tests.chat.chats import accepts, joined, marked, streamed, trained_turns
 from tests.chat.templates import OWN, REAL, format_for, source_of
 
 SCHEMA = {"type": "object", "properties": {"port": {"type": "string", "description": "Where"}}, "required": ["port"]}
@@ -218,6 +218,23 @@ def test_a_call_that_ends_in_the_next_turns_opening_keeps_the_row_whole(form):
 def test_an_answer_that_would_not_parse_back_is_refused(form, messages, cause):
     with pytest.raises(InputError, match=f"cannot express {cause}"):
         trained_turns(form, from_messages(messages))
+
+
+@pytest.mark.parametrize("name", ["deepseek-r1", "deepseek-v3.1"])
+def test_tools_that_the_template_leaves_to_the_system_prompt_still_parse_and_constrain_calls(name, form):
+    messages = [{"role": "system", "content": "You can call tide."}, *CHATS["call"]]
+    for history in (messages[:4], messages[1:4]):
+        prompt = form.prompt(from_messages(history), tools=TOOLS)
+        assert form.encoder.decode(prompt.ids) == in_transformers(
+            form, name, history, TOOLS, add_generation_prompt=True
+        )
+
+    (_, answer), _ = trained_turns(form, from_messages(messages, TOOLS))
+    prompt = form.prompt(from_messages(messages[:2]), tools=TOOLS, chat_template_kwargs={"enable_thinking": False})
+    assert joined(streamed(form.reply(prompt), answer[:-1])) == ("", "", [("tide", {"port": "青岛"})])
+    assert accepts(form, form.tool_grammar(prompt), answer[:-1])
+    with pytest.raises(InputError, match="describe each tool in the system prompt"):
+        trained_turns(form, from_messages(messages[1:], TOOLS))
 
 
 def test_a_tokenizers_own_method_renders_as_transformers_does(name, form, tmp_path):

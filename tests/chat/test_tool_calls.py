@@ -82,7 +82,7 @@ def form(name, request):
 
 
 def exchange(form, calls, tools=TOOLS, reasoning=""):
-    """The prompt, and the ids that the template teaches for the calls. DeepSeek's templates take no definitions."""
+    """The prompt, and the ids that the template teaches for the calls."""
     question = Message("user", "?")
     ((_, answer),) = trained_turns(form, Conversation((question, Message("assistant", "", reasoning, tuple(calls)))))
     prompt = form.prompt(Conversation((question,)), chat_template_kwargs={"enable_thinking": bool(reasoning)})
@@ -229,3 +229,11 @@ def test_with_no_tools_calls_are_parsed_only_if_the_template_could_not_have_list
     prompt, ids = exchange(form, [ToolCall("find", {})], tools=())
     _, text, calls = joined(form.reply(prompt).finish(ids))
     assert (text, calls) == (("", [("find", {})]) if is_parsed else (form.encoder.decode(ids), []))
+
+
+@pytest.mark.parametrize("name", ["hermes"], indirect=True)
+def test_an_escaped_spelling_of_a_property_does_not_get_past_its_schema(form):
+    grammar = form.tool_grammar(form.prompt("q", tools=[tool("f", {"properties": {"a": {"type": "integer"}}})]))
+    for key, is_valid in [("b", True), ("\\u0061", False)]:
+        text = f'<tool_call>\n{{"name": "f", "arguments": {{"a": 1, "{key}": "x"}}}}\n</tool_call>'
+        assert accepts(form, grammar, form.encoder.encode(text)) == is_valid
