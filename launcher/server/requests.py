@@ -108,6 +108,9 @@ class RequestReader:
             if isinstance(entries := row.settings.get(key), list | dict) and len(entries) > limit:
                 raise InputError(f"can have at most {limit:,} entries", key)
         settings = defaults.updated(row.settings)
+        for name in row.settings.get("chat_template_kwargs", ()):
+            if name not in self._processor.chat.template_variables:
+                raise InputError("this model's chat template does not use it", name[:100], "remove it")
         if any(len(stop) > MAX_STOP_CHARACTERS for stop in settings.stop_strings):
             raise InputError(f"a stop string can have at most {MAX_STOP_CHARACTERS:,} characters", "stop")
         if prompts * settings.samples > MAX_CHOICES:

@@ -210,6 +210,7 @@ def test_tokenize_and_detokenize(client, llm):
         ({"messages": [*HI, {"role": "assistant", "content": "a"}]}, "nothing to answer"),
         ({"tool_choice": "required"}, "no tools"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "rain"}}}, "rain"),
+        ({"reasoning_effort": "low"}, "reasoning_effort: .* does not use it"),
         ({"store": True}, "store"),
         ({"audio": {"voice": "alloy", "format": "wav"}}, "audio"),
         ({"prediction": {"type": "content", "content": "a"}}, "prediction"),
