@@ -90,8 +90,8 @@ class LLM:
         scores: list[list[float]] = [[] for _ in items]
         for place, answers in self.run(groups):
             for sequence, answer in zip(items[place], answers, strict=True):
-                if error := answer.result().error:
-                    raise JobError(f"texts[{place}]: {error}")
+                if cause := answer.result().error:
+                    raise JobError(f"texts[{place}]: {cause}")
                 scores[place] += [logprob for _, logprob, _ in sequence.scores(answer)]
         return scores
 

@@ -16,8 +16,8 @@ class ApiError(Exception):
         super().__init__(message)
         kind = TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
         self.status = status
-        self.body = {"error": {"message": message.encode(errors="replace").decode(), "type": kind}}
-        self.body["error"] |= {"param": param, "code": code}  # type: ignore[arg-type]
+        text = message.encode(errors="replace").decode()
+        self.body = {"error": {"message": text, "type": kind, "param": param, "code": code}}
 
     @classmethod
     def from_input_error(cls, error: InputError) -> "ApiError":
