@@ -63,9 +63,7 @@ class SampleBuilder:
         self.tokenizer, self.limit = plan.tokenizer, plan.sample_limit
 
     def __call__(self, chunk: Chunk) -> Part:
-        source = self.sources[chunk.source_number]
-        reader = RowReader(source.columns or {}, source.ignore_columns, self.preference)
-        records = list(self._after_own_handlers(chunk))
+        reader, records = self._reader(chunk), list(self._after_own_handlers(chunk))
         part = Part(Samples.join([]), chunk.source_number, DataStats(read=len(records)))
         kept: list[list[Sample]] = []
         for start in range(0, len(records), ROWS_AT_A_TIME):
@@ -93,6 +91,10 @@ class SampleBuilder:
 
     def encode(self, items: list[Any], stats: DataStats) -> Iterable[list[Sample] | InputError]:
         raise NotImplementedError
+
+    def _reader(self, chunk: Chunk) -> RowReader:
+        source = self.sources[chunk.source_number]
+        return RowReader(source.columns or {}, source.ignore_columns, self.preference)
 
     def _after_own_handlers(self, records: Iterable[Record]) -> Iterable[Record]:
         for function in self.own:
@@ -166,9 +168,16 @@ class ChatBuilder(SampleBuilder):
                 yield result
                 continue
             stats.raw += bool(item.raw)
+            stats.with_reasoning += _has_reasoning(item.conversation)
             stats.rendered_tokens += sum(len(ids) for ids, _ in result.samples)
             stats.unsplit_tokens += result.unsplit_tokens
             yield result.samples
+
+    def finds_reasoning(self, chunk: Chunk) -> bool:
+        """Whether any row would be counted as `with_reasoning`. It tokenizes nothing."""
+        reader = self._reader(chunk)
+        parsed = (self._try_parse(record.fields, reader) for record in self._after_own_handlers(chunk))
+        return any(_has_reasoning(item.conversation) for item in parsed if isinstance(item, Example))
 
     def _within_reach(self, conversation: Conversation) -> Conversation:
         """Without the turns that `too_long: cut` is sure to remove, since rendering time is quadratic in the turns."""
@@ -224,6 +233,10 @@ class TextBuilder(SampleBuilder):
 
 def sample_builder(plan: Plan) -> SampleBuilder:
     return TextBuilder(plan) if isinstance(plan.loader.tokenizing, TextHandler) else ChatBuilder(plan)
+
+
+def _has_reasoning(conversation: Conversation) -> bool:
+    return any(message.reasoning and message.trained for message in conversation.messages)
 
 
 def _split(sample: Sample, limit: int) -> list[Sample]:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from launcher.checkpoint.folder import optional_json
 from launcher.config import Config
 from launcher.data.handlers import Part
 from launcher.data.pipeline import Observer, Pipeline
@@ -33,6 +34,7 @@ from launcher.vocab.library import import_transformers
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+PREPARE_EVALUATION = "prepare the data with this eval_split, and give its eval.parquet as eval_dataset"
 
 
 class EvalSample(NamedTuple):
@@ -67,8 +69,7 @@ def build_dataset(config: Config) -> Any:
 def build_datasets(config: Config) -> tuple[Any, Any | None]:
     """The training rows, and those of `eval_dataset` or `finetune.eval_split` if the job has either."""
     if config.finetune.eval_split and not Plan.of(config).loader.tokenizing:
-        fix = "prepare the data with this eval_split, and give its eval.parquet as eval_dataset"
-        raise InputError("prepared rows cannot be split here", config.where("finetune.eval_split"), fix)
+        raise InputError("prepared rows cannot be split here", config.where("finetune.eval_split"), PREPARE_EVALUATION)
     training, held_out = _with_evaluation(config, _tables)
     return _dataset(training), None if held_out is None else _dataset(held_out)
 
@@ -133,9 +134,18 @@ def _sample_rows(
         pipeline = Pipeline(replace(plan, eval_split=0) if is_late else plan, plan.open(), noted)
         rows, held_out = _run(pipeline, lambda runs, _: [row for each in runs for row in _rows(each, names)], observe)
     else:
+        if plan.eval_split and _has_split_conversations(plan):
+            cause = "these prepared rows hold conversations as several samples, so held-out turns would be trained on"
+            raise InputError(cause, plan.config.where("finetune.eval_split"), PREPARE_EVALUATION)
         pairs = (row for batch in _prepared(plan, observe) for row in samples_in(batch, shifted=not plan.model_shifts))
         rows, held_out = [[EvalSample(ids, labels, names[0]) for ids, labels in row] for row in pairs], None
     return _hold_out(rows, split, plan.config.seed) if plan.eval_split and held_out is None else (rows, held_out)
+
+
+def _has_split_conversations(plan: Plan) -> bool:
+    """By the summary that `preprocess` left beside the rows."""
+    folders = {path.parent for path in plan.open().paths}
+    return any(optional_json(folder, "summary.json").get("multi_turn_factor", 1) != 1 for folder in folders)
 
 
 def _hold_out(rows: SampleRows, split: EvalSplit, seed: int) -> tuple[SampleRows, SampleRows]:

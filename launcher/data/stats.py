@@ -15,6 +15,8 @@ class DataStats:
     split: int = 0
     raw: int = 0
     """Kept rows whose prompt and completion were trained with no template."""
+    with_reasoning: int = 0
+    """Rows in which an answer is trained with its reasoning."""
     dropped: int = 0
     duplicates: int = 0
     """Those among the dropped that `deduplicate` removed."""

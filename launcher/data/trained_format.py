@@ -8,9 +8,12 @@ from launcher.checkpoint.adapter import Adapter
 from launcher.checkpoint.folder import model_folder, optional_json
 from launcher.checkpoint.prompt_format import PromptFormat, parse_prompt_format, prompt_format
 from launcher.config import Config
-from launcher.data.pipeline import raw_end_token
+from launcher.data.handlers import ChatBuilder
+from launcher.data.pipeline import chosen_chunks, raw_end_token
 from launcher.data.plan import Plan, data_loader
 from launcher.data.source import local_files
+from launcher.data.stats import DataStats
+from launcher.errors import InputError
 from launcher.tokenizer.load import build_tokenizer, replacement_template, tokenizer_folder
 from launcher.tokenizer.template_defaults import with_defaults
 from launcher.tokenizer.tools.export import write_tokenizer
@@ -39,8 +42,8 @@ def trained_format(config: Config) -> PromptFormat:
     return prompt_format(config).model_copy(update={"chat_template": replacement_template(config)})
 
 
-def format_of(plan: Plan) -> PromptFormat:
-    """The format in which the plan's handler turns rows into tokens."""
+def format_of(plan: Plan, stats: DataStats | None = None) -> PromptFormat:
+    """The format in which the plan's handler turns rows into tokens. A run's `stats` spare reading the data again."""
     config, tokenizer = plan.config, plan.tokenizer
     given, template = prompt_format(config), tokenizer.chat_template
     if end := raw_end_token(plan):
@@ -51,4 +54,16 @@ def format_of(plan: Plan) -> PromptFormat:
             PLAIN, {"start_of_text": "".join(tokenizer.convert_ids_to_tokens(chat.encoder.prefix))}
         )
     stops = {*given.stop_tokens, *(chat.encoder.added[number] for number in chat.end_ids)}
-    return given.model_copy(update={"raw": False, "stop_tokens": tuple(sorted(stops)), "chat_template": template})
+    variables = {name: value for name, value in given.chat_template_kwargs.items() if name not in chat.without_thinking}
+    # Data with no reasoning is trained only after the prompt that turns thinking off, so inference must send that one.
+    if chat.without_thinking and not (stats.with_reasoning if stats else _may_have_reasoning(plan)):
+        variables |= chat.without_thinking
+    keys = {"raw": False, "stop_tokens": tuple(sorted(stops)), "chat_template": template}
+    return given.model_copy(update=keys | {"chat_template_kwargs": variables | config.chat_template_kwargs})
+
+
+def _may_have_reasoning(plan: Plan) -> bool:
+    try:
+        return any(map(ChatBuilder(plan).finds_reasoning, chosen_chunks(plan, plan.open())))
+    except InputError:  # the data may have moved since training began
+        return True

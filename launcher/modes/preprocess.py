@@ -202,13 +202,13 @@ def _with_progress(made: Iterable[tuple[Path, int | None]], pipeline: Pipeline, 
 def _write(pipeline: Pipeline, parts: Iterable[Part], folder: Path) -> Summary:
     """Write every output into `folder`."""
     account, overlap = pipeline.account, Overlap()
-    details: dict[str, Any] = {"prompt_format": format_of(pipeline.plan).model_dump()}
     evaluation = Pipeline(plan, plan.open()) if (plan := _evaluation(pipeline.plan)) else None
     if evaluation:
         _write_split(evaluation, map(evaluation.build, evaluation.chunks()), folder, overlap.add_evaluation)
     _write_split(pipeline, parts, folder, overlap.add_training if evaluation else None)
     if pipeline.plan.eval_split:
         _write_rows(pipeline, pipeline.held_out(), folder / "eval", account.held_out)
+    details: dict[str, Any] = {"prompt_format": format_of(pipeline.plan, account.total).model_dump()}
     text = str(account)
     if evaluation:
         details["eval"] = evaluation.account.to_dict() | {"also_in_training": overlap.count}

@@ -9,6 +9,10 @@ ALPACA = {"type": "AlpacaInstructDataHandler", "seq_length": 64}
 CHAT = {"type": "ChatDataHandler", "seq_length": 256}
 TEXT = {"type": "TextDataHandler", "seq_length": 16}
 PACK = {"type": "PackingHandler"}
+REWRITES_HISTORY = (
+    "{% for m in messages %}{{ m.role }}:{{ '>' if loop.last and m.role == 'assistant' }}{{ m.content }}<|im_end|>"
+    "{% endfor %}{{ 'assistant:>' if add_generation_prompt }}"
+)
 
 
 def write_rows(path, rows):

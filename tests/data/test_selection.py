@@ -16,6 +16,7 @@ from launcher.data.online import build_datasets, build_eval_samples, build_sampl
 from launcher.data.samples import Samples
 from launcher.data.selection import SeenRows
 from launcher.errors import JobError
+from tests.data import examples
 from tests.data.examples import ALPACA, CHAT, PACK, TEXT, chat, four_sources, questions, taught, write_rows
 
 DEDUPLICATE, SHUFFLE = {"type": "deduplicate"}, {"type": "shuffle"}
@@ -108,10 +109,7 @@ def test_no_repeat_of_a_held_out_sample_is_trained_on(job, tmp_path, answers):
 @pytest.mark.parametrize("handlers", [[CHAT], [CHAT, SHUFFLE, PACK]])
 def test_the_turns_of_a_conversation_are_held_out_together(job, tmp_path, answers, handlers):
     template = tmp_path / "rewrites.jinja"
-    template.write_text(
-        "{% for m in messages %}{{ m.role }}:{{ '>' if loop.last and m.role == 'assistant' }}{{ m.content }}<|im_end|>"
-        "{% endfor %}{{ 'assistant:>' if add_generation_prompt }}"
-    )
+    template.write_text(examples.REWRITES_HISTORY)
     rows = [chat("q", "hello", "q", f"{number} a", "q", f"{number} b") for number in range(20)]
     config = job(rows, *handlers, chat_template=str(template), **{"finetune.eval_split": 7})
     data = build_training_data(config)

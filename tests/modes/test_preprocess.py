@@ -13,6 +13,7 @@ import pytest
 from launcher import InputError, build_dataset, build_tokenizer, load_config
 from launcher.data import parts
 from launcher.data.online import build_datasets, build_eval_samples, build_samples
+from launcher.data.trained_format import trained_format
 from launcher.errors import JobError
 from launcher.modes import preprocess
 from launcher.store.output import Output
@@ -200,6 +201,30 @@ def test_held_out_rows_are_written_too_and_can_be_evaluated_on(job, files, tmp_p
     assert (held_out["samples"], held_out["also_in_training"]) == ((4, 0) if key.startswith("finetune") else (10, 10))
     prepared = job(files[:1], ALPACA, **{"eval_dataset.data_loader.data_files": tmp_path / "out/eval.parquet"})
     assert len(build_eval_samples(prepared)) == held_out["samples"]
+
+
+def test_conversations_that_were_prepared_as_several_samples_cannot_be_held_out_afterwards(job, tmp_path):
+    (tmp_path / "t.jinja").write_text(examples.REWRITES_HISTORY)
+    rows = [examples.chat("q", f"a{number}", "q", f"b{number}") for number in range(9)]
+    preprocess.run(job(rows, CHAT, chat_template=str(tmp_path / "t.jinja")))
+    with pytest.raises(InputError, match=r"(?s)held-out turns would be trained on.*eval\.parquet"):
+        build_eval_samples(job(tmp_path / "out/train.parquet", **{"finetune.eval_split": 1}))
+
+
+@pytest.mark.parametrize(
+    ("reasoning", "given", "recorded"),
+    [("", {}, {"enable_thinking": False}), ("because", {}, {}), ("", *[{"enable_thinking": True}] * 2)],
+)
+def test_data_with_no_reasoning_is_recorded_as_trained_without_thinking(job, tmp_path, reasoning, given, recorded):
+    (tmp_path / "t.jinja").write_text(
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}<|im_end|>{% endfor %}{% if add_generation_prompt %}"
+        "assistant:{{ '<think></think>' if enable_thinking is false }}{% endif %}"
+    )
+    rows = [*questions(99), {"instruction": "q", "output": "a", "reasoning": reasoning}]
+    config = job(rows, CHAT, chat_template=str(tmp_path / "t.jinja"), chat_template_kwargs=given)
+    preprocess.run(config)
+    for each in (config, job(tmp_path / "out/train.parquet")):
+        assert trained_format(each).chat_template_kwargs == recorded
 
 
 def test_overwrite_reruns_an_own_handler_and_keeps_the_old_rows_until_it_succeeds(job, tmp_path):
