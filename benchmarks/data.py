@@ -219,7 +219,7 @@ def peer_seconds(peer: Peer, model: Path, folder: Path, name: str, from_tenth: b
     """With a note if it is an estimate. That counts start-up once, since ten times a short run would flatter us."""
 
     def run(data: str) -> float:
-        return seconds([peer.python, "-c", peer.program, model, f"{data}.jsonl", folder / f"{name}.arrow"], folder)
+        return seconds([peer.python, "-c", peer.program, model, f"{data}.jsonl", folder / f"{data}.arrow"], folder)
 
     if not from_tenth:
         return run(name), ""
@@ -286,13 +286,15 @@ def check_chats(tokenizer: object, folder: Path) -> None:
 
 
 def check_text(tokenizer: object, folder: Path) -> None:
+    """Against what `datasets.map` wrote, which under --quick is the first tenth."""
     written, position = np.memmap(folder / "output/train.bin", np.int32, "r"), 0
-    for batch in pa.ipc.open_stream(pa.memory_map(str(folder / "text.arrow"))):
+    is_whole = (folder / "text.arrow").exists()
+    for batch in pa.ipc.open_stream(pa.memory_map(str(folder / ("text.arrow" if is_whole else "text-tenth.arrow")))):
         ids, ends = batch["input_ids"].flatten().to_numpy(), np.cumsum(batch["input_ids"].value_lengths())
         expected = np.insert(ids, ends, tokenizer.convert_tokens_to_ids("<|endoftext|>"))
         if not np.array_equal(written[position : (position := position + len(expected))], expected):
             sys.exit(f"train.bin differs from the reference before token {position:,}")
-    if position != len(written):
+    if is_whole and position != len(written):
         sys.exit("train.bin has more tokens than the reference")
 
 
@@ -302,16 +304,16 @@ def measure_speed(name: str, peers: dict[str, Peer], args: argparse.Namespace, f
     def show(who: str, taken: float, note: str = "") -> None:
         print(f"{name:7}{who:14}{taken:7.1f} s{amount / taken:11,.1f} {unit}{note}", flush=True)
 
-    if name == "chats":
-        show(
-            "mindlaunch", seconds(ours(args.model, folder, ["chats.jsonl"], [CHAT]), folder), " with multi_turn: exact"
-        )
+    if name == "chats" and not args.quick:
+        exact = seconds(ours(args.model, folder, ["chats.jsonl"], [CHAT]), folder)
+        show("mindlaunch", exact, " with multi_turn: exact")
     show("mindlaunch", own := seconds(ours(args.model, folder, [f"{name}.jsonl"], HANDLERS[name]), folder))
     for who, peer in peers.items():
         if not peer.python:
             print(f"{name:7}{who:14}skipped", flush=True)
             continue
-        taken, note = peer_seconds(peer, args.model, folder, name, who == "MindFormers" and args.mindformers == "tenth")
+        from_tenth = args.quick or (who == "MindFormers" and args.mindformers == "tenth")
+        taken, note = peer_seconds(peer, args.model, folder, name, from_tenth)
         show(who, taken, f": ours is {taken / own:.1f}x, target {peer.target}x{note}")
 
 
@@ -339,6 +341,8 @@ def main() -> None:
         default="all",
         help="how many of the rows MindFormers gets: all of them take it over a minute and a half",
     )
+    quick = "estimate every peer from a tenth of the data, and leave out multi_turn: exact and the chats' memory"
+    parser.add_argument("--quick", action="store_true", help=quick)
     parser.add_argument("--tenfold", action="store_true", help="also measure memory on each corpus given ten times")
     parser.add_argument("--peers", type=lambda name: Path(name).absolute(), help="a Python with the other two peers")
     parser.add_argument("--only", nargs="+", choices=[*HANDLERS, "long"], default=[*HANDLERS, "long"])
@@ -363,13 +367,16 @@ def main() -> None:
             measure_speed(name, peers, args, folder)
             check(tokenizer, folder)
             fill = json.loads((folder / "output/summary.json").read_text())["fill"]
+            print(f"{name:7}ids equal the reference's; fill {fill:.2%}", flush=True)
+            if args.quick and name == "chats":
+                continue
             sizes = {"a tenth": [f"{name}-tenth.jsonl"], "all": [f"{name}.jsonl"]}
             sizes |= {"tenfold": sizes["all"] * 10} if args.tenfold else {}
             peaks = (
                 f"{size} {peak_megabytes(ours(args.model, folder, files, HANDLERS[name]), folder):.0f} MB"
                 for size, files in sizes.items()
             )
-            print(f"{name:7}ids equal the reference's; fill {fill:.2%}; peak memory: {', '.join(peaks)}", flush=True)
+            print(f"{name:7}peak memory: {', '.join(peaks)}", flush=True)
 
 
 if __name__ == "__main__":
