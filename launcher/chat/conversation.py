@@ -262,7 +262,8 @@ def _tool_calls(value: object) -> tuple[ToolCall, ...]:
         function = call.get("function") or call
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise InputError("a tool call has no name", fix='write it as {"name": ..., "arguments": {...}}')
-        arguments = _plain_json(_first(function, "arguments", "parameters") or {}, "a tool call's arguments")
+        if isinstance(arguments := _first(function, "arguments", "parameters") or {}, str):
+            arguments = _plain_json(arguments, "a tool call's arguments")
         if not isinstance(arguments, dict):
             raise InputError(f"a tool call's arguments must be a JSON object, not {reprlib.repr(arguments)}")
         calls.append(ToolCall(function["name"], arguments, as_text(call.get("id"), "a tool call's id") or None))

@@ -8,8 +8,9 @@ from launcher.data.records import format_of, is_data_file
 from launcher.errors import InputError
 
 NOT_DATA = re.compile(
-    r"(readme|licen[cs]e|copying)([-_. ].*)?\.(md|txt|text)"
-    r"|(notice|changelog|citation|contributing|authors|code_of_conduct|dataset_card|requirements)([-_.]\w\w)*\.(md|txt)"
+    r"(readme|(model.|data.)?licen[cs]e|copying)([-_. ].*)?\.(md|txt|text)"
+    r"|(notice|changelog|citation|contributing|authors|code_of_conduct|dataset_card|requirements|use_policy)"
+    r"([-_.]\w\w)*\.(md|txt)"
     r"|(config|dataset_infos?|dataset_dict)\.json|~\$.*",
     re.IGNORECASE,
 )
@@ -18,6 +19,12 @@ SPLIT_WORDS = {
     "train": "train|training",
     "validation": "validation|valid|dev|val",
     "test": "test|testing|evaluation|eval",
+}
+# How people also name their splits. `datasets` knows none of these, and no capitals.
+OTHER_SPELLINGS = {
+    "train": "训练集|trainset",
+    "validation": "验证集|开发集|devset|valset|validset",
+    "test": "测试集|评测集|评估集|testset",
 }
 SHARD = re.compile(r"data/(\w+)-\d{5}-of-\d{5}[^/]*\.[^/]*")
 IN_FOLDER_NAME = r"(^|[-._ 0-9/])({})([-._ 0-9][^/]*)?/"
@@ -46,8 +53,9 @@ def files_of_split(
     paths = [path for path in paths if format_of(path) == file_format] or paths
     if not paths:
         return []
-    splits = _by_split({path.relative_to(folder).as_posix(): path for path in paths})
-    if not (strict and splits):
+    names = {path: path.relative_to(folder).as_posix() for path in paths}
+    if not (strict and (splits := _by_split(names))):
+        splits = _by_split({path: _usual_spelling(name) for path, name in names.items()})
         others = {path for name, files in splits.items() if name != "train" for path in files}
         if rest := [path for path in paths if path not in others or path in splits.get("train", ())]:
             splits["train"] = rest
@@ -63,15 +71,22 @@ def choose_split(wanted: Sequence[str], known: Sequence[str], where: str, fix: s
     raise InputError(f"the data has no split {wanted[0]}, only {', '.join(known)}", f"{where}.split", fix)
 
 
-def _by_split(files: dict[str, Path]) -> dict[str, list[Path]]:
+def _usual_spelling(name: str) -> str:
+    name = name.lower()
+    for split, words in OTHER_SPELLINGS.items():
+        name = re.sub(words, f"_{split}_", name)
+    return name
+
+
+def _by_split(names: dict[Path, str]) -> dict[str, list[Path]]:
     splits: dict[str, list[Path]] = {}
-    for name, path in files.items():
+    for path, name in names.items():
         if shard := SHARD.fullmatch(name):
             splits.setdefault(shard[1], []).append(path)
     for rule in (IN_FOLDER_NAME, IN_FILE_NAME):
         if splits:
             break
         for split, words in SPLIT_WORDS.items():
-            if found := [path for name, path in files.items() if re.search(rule.format(words), name)]:
+            if found := [path for path, name in names.items() if re.search(rule.format(words), name)]:
                 splits[split] = found
     return splits

@@ -131,6 +131,7 @@ def _begin(make: Make) -> None:
     global _make
     _make = make
     gc.freeze()  # a collection would visit every inherited object, and so copy its page
+    gc.set_threshold(50_000)  # a chunk's rows live until it is done, and collecting among them frees nothing
     os.environ.update(RAYON_NUM_THREADS="1", FASTOKENS_BPE_THREADS="1")  # the processes fill the cores
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -108,6 +108,12 @@ def test_a_folder_in_data_files_gives_all_but_its_other_splits(tmp_path):
     assert texts(data_files="ds") == ["a.jsonl", "training_tips.jsonl"]
 
 
+@pytest.mark.parametrize("key", ["data_files", "data_dir"])
+def test_other_spellings_of_a_split_are_not_trained_on(tmp_path, key):
+    folder_of(tmp_path, "Test.jsonl", "客服测试集.jsonl", "devset.jsonl", "训练集.jsonl", "软件测试.jsonl")
+    assert texts(**{key: "ds"}) == ["训练集.jsonl", "软件测试.jsonl"]
+
+
 def test_a_folder_of_test_data_is_not_trained_on(tmp_path):
     folder_of(tmp_path, "test.jsonl")
     with pytest.raises(InputError, match="no split train, only test"):
@@ -117,6 +123,7 @@ def test_a_folder_of_test_data_is_not_trained_on(tmp_path):
 @pytest.mark.parametrize("keys", [{"data_files": "ds"}, {"data_files": "ds/*"}, {"data_dir": "ds"}, {"path": "ds"}])
 def test_documentation_beside_the_data_is_left_out(tmp_path, keys):
     folder_of(tmp_path, "LICENSE.txt", "README_zh.md", "Readme.en.md", "CHANGELOG.md", "dataset_infos.json")
+    (tmp_path / "ds/MODEL_LICENSE.txt").write_text("terms")
     (tmp_path / "ds/notice_of_sale.txt").write_text("sold")
     assert texts(**keys) == ["sold"]
     assert len(texts(data_files="ds/LICENSE.txt")) == 1
