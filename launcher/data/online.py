@@ -28,7 +28,7 @@ from launcher.data.source import source_names
 from launcher.data.stats import DataStats
 from launcher.errors import InputError
 from launcher.files import atomic
-from launcher.progress import progress
+from launcher.progress import counted, progress
 from launcher.vocab.library import import_transformers
 
 log = logging.getLogger(__name__)
@@ -204,7 +204,7 @@ def _keep_rejects(rejects: ScratchFile, pipeline: Pipeline) -> None:
             rejects.file.seek(0)
             with atomic(path) as draft, draft.open("wb") as file:
                 shutil.copyfileobj(rejects.file, file)
-            log.warning("%d rows gave no sample: see %s", total.read - total.kept, path)
+            log.warning("%s gave no sample: see %s", counted(total.read - total.kept, "row"), path)
         elif path.is_file() and path.resolve() not in map(Path.resolve, pipeline.data.paths):
             path.unlink(missing_ok=True)  # every worker does this
     except OSError as error:

@@ -26,7 +26,7 @@ from launcher.data.writers import write_megatron, write_parquet
 from launcher.errors import InputError
 from launcher.files import write_json
 from launcher.machine import available_memory, usable_cores
-from launcher.progress import progress
+from launcher.progress import counted, progress
 from launcher.store.identity import TOKENIZER_KEYS, Job, model_files, settings_of
 from launcher.store.output import Output, claim
 from launcher.store.record import Summary
@@ -59,7 +59,7 @@ def run(config: Config) -> None:
     if summary := output.summary:
         log.info("%s\nwritten to %s", summary["text"], output.job.outputs[-1])
         if summary["left_out"]:
-            log.warning("%d rows gave no sample: see %s", summary["left_out"], output.job.outputs[0])
+            log.warning("%s gave no sample: see %s", counted(summary["left_out"], "row"), output.job.outputs[0])
 
 
 def describe(config: Config) -> Job:
@@ -162,11 +162,9 @@ def _explain(pipeline: Pipeline, work: Path) -> None:
     if plan.config.eval_dataset and not _evaluation(plan):
         log.info("eval_dataset is not written: its rows are prepared already, or only MindFormers reads them")
     if outdated := remove_outdated_parts(work):
-        log.info(
-            "resuming: %d parts are made again, as the release that began this job read rows differently", outdated
-        )
+        log.info("resuming: making %s again, as the earlier release read rows differently", counted(outdated, "part"))
     if done := count_parts(work):
-        log.info("resuming: %d parts are done already", done)
+        log.info("resuming: %s done already", counted(done, "part"))
 
 
 def _all_parts(pipeline: Pipeline, work: Path, total: int) -> Iterator[Part]:

@@ -181,7 +181,7 @@ def test_a_mix_is_the_same_on_any_number_of_processes_and_after_a_kill(job, tmp_
     killed = mindlaunch("run", "--config", tmp_path / "job.yaml", env={"KILL_AT": "d10"})
     assert killed.returncode == -signal.SIGKILL
     resumed = mindlaunch("run", "--config", tmp_path / "job.yaml", "--preprocess.processes", "3")
-    assert "parts are done already" in resumed.stderr
+    assert " done already" in resumed.stderr
     assert "b.jsonl: 20 rows read: 20 kept (0 cut), 0 dropped, 0 malformed; repeat 2.5" in resumed.stderr
     for name in ("train.parquet", "eval.parquet", "summary.json"):
         assert (tmp_path / "three" / name).read_bytes() == (tmp_path / "one" / name).read_bytes()

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path
 
 from launcher.data.readers.chunks import (
@@ -20,6 +21,12 @@ log = logging.getLogger(__name__)
 HEADER_WITHIN = 20
 
 
+@lru_cache
+def log_once(level: int, message: str) -> None:
+    """A job reads its files several times."""
+    log.log(level, "%s", message)
+
+
 def find_header(top: Sequence[Sequence[str]], columns: frozenset[str], path: Path) -> int | None:
     """The first of the top rows that names a wanted column."""
     wanted, widest = set(map(plain, columns)), 0
@@ -28,7 +35,7 @@ def find_header(top: Sequence[Sequence[str]], columns: frozenset[str], path: Pat
         # A title is narrower than its table. Below a row that is as wide, a wanted word among others is only data.
         if wanted.intersection(names) and (len(names) > widest or wanted.issuperset(names)):
             if widest:
-                log.info("%s: the header is on line %d, and the lines above it are taken for a title", path, number + 1)
+                log_once(logging.INFO, f"{path}: the header is on line {number + 1}, and what is above is a title")
             return number
         widest = max(widest, len(names))
     return None

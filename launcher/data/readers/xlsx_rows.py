@@ -7,16 +7,13 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from datetime import datetime, time
-from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from launcher.data.readers.chunks import Chunk, ParsedChunk, ReadOptions, Record, plain, runs
-from launcher.data.readers.spreadsheet import HEADER_WITHIN, find_header, records
+from launcher.data.readers.spreadsheet import HEADER_WITHIN, find_header, log_once, records
 from launcher.errors import InputError
-
-log = logging.getLogger(__name__)
 
 MAX_SHARED_BYTES = 1 << 30
 """Of a workbook's shared strings and styles, which are held in memory. Its sheets are streamed."""
@@ -63,13 +60,11 @@ def _sheet(workbook: Any, options: ReadOptions, path: Path) -> Any:
 
     first, *others = sorted(filled, key=lacks_header)
     if others:
-        _warn_once(f"{path}: only the sheet {first.title} is read, not {', '.join(sheet.title for sheet in others)}")
+        log_once(
+            logging.WARNING,
+            f"{path}: only the sheet {first.title} is read, not {', '.join(sheet.title for sheet in others)}",
+        )
     return first
-
-
-@lru_cache
-def _warn_once(message: str) -> None:
-    log.warning("%s", message)
 
 
 def _rows(sheet: Any, path: Path, failed: dict[str, str]) -> Iterator[tuple[str, list[str]]]:
