@@ -33,7 +33,7 @@ class TrainingTurns:
             thinking = bool(message.reasoning)
             prompt = self._render(history, tools, PROMPT[thinking])
             transcript = self._render(history + own, tools, TRANSCRIPT[thinking])
-            if thinking or not transcript.startswith(prompt):
+            if thinking or not transcript.startswith(prompt) or self._markers.state_after(prompt) == "open":
                 if (written := self._after(prompt, transcript)) is None:
                     written = self._alone(own, tools, place, thinking)
                 answer = self._fit(prompt, written, message)
@@ -92,9 +92,13 @@ class TrainingTurns:
     def _fit(self, prompt: str, written: str, message: Message) -> str:
         """Makes a written answer follow its prompt, which may have opened the reasoning or closed an empty one."""
         markers, state = self._markers, self._markers.state_after(prompt)
-        answer = markers.without_empty_block(written)
+        answer, opened = markers.without_empty_block(written), markers.at_end_of(prompt)
         if not message.reasoning:
-            return {"optional": written, "open": markers.closing + answer, "closed": answer}[state]
+            if state != "open":
+                return written if state == "optional" else answer
+            if written.startswith(opened) and markers.end in written:
+                return written[len(opened) :]
+            return markers.closing + answer.removeprefix(opened)
         if state == "closed":
             cause = "the chat template cannot express reasoning here: its prompt has closed the reasoning already"
             raise InputError(cause, fix="remove whatever turns thinking off, or take the reasoning out of the data")
@@ -106,7 +110,7 @@ class TrainingTurns:
         answer = answer if is_written else inline + answer
         if state == "optional":
             return answer
-        opened = markers.at_end_of(prompt)
         if capabilities.reasoning_field and answer.startswith(opened):
             return answer[len(opened) :]
-        return answer.lstrip().removeprefix(markers.start).lstrip()
+        # Nemotron Nano opens the reasoning before the last answer, as its prompt does, so it can be opened twice.
+        return answer.removeprefix(opened).lstrip().removeprefix(markers.start).lstrip()

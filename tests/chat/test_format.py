@@ -233,6 +233,15 @@ def test_the_variables_that_turn_thinking_off_are_those_that_the_template_reads(
     assert chat_format(template).without_thinking == variables
 
 
+def test_reasoning_that_the_template_opens_before_the_last_answer_is_opened_once_and_closed():
+    form = chat_format(
+        "{% for m in messages %}<|start|>{{ m.role }}\n{{ '<think>\n' if loop.last and m.role == 'assistant' }}"
+        "{{ m.content }}<|end|>{% endfor %}{{ '<|start|>assistant\n<think>\n' if add_generation_prompt }}"
+    )
+    assert marked(form, chat("q", "a"))[0].endswith("assistant\n<think>\n«\n</think>\n\na<|end|>»")
+    assert marked(form, chat("q", "<think>r</think>a"))[0].endswith("assistant\n<think>\n«r\n</think>\n\na<|end|>»")
+
+
 def test_a_bad_conversation_leaves_its_neighbours_alone():
     form = chat_format(TURNS)
     huge = chat(*["a"] * (MAX_MESSAGES + 2))
