@@ -22,6 +22,8 @@ SETTINGS, TENSORS = ADAPTER_CONFIG, "adapter_model.safetensors"
 PREFIX = "base_model.model."
 TOKEN_ROWS = "token_adapter.trainable_tokens_delta"
 """Despite PEFT's name for them, these rows replace the model's."""
+MATRIX_WRAPPERS = ("", "token_adapter.base_layer.")
+"""What comes before `weight` in the name of a saved embedding or output matrix."""
 
 
 class Pair(NamedTuple):
@@ -71,8 +73,7 @@ class Adapter:
         return cls(pairs, tied=spec.tied)
 
     @classmethod
-    def read(cls, folder: Path, spec: ModelSpec, *, may_grow: bool = False) -> Self:
-        """With `may_grow`, the adapter may bring a larger vocabulary than the model has."""
+    def read(cls, folder: Path, spec: ModelSpec) -> Self:
         reader = _Reader(folder, spec)
         pairs, matrices = reader.pairs(), reader.matrices()
         rows = max([spec.vocab_size, *map(len, matrices.values())])
@@ -80,7 +81,7 @@ class Adapter:
         reader.refuse_unread()
         if not (pairs or tokens or matrices):
             raise InputError("holds no tensors", folder / TENSORS, SAVE_AGAIN)
-        if rows > spec.vocab_size and not may_grow:
+        if rows > spec.vocab_size:
             cause = f"the adapter's vocabulary has {rows:,} rows, and the model's only {spec.vocab_size:,}"
             raise InputError(cause, folder, "run `mindlaunch export merged`, which grows the model, and use the result")
         if not spec.tied:
@@ -222,6 +223,15 @@ def write_merged(weights: Weights, adapter: Adapter | None, folder: Path, dtype:
     write_tensors(folder / "model.safetensors", merged.shapes, dtypes, rounded)
 
 
+def saved_rows(adapter_dir: str | Path | None) -> int:
+    """The rows of the embedding or output matrix that an adapter brings, or 0. Only the file's header is read."""
+    if not (adapter_dir and Path(adapter_dir, TENSORS).is_file()):
+        return 0
+    shapes = Weights(Path(adapter_dir, TENSORS)).shapes
+    keys = {_key(name, f"{wrapper}weight") for name in (EMBEDDING, OUTPUT) for wrapper in MATRIX_WRAPPERS}
+    return max((shape[0] for key, shape in shapes.items() if key in keys and shape), default=0)
+
+
 class _Reader:
     """Takes an adapter's tensors kind by kind, and refuses any that is left."""
 
@@ -249,7 +259,7 @@ class _Reader:
     def matrices(self) -> dict[str, np.ndarray]:
         matrices = {}
         for name in (EMBEDDING, OUTPUT):
-            for wrapper in ("", "token_adapter.base_layer."):
+            for wrapper in MATRIX_WRAPPERS:
                 if (key := _key(name, f"{wrapper}weight")) in self._unread:
                     matrices[name] = self._take(key, (*self._tensors.shapes[key][:1], self._spec.hidden_size))
                     # save_embedding_layers also writes a copy of it, and the matrix that it replaces.

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from launcher.checkpoint.adapter import saved_rows
 from launcher.checkpoint.folder import model_folder
 from launcher.checkpoint.mindformers import open_weights
 from launcher.checkpoint.weights import Weights
@@ -26,14 +27,22 @@ PUBLISHED_NAME = {name: names.split()[0] for names in SPELLINGS.replace("\n", ";
 
 
 def open_model(config: Config, target: Target | None = "CPU") -> tuple[ModelSpec, Weights]:
-    """The model's shape, and weights that fit it."""
-    spec, weights = read_spec(config, target), open_weights(config)
+    """The model's shape, and weights that fit it once the job's adapter is merged into them."""
+    spec, weights = _checkpoint_spec(config, target), open_weights(config)
     weights.check(spec)
-    return spec, weights
+    return _with_adapters_rows(spec, config), weights
 
 
 def read_spec(config: Config, target: Target | None = "CPU") -> ModelSpec:
     """The model's shape alone, for which no weights are downloaded."""
+    return _with_adapters_rows(_checkpoint_spec(config, target), config)
+
+
+def _with_adapters_rows(spec: ModelSpec, config: Config) -> ModelSpec:
+    return spec.model_copy(update={"vocab_size": max(spec.vocab_size, saved_rows(config.adapter_dir))})
+
+
+def _checkpoint_spec(config: Config, target: Target | None) -> ModelSpec:
     folder = model_folder(config)
     published = read_settings(folder)
     spec = ModelSpec.parse(published, folder / "config.json", target)

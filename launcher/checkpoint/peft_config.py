@@ -1,7 +1,9 @@
-"""PEFT's adapter_config.json. Each key is honoured, is known to change no answer, or is refused."""
+"""PEFT's adapter_config.json. Each key is honoured, is known to change no answer, is refused, or is warned of."""
 
+import logging
 import math
 import re
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -10,18 +12,31 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, StrictBool, V
 from launcher.errors import InputError
 from launcher.files import read_json
 
+log = logging.getLogger(__name__)
+
 ADAPTER_CONFIG = "adapter_config.json"
 SAVE_AGAIN = "save the adapter again"
 MERGE_WITH_PEFT = "merge it with PEFT's merge_and_unload(), and use the result as the model"
 NO_EFFECT = {
     # These describe the file, or only matter in training. The last three are ms-swift's.
     *("auto_mapping", "peft_version", "inference_mode", "runtime_config", "megatron_config", "megatron_core"),
-    *("lora_dropout", "eva_config", "qalora_group_size", "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"),
+    *(
+        "merge_weights",
+        "lora_dropout",
+        "eva_config",
+        "qalora_group_size",
+        "lora_dtype",
+        "lorap_lr_ratio",
+        "lorap_emb_lr",
+    ),
     # What these select is stored as tensors, each of which is used or refused.
     *("bias", "modules_to_save", "modules_to_tie", "target_modules_to_tie", "ensure_weight_tying"),
     # PEFT turns this off for linear layers.
     "fan_in_fan_out",
 }
+VARIANT = re.compile(r"use_.*|.*_config|alora_invocation_tokens|layer_replication|lora_bias|target_parameters")
+"""The keys with which PEFT turns on something other than plain LoRA."""
+OTHER_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS", "FEATURE_EXTRACTION")
 
 Rank = Annotated[int, Field(ge=0, strict=True)]
 Alpha = Annotated[float, Field(ge=0, le=1e9, strict=True)]
@@ -33,7 +48,7 @@ class PeftConfig(BaseModel):
     model_config = ConfigDict(extra="allow", defer_build=True)
 
     peft_type: Literal["LORA"]
-    task_type: Literal["CAUSAL_LM"] | None = None
+    task_type: str | None = None
     init_lora_weights: StrictBool | Literal["gaussian", "eva", "orthogonal"] | None = True
     """The other initializations, such as PiSSA, change the base weights."""
     base_model_name_or_path: str | None = None
@@ -64,12 +79,18 @@ class PeftConfig(BaseModel):
         except ValidationError as error:
             detail = error.errors()[0]
             key = str(detail["loc"][0])
-            if key in ("peft_type", "task_type", "init_lora_weights"):
+            if key in ("peft_type", "init_lora_weights"):
                 raise _unsupported(path, key, given.get(key)) from None
             raise InputError(f"{key} is {given.get(key)!r:.80}: {detail['msg']}", path, SAVE_AGAIN) from None
-        for key, value in (config.model_extra or {}).items():
-            if value and key not in NO_EFFECT:
-                raise _unsupported(path, key, value)
+        if config.task_type in OTHER_TASKS:
+            raise _unsupported(path, "task_type", config.task_type)
+        unknown = tuple(key for key, value in (config.model_extra or {}).items() if value and key not in NO_EFFECT)
+        if variant := next(filter(VARIANT.fullmatch, unknown), None):
+            raise _unsupported(path, variant, given[variant])
+        if unknown:
+            _warn_once(path, unknown)
+        if config.revision == "unsloth":  # Unsloth signed its adapters here, and there is no such branch
+            config.revision = None
         return config
 
     def rank(self, module: str) -> int:
@@ -115,6 +136,11 @@ def _names(modules: list[str] | re.Pattern[str], module: str) -> bool:
     if isinstance(modules, list):
         return any(f".{module}".endswith(f".{name}") for name in modules)
     return bool(modules.fullmatch(module))
+
+
+@cache
+def _warn_once(path: Path, keys: tuple[str, ...]) -> None:
+    log.warning("%s: these keys are unknown, and are not used: %.200s", path, ", ".join(keys))
 
 
 def _unsupported(path: Path, key: str, value: object) -> InputError:

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from launcher.checkpoint.folder import SMALL_FILES, model_folder, optional_json
+from launcher.checkpoint.folder import model_folder, optional_json
+from launcher.checkpoint.hub import SMALL_FILES
 from launcher.config import Config
 from launcher.errors import InputError
 from launcher.files import write_json

@@ -1,5 +1,6 @@
 """Rounding weights to 16 bits without losing a fine-tune."""
 
+import math
 import zlib
 
 import ml_dtypes
@@ -25,3 +26,15 @@ def round_weights(values: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
         bits &= ~dropped
         rounded[start : start + VALUES_AT_ONCE] = bits.view(np.float32)
     return rounded.reshape(values.shape)
+
+
+def is_near_bfloat16(values: np.ndarray) -> bool:
+    """Whether the values cluster around bfloat16 numbers, as those of a small fine-tune of a bfloat16 model do.
+
+    Only then does rounding to the nearest lose the fine-tune. Otherwise it is the better choice: its squared error is
+    half as large. Take each value's place between its two neighbours as an angle. The mean cosine is 0 for an even
+    spread, and about half the share of the fine-tune that would be lost.
+    """
+    sample = values.ravel()[:: values.size // VALUES_AT_ONCE + 1].astype(np.float32)
+    angles = (sample.view(np.uint32) & 0xFFFF) * (math.tau / 0x10000)
+    return bool(np.cos(angles).mean() > max(0.01, 3 / math.sqrt(len(sample))))  # the second is sampling noise

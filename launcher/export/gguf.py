@@ -11,7 +11,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Kind
 
 from launcher.checkpoint.folder import optional_json
-from launcher.checkpoint.rounding import round_weights
+from launcher.checkpoint.rounding import is_near_bfloat16, round_weights
 from launcher.checkpoint.weights import Weights, dtype_named
 from launcher.errors import InputError
 from launcher.models.registry import FAMILIES
@@ -163,4 +163,7 @@ def _encode(values: np.ndarray, kind: Kind, name: str) -> np.ndarray:
         return np.concatenate(
             [gguf.quantize(values[row : row + ROWS_AT_ONCE].astype(np.float32), kind) for row in starts]
         )
-    return round_weights(values, dtype_named("float32" if kind == Kind.F32 else "bfloat16"), name).view(np.uint8)
+    dtype = dtype_named("float32" if kind == Kind.F32 else "bfloat16")
+    if kind == Kind.BF16 and values.dtype != dtype and is_near_bfloat16(values):
+        values = round_weights(values, dtype, name)
+    return values.astype(dtype, copy=False).view(np.uint8)

@@ -32,7 +32,7 @@ def export_merged(config: Config, output: Path) -> None:
         adapter, weights = None, TrainedWeights(result, config)
     elif config.adapter_dir:
         spec, weights = open_model(config, target=None)
-        adapter = Adapter.read(Path(config.adapter_dir), spec, may_grow=True)
+        adapter = Adapter.read(Path(config.adapter_dir), spec)
     else:
         adapter, weights = None, open_weights(config)
         if not isinstance(weights, TrainedWeights):

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import AliasChoices, AliasPath, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
 from launcher.models.layers import MoESpec, SwiGLUSpec
 from launcher.models.rope import Rope
@@ -39,6 +39,10 @@ class Keys(BaseModel):
     use_sliding_window: bool = False
     max_window_layers: int = 0
     layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] | None = None
+    dual_chunk: PositiveInt | None = Field(
+        None, validation_alias=AliasPath("dual_chunk_attention_config", "chunk_size")
+    )
+    """Qwen's 1M models use plain attention up to this length. We do not have the attention that they use beyond it."""
     pad_token_id: Any = None
     dtype: Dtype | None = Field(None, validation_alias=AliasChoices("dtype", "torch_dtype"))
 

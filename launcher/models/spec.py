@@ -24,10 +24,10 @@ _TARGET_NAMES = {"CPU": "the CPU decoder", "Ascend": "MindFormers", "GGUF": "a G
 # be absent, null or have the value that changes nothing.
 _NEUTRAL: dict[str, object] = {
     **dict.fromkeys(["embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale"], 1),
-    **dict.fromkeys(["scale_emb", "rope_ratio", "rotary_pct", "rotary_percent", "is_causal"], 1),
+    **dict.fromkeys(["scale_emb", "rope_ratio", "rope_pct", "rotary_pct", "rotary_percent", "is_causal"], 1),
     **dict.fromkeys(["attention_multiplier", "query_pre_attn_scalar", "scale_depth", "dim_model_base"], 0),
     **dict.fromkeys(["attn_logit_softcapping", "final_logit_softcapping", "clip_qkv", "llama_4_scaling"], 0),
-    **dict.fromkeys(["attention_chunk_size", "dual_chunk_attention_config", "use_bidirectional_attention"], 0),
+    **dict.fromkeys(["attention_chunk_size", "use_bidirectional_attention"], 0),
     **dict.fromkeys(["alibi", "use_logn_attn", "use_dynamic_ntk", "use_parallel_residual", "norm_head"], 0),
 }
 _ROPE_KEY = re.compile(r"(^|_)(m?rope|rotary)(_|$)")
@@ -65,7 +65,8 @@ class ModelSpec(Keys):
     @property
     def context_length(self) -> int:
         stretched = self.rope.factor * self.rope.original_max_position_embeddings
-        return max(self.max_position_embeddings, int(stretched) if self.rope.rope_type == "yarn" else 0)
+        length = max(self.max_position_embeddings, int(stretched) if self.rope.rope_type == "yarn" else 0)
+        return min(length, self.dual_chunk or length)
 
     @property
     def rotary_dim(self) -> int:
@@ -112,9 +113,9 @@ def family_of(settings: dict[str, Any], path: Path, target: Target | None = "CPU
     for key in ("quantization_config", "compression_config", "quantization"):
         if quantization := settings.get(key):
             method = quantization.get("quant_method", "unnamed") if isinstance(quantization, dict) else quantization
-            fix = "use the unquantized model, whose name has no -AWQ, -GPTQ or -FP8"
+            fix = "use the original model, whose name has no -AWQ, -GPTQ, -FP8 or -4bit, or a bfloat16 conversion"
             if target == "CPU":
-                fix += "; cpu.quantization: int8 quantizes them as they load"
+                fix += "; for inference, cpu.quantization: int8 or int4 makes it smaller as it loads"
             raise InputError(f"this is a quantized checkpoint ({key}: {method})", path, fix)
     return family
 
@@ -122,10 +123,13 @@ def family_of(settings: dict[str, Any], path: Path, target: Target | None = "CPU
 def _unsupported(settings: dict[str, Any], spec: ModelSpec, family: Family) -> dict[str, object]:
     """The keys that ask for arithmetic that the family does not have."""
     found: dict[str, object] = {}
+    # Converted checkpoints, such as CodeQwen1.5, repeat a setting under the name that their first code base had for it.
+    repeated = dict.fromkeys(["rotary_emb_base", "rotary_base", "rope_base"], spec.rope.rope_theta)
+    neutral = _NEUTRAL | repeated | {"rotary_dim": spec.rotary_dim, "rope_type": spec.rope.rope_type}
     for key, value in settings.items():
         if key in family.keys.model_fields or key in _ROPE_KEYS_READ or value is None:
             continue
-        if (key in _NEUTRAL or _ROPE_KEY.search(key)) and (value or 0) != _NEUTRAL.get(key, 0):
+        if (key in neutral or _ROPE_KEY.search(key)) and (value or 0) != neutral.get(key, 0):
             found[key] = value
     if spec.hidden_act not in family.activations:
         found["hidden_act"] = spec.hidden_act

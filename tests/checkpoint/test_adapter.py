@@ -7,6 +7,7 @@ from safetensors.numpy import load_file, save_file
 from launcher import LLM, load_config
 from launcher.backends.cpu.backend import load
 from launcher.checkpoint.adapter import SETTINGS, TENSORS, Adapter
+from launcher.checkpoint.peft_config import PeftConfig
 from launcher.config.sections.training import Lora
 from launcher.errors import InputError
 from launcher.models.spec import ModelSpec
@@ -70,7 +71,8 @@ def test_a_new_adapter_changes_nothing_and_follows_the_seed(spec):
         ({"lora_alpha": 1e300}, "lora_alpha is 1e.300"),
         ({"rank_pattern": {"(": 2}}, "rank_pattern .*regular expression"),
         ({"task_type": "SEQ_CLS"}, "task_type is 'SEQ_CLS'"),
-        ({"from_a_later_peft": 3}, "from_a_later_peft is 3"),
+        ({"use_a_later_variant": True}, "use_a_later_variant is True"),
+        ({"later_config": {"a": 1}}, "later_config is"),
         ({"target_modules": ["k_proj"]}, "target_modules leaves out .*q_proj"),
         ({"target_modules": ".*mlp.*"}, "target_modules leaves out .*q_proj"),
         ({"exclude_modules": ["q_proj"]}, "exclude_modules leaves out .*q_proj"),
@@ -101,6 +103,15 @@ def test_no_tensor_is_left_out_in_silence(folder, spec, changes, message):
     save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, folder / TENSORS)
     with pytest.raises(InputError, match=message):
         Adapter.read(folder, spec)
+
+
+def test_keys_that_other_tools_add_are_named_once_and_change_nothing(folder, spec, caplog):
+    expected = Adapter.read(folder, spec).flatten()
+    added = {"model_type": "llama", "merge_weights": True, "task_type": "SEQ_2_SEQ_LM", "revision": "unsloth"}
+    (folder / SETTINGS).write_text(json.dumps(PEFT["settings"] | added))
+    assert np.array_equal(Adapter.read(folder, spec).flatten(), expected)
+    assert PeftConfig.read(folder).revision is None
+    assert [message.rpartition(": ")[2] for message in caplog.messages] == ["model_type"]
 
 
 def test_a_wrong_folder_or_a_broken_file_is_named(folder, spec):

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from launcher import LLM, InputError, build_tokenizer, load_config
+from launcher import build_tokenizer, load_config
 from launcher.checkpoint.adapter import SETTINGS, TENSORS, Adapter
 from launcher.checkpoint.embedding import untrained_ids
+from launcher.checkpoint.job_model import read_spec
 from launcher.checkpoint.weights import Weights
 from launcher.cli.main import main
 from launcher.config.sections.training import Lora
@@ -30,8 +31,8 @@ def logprobs(model, **keys):
     from launcher.backends.cpu.backend import load
     from tests.engine.toy import all_logprobs
 
-    engine = load(load_config(None, {"pretrained_model_dir": model} | FLOAT32 | keys))
-    rows = all_logprobs(engine, reference.PROMPT, ModelSpec.read(model).vocab_size)[:-1, :300]
+    config = load_config(None, {"pretrained_model_dir": model} | FLOAT32 | keys)
+    rows = all_logprobs(load(config), reference.PROMPT, read_spec(config).vocab_size)[:-1, :300]
     return [row[token] - np.logaddexp.reduce(row) for row, token in zip(rows, reference.PROMPT[1:], strict=True)]
 
 
@@ -45,11 +46,7 @@ def merge(model, output, adapter=None):
 def test_inference_and_the_merged_model_compute_what_peft_does(name, tmp_path):
     model, expected = write_case(name, tmp_path / "model"), pytest.approx(PEFT[name]["logprobs"], abs=2e-4)
     assert logprobs(merge(model, tmp_path / "merged")) == expected
-    if "grown" in name:
-        with pytest.raises(InputError, match="export merged"):
-            LLM(model, adapter_dir=model / "adapter")
-    else:
-        assert logprobs(model, adapter_dir=model / "adapter") == expected
+    assert logprobs(model, adapter_dir=model / "adapter") == expected
 
 
 @pytest.mark.parametrize(("name", "stays_tied"), [("tokens", True), ("both kept tied", True), ("embedding", False)])

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher import LLM, build_tokenizer
-from launcher.checkpoint.rounding import round_weights
+from launcher.checkpoint.rounding import is_near_bfloat16, round_weights
 from launcher.checkpoint.weights import Weights, dtype_named
 from launcher.cli.main import main
 from tests.models import write_model, write_tokenizer
@@ -32,6 +32,25 @@ def test_a_value_goes_to_one_of_its_two_neighbours_and_keeps_its_mean(name, size
     assert abs(rounded.astype(np.float64).mean() - value) < step / 50
     assert np.array_equal(round_weights(np.full(10_000, value), dtype, "seed"), rounded)
     assert np.array_equal(round_weights(rounded.astype(np.float32), dtype, "another seed"), rounded)
+
+
+@pytest.mark.parametrize("size", [1e-6, 3e-5, 1e-4, 3e-4, 1e-3, 1e-2])
+def test_rounding_to_the_nearest_is_chosen_only_where_it_keeps_the_change(size):
+    random, bfloat16 = np.random.default_rng(0), dtype_named("bfloat16")
+    base = random.normal(0, 0.05, 500_000).astype(bfloat16).astype(np.float32)
+    change = random.normal(0, size, len(base)).astype(np.float32)
+    kept = np.vdot((base + change).astype(bfloat16).astype(np.float32) - base, change) / np.vdot(change, change)
+    assert is_near_bfloat16(base + change) == (kept < 0.98)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_gguf_rounds_a_model_that_was_trained_in_a_wider_type_to_the_nearest(tmp_path, dtype):
+    model = write_model(write_tokenizer(tmp_path / "model"), torch_dtype=dtype)
+    assert main(["export", "gguf", str(model), "--output", str(tmp_path / "model.gguf")]) == 0
+    [found] = [t for t in gguf.GGUFReader(tmp_path / "model.gguf").tensors if t.name == "blk.0.ffn_down.weight"]
+    exact = Weights(model)["model.layers.0.mlp.down_proj.weight"]
+    assert exact.dtype == dtype
+    assert np.array_equal(found.data, gguf.quantize(exact.astype(np.float32), found.tensor_type))
 
 
 @pytest.fixture(scope="module")

@@ -75,7 +75,7 @@ def test_attn_factor_multiplies_the_gain_of_yarn_as_in_vllm(tmp_path):
         ({"rope_scaling": YARN | {"attn_factor": 0.9, "attention_factor": 1.2}}, "both"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"no_rope_layers": [1, 0]}, "no_rope_layers"),
-        ({"dual_chunk_attention_config": {"chunk_size": 64}}, "dual_chunk_attention_config"),
+        ({"rotary_emb_base": 5000}, "rotary_emb_base"),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ({"is_causal": False}, "is_causal"),
         ({"quantization": {"bits": 4}}, "quantized"),
@@ -88,7 +88,13 @@ def test_a_key_that_would_change_the_arithmetic_is_never_ignored(changes, named,
 
 def test_keys_with_values_that_change_nothing_are_accepted(tmp_path):
     neutral = {"rope_interleaved": False, "use_mrope": False, "logit_scale": 1.0, "is_causal": True}
-    assert read(tmp_path, **neutral) == read(tmp_path)
+    repeated = {"rotary_emb_base": TINY["rope_theta"], "rotary_dim": TINY["head_dim"], "rope_type": "default"}
+    assert read(tmp_path, **neutral, **repeated) == read(tmp_path)
+
+
+def test_a_model_with_dual_chunk_attention_runs_within_its_first_chunk(tmp_path):
+    chunks = {"chunk_size": 262144, "local_size": 8192, "original_max_position_embeddings": 262144}
+    assert read(tmp_path, max_position_embeddings=1010000, dual_chunk_attention_config=chunks).context_length == 262144
 
 
 SAVED_BY_TRANSFORMERS = json.loads((ROOT / "tests/backends/ascend/families.json").read_text())

@@ -148,8 +148,7 @@ def test_llama_cpp_computes_what_we_compute(tmp_path, tmp_path_factory, capsys, 
     likeliest = answer["completion_probabilities"][0]["top_logprobs"]
     llm = LLM(load_config(None, {"pretrained_model_dir": str(folder), "cpu.kernels": "mindspore"}))
     ours = [scores[-1] for scores in llm.score([[*prompt, token["id"]] for token in likeliest])]
-    is_rounded = kind == "q8_0" or changes.get("torch_dtype") == "float32"
-    np.testing.assert_allclose([token["logprob"] for token in likeliest], ours, atol=0.08 if is_rounded else 0.03)
+    np.testing.assert_allclose([token["logprob"] for token in likeliest], ours, atol=0.08 if kind == "q8_0" else 0.03)
 
 
 def test_a_full_disk_is_explained(tiny_model, tmp_path, capsys, monkeypatch):

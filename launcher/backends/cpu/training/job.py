@@ -28,6 +28,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+WHOLE_CONVERSATIONS = ".holds-out-conversations"
+"""A checkpoint without this file beside it is from 0.1.0, which held out single samples."""
+
 
 def train(config: Config, run: TrainingRun) -> Trained:
     if (workers := Worker.from_environment().count) > 1:
@@ -36,7 +39,10 @@ def train(config: Config, run: TrainingRun) -> Trained:
     raise_together(find_problems(config))
     assert config.lora
     spec, weights = open_model(config)
-    adapter, data = starting_adapter(config, spec), build_training_data(config)
+    if not (run.work / CHECKPOINT).exists():
+        (run.work / WHOLE_CONVERSATIONS).touch()
+    adapter = starting_adapter(config, spec)
+    data = build_training_data(config, whole_conversations=(run.work / WHOLE_CONVERSATIONS).exists())
     batches = BatchSchedule(config, data.rows, [sample[:2] for sample in data.held_out], spec.vocab_size)
     new_ids = new_token_ids(config, weights, data.token_ids())
 
