@@ -35,17 +35,22 @@ def finished_files(job: Job, paths: JobPaths) -> dict[str, Path]:
 def publish(record: Record, paths: JobPaths) -> None:
     """Finish what `record.replacing` says has begun. After a kill, the next run calls this again."""
     old, new = record.replacing or {}, record.files or {}
-    for name in new:
-        if (paths.drafts / name).exists():
-            _move(paths.drafts / name, paths.outputs, name, old)
+    waiting = [name for name in new if (paths.drafts / name).exists()]
+    waiting.sort(key=lambda name: -(paths.drafts / name).stat().st_size)
+    # One rename replaces the largest file. The other old ones go before it, so that a kill never leaves a mix of two
+    # results, such as new weights beside an old adapter_config.json, which would load without an error.
+    dropped = old.keys() - new.keys()
+    for name in (*dropped, *waiting[1:]):
+        if _is_ours(paths.outputs, name, old):
+            (paths.outputs / name).unlink()
+    for name in waiting:
+        _move(paths.drafts / name, paths.outputs, name, old)
     for entry in paths.drafts.glob("[!.]*"):
         if any(path.is_file() for path in entry.rglob("[!.]*")):
             _move(entry, paths.outputs, entry.name, old)
-    for name in old.keys() - new.keys():
-        if _is_ours(paths.outputs, name, old):
-            (paths.outputs / name).unlink()
-            with suppress(OSError):
-                (paths.outputs / name).parent.rmdir()  # only if nothing else is in it
+    for name in dropped:
+        with suppress(OSError):
+            (paths.outputs / name).parent.rmdir()  # only if nothing else is in it
     if paths.draft_config.exists():
         _replace(paths.draft_config, paths.saved_config)
     for folder in paths.set_aside():

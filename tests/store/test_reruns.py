@@ -111,8 +111,10 @@ class Mode:
         return process.exitcode
 
     def result_after_a_kill(self, job):
-        """A kill among the last renames leaves some new files in place and the rest ready for the next run to move."""
+        """A kill among the last renames leaves files of one result only, and the next run moves the rest."""
         if any(json.loads(path.read_text())["replacing"] is not None for path in OUT.glob(".*.job/job.json")):
+            files = [(name, content) for name, content in enumerate(self.result()[:2]) if content is not None]
+            assert any(all(result[name] == content for name, content in files) for result in self.expected.values())
             assert self.run(BAD) == 2
             assert self.result() == self.expected[job]
         return self.result()
