@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from launcher.config import mindformers
+from launcher.config.document import dotted
 from launcher.config.keys import PROMPT_KEYS, TOKEN_KEYS, types_at
 from launcher.config.scalars import Unquoted
 from launcher.config.schema import Config
@@ -18,7 +19,8 @@ BRACKETED_TOKEN = re.compile(r"""\[(?!\]$)[^,，'"]*""")
 def read_overrides(options: Iterable[tuple[str, list[str]]]) -> dict[str, Any]:
     overrides: dict[str, Any] = {}
     problems = []
-    for name, words in options:
+    for written, words in options:
+        name = _with_underscores(written)
         overrides.pop(name, None)  # the last one given is the last one applied
         try:
             overrides[name] = _value(name, words)
@@ -28,11 +30,21 @@ def read_overrides(options: Iterable[tuple[str, list[str]]]) -> dict[str, Any]:
     return overrides
 
 
+def _with_underscores(name: str) -> str:
+    """`--save-file` is `--save_file`. A name that is the user's own, as under `cluster.env`, keeps its hyphens."""
+    ours = name.replace("-", "_")
+    return ours if _is_known(mindformers.full_key(ours)) and not _is_known(mindformers.full_key(name)) else name
+
+
+def _is_known(key: tuple[str, ...]) -> bool:
+    return bool(types_at(Config, key)) or key[-1] in mindformers.KEYS.get(dotted(key[:-1]), ())
+
+
 def _value(name: str, words: list[str]) -> Any:
     key = mindformers.full_key(name)
     kinds, item_kinds = types_at(Config, key), types_at(Config, (*key, 0))
     if not words:
-        if bool in kinds:
+        if bool in kinds or (len(key) == 1 and not _is_known(key)):  # an unknown switch gets its hint later
             return True
         raise InputError("has no value", f"--{name}", f"write --{name} VALUE, or --{name}=VALUE if it starts with --")
     if len(words) > 1 and kinds and not item_kinds:

@@ -18,8 +18,9 @@ _OTHER_NAMES = {
     "chat_template_kwargs.enable_thinking": "enable_thinking",
     "context.device_target": "device cpu.device",
     "model.model_config.compute_dtype": "dtype torch_dtype cpu.dtype",
-    "model.model_config.seq_length": "max_model_len max_seq_len max_seq_length num_ctx cpu.max_model_len",
-    "parallel_config.model_parallel": "tensor_parallel_size",
+    "model.model_config.seq_length": "max_model_len max_seq_len max_seq_length cutoff_len num_ctx cpu.max_model_len",
+    "serve.model_name": "served_model_name",
+    "parallel_config.model_parallel": "tensor_parallel_size tp",
     "parallel_config.pipeline_stage": "pipeline_parallel_size",
     "parallel_config.data_parallel": "data_parallel_size",
     "cpu.max_batch_size": "max_num_seqs",
@@ -39,6 +40,7 @@ _OTHER_NAMES = {
     "lora.rank": "r lora_r lora_rank",
     "lora.alpha": "lora_alpha",
     "lora.dropout": "lora_dropout",
+    "lora.target_modules": "lora_target",
     "runner_config.epochs": "num_train_epochs",
     "runner_config.batch_size": "per_device_train_batch_size",
     "runner_config.stop_step": "max_steps",
@@ -48,6 +50,12 @@ OUR_NAME = {other: ours for ours, others in _OTHER_NAMES.items() for other in ot
 CONSTRAINTS = "give the schema itself in generation_config.json_schema, or use generation_config.regex or choices"
 ADVICE = {
     **dict.fromkeys(("response_format", "structured_outputs", "guided_decoding"), CONSTRAINTS),
+    **dict.fromkeys(("load_in_4bit", "load_in_8bit", "quantization_bit"), "on a CPU, set cpu.quantization"),
+    "bf16": "set model.model_config.compute_dtype to bfloat16",
+    "fp16": "set model.model_config.compute_dtype to float16",
+    "gpu_memory_utilization": "set cpu.kv_cache_gb or, on Ascend, context.max_device_memory",
+    "template": "remove it, since the model's own chat template is used; to build prompts from columns, "
+    "set prompt_template",
     "base_config": "only the top of a file can name a base: give --config again to add a file",
 }
 
@@ -68,12 +76,13 @@ def fix_for_unknown(root: type[Section], key: Key) -> str:
             return f"here it is called {ours}"
     if name in beside:
         return f"did you mean {name}?" if name != key[-1] else "move it to an item of the type that takes it"
-    # Only keys below this section count. A list's items are too many levels down to be what was meant.
+    # Only keys below this section count. So do the items of its own lists, but not of those further down.
     prefix = f"{dotted(section)}." if section else ""
-    every = [dotted((*above, known)) for above, kind in sections(root) if 0 not in above for known in fields(kind)]
+    near = [(above, kind) for above, kind in sections(root) if 0 not in above or above[:-2] == section]
+    every = dict.fromkeys(dotted((*above, known)) for above, kind in near for known in fields(kind))
     below = [each for each in every if each.startswith(prefix)]
     if homes := [each for each in below if f".{each}".endswith(f".{name}")]:
-        return f"it belongs at {' or '.join(sorted(homes, key=len)[:3])}, where each dot is a level of indentation"
+        return f"it belongs at {' or '.join(homes[:3])}, where each dot is a level of indentation"
     if len(section) == 1 and name in fields(root) and not any(map(is_section, types_at(root, (name,)))):
         return f"it belongs at the top level, as {name}"
     inner = {each.rpartition(".")[2]: each for each in below}

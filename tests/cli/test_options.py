@@ -89,6 +89,26 @@ def test_items_of_a_list_take_an_index():
     assert result.train_dataset.data_loader.handler[0].seq_length == 512
 
 
+def test_a_key_may_be_written_with_hyphens():
+    result = config("--trust-remote-code", "--save-file", "a.csv", "--chat_template_kwargs.my-word", "x")
+    assert (result.trust_remote_code, result.save_file) == (True, "a.csv")
+    assert result.chat_template_kwargs == {"my-word": "x"}
+
+
+def test_another_programs_switch_gets_its_hint_and_is_not_asked_for_a_value():
+    with pytest.raises(InputError, match=r"unknown key\n.*cpu\.quantization"):
+        config("--load_in_8bit")
+
+
+def test_a_handlers_key_under_the_loader_is_sent_to_the_handler():
+    with pytest.raises(InputError, match=r"belongs at .*data_loader\.handler\.0\.columns"):
+        config("--train_dataset.data_loader.columns", "{instruction: question}")
+
+
+def test_zero_turns_a_templates_switch_off():
+    assert config("--chat_template_kwargs.enable_thinking", 0).chat_template_kwargs["enable_thinking"] is False
+
+
 def test_a_switch_needs_no_value():
     assert config("--overwrite", "--seed", 1).overwrite
 
@@ -104,7 +124,7 @@ def test_a_switch_needs_no_value():
         (["--predict_data", "--seed", "1"], "--predict_data: has no value"),
         (["--system_prompt", "be", "brief"], "put quotes around"),
         (["--options", "seed"], "expected KEY=VALUE"),
-        (["--predict-data", "hi"], "did you mean predict_data"),
+        (["--predict_dat", "hi"], "did you mean predict_data"),
         (["--generation_config.eos_token_id", "[1,"], "not valid YAML"),
         (["--generation_config.repetition_penalty", "1e-300"], "greater than or equal to 0.001"),
         (["--generation_config.presence_penalty", "-1e300"], "greater than or equal to -1000"),
@@ -198,6 +218,7 @@ def test_mistakes_in_a_short_command(argv, expected):
         ("model_name_or_path", "org/model", "pretrained_model_dir"),
         ("train_dataset.data_files", "a.json", "train_dataset.data_loader.data_files"),
         ("lora.r", 4, "lora.rank"),
+        ("served-model-name", "mine", "serve.model_name"),
     ],
 )
 def test_a_hint_names_our_key_and_works_when_followed(typed, value, ours):

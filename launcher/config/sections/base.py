@@ -42,13 +42,15 @@ def text_encoding(name: str) -> str:
 def with_booleans(variables: dict[str, Any]) -> dict[str, Any]:
     """A template takes any text for true, so `enable_thinking: "False"` must become a boolean."""
     result = dict(variables)
-    for name, text in variables.items():
-        if not isinstance(text, str):
+    for name, given in variables.items():
+        is_switch = name.startswith("enable_") or name == "thinking"
+        # Qwen3's template tests `enable_thinking is false`, which 0 is not.
+        if not isinstance(given, str | int | float if is_switch else str):
             continue
-        word = text.strip(" \"'“”‘’")
-        is_switch, value = name.startswith("enable_") or name == "thinking", guess(word)
+        word = str(given).strip(" \"'“”‘’")
+        value = guess(word)
         if is_switch and value not in (True, False):
-            raise ValueError(f"{name} must be True or False, not {text[:40]!r}")
+            raise ValueError(f"{name} must be True or False, not {str(given)[:40]!r}")
         if is_switch or (isinstance(value, bool) and word.lower().startswith(("true", "false"))):
             result[name] = bool(value)
     return result
