@@ -1,6 +1,7 @@
 """A row as a prompt and its own generation settings. It means the same in a file, in Python and in a request."""
 
 import math
+import re
 import reprlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -15,6 +16,7 @@ from launcher.errors import InputError
 TEXT_COLUMNS = ("instruction", "prompt", "input", "context")
 """A row's question is all of these that it has, in this order, each on its own line."""
 CHAT_COLUMNS = ("system", "system_prompt", "history", "tools", "functions")
+ANSWER_HEADING = re.compile(r"(response|output|answer|assistant|回答|答案)\W*$", re.IGNORECASE)
 PROMPT_COLUMNS = frozenset({*TURN_COLUMNS, *TEXT_COLUMNS, *CHAT_COLUMNS, "text"})
 
 SETTINGS = frozenset(
@@ -119,6 +121,8 @@ def _content(row: Mapping[str, Any], filled: dict[str, Any]) -> tuple[str | Conv
     texts = [name for name in TEXT_COLUMNS if name in filled]
     if "text" in filled and not turns and "prompt" not in row and "instruction" not in filled:
         texts.insert(0, "text")
+    if "prompt" in texts and _is_formatted_sample(filled):
+        texts.remove("prompt")
     if texts and not turns and isinstance(filled[texts[0]], list | tuple):
         turns.append(texts.pop(0))
     # An `input` or a `context` alone is no question, unless the row's instruction is merely empty.
@@ -150,6 +154,15 @@ def _content(row: Mapping[str, Any], filled: dict[str, Any]) -> tuple[str | Conv
         for text in [part.content for part in parts] if parts else [as_text(copy, name)]:
             _refuse_unless(any(text.strip() in message.content for message in content.messages), turns[0], name)
     return content, used
+
+
+def _is_formatted_sample(row: Mapping[str, Any]) -> bool:
+    """Some Alpaca data sets add a `prompt` with the whole training text, which would give the answer away."""
+    prompt, instruction, output = (row.get(name) for name in ("prompt", "instruction", "output"))
+    if not (isinstance(prompt, str) and isinstance(instruction, str) and isinstance(output, str)):
+        return False
+    question, found, rest = prompt.rpartition(output)
+    return bool(found and not rest.strip() and instruction in question and ANSWER_HEADING.search(question[-40:]))
 
 
 def _refuse_unless(agree: bool, first: str, second: str) -> None:
@@ -225,7 +238,7 @@ def _translate(name: str, value: Any, is_request: bool) -> Iterator[tuple[str, A
             yield "top_logprobs", value
     elif name == "top_k" and value in (-1, "-1"):  # vLLM's way to write "all"
         yield key, 0
-    elif name == key or value != []:
+    elif name == key or key == "choices" or value != []:
         yield key, value
 
 
@@ -239,9 +252,9 @@ def _from_cell(key: str, cell: Any) -> Any:
 
 def _response_format(wanted: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     kind = wanted.get("type")
-    if kind == "json_object":
+    if kind == "json_object" and wanted.get("schema") is None:
         yield "json_schema", {"type": "object"}
-    elif kind == "json_schema":
+    elif kind in ("json_object", "json_schema"):
         holder = _object(wanted.get("json_schema") or wanted, "response_format.json_schema")
         yield "json_schema", _object(holder.get("schema"), "response_format.json_schema.schema")
     elif kind != "text":

@@ -206,6 +206,12 @@ def test_a_sentence_that_ends_in_a_files_name_is_a_prompt(value):
     assert [prompt.content for prompt in Prompts(config_for(value)).read()] == [value]
 
 
+@pytest.mark.parametrize("key", [{"encoding": "gbk"}, {"save_file": "out.xlsx"}, {"limit": 2}])
+def test_a_missing_file_with_a_wordy_name_is_an_error_in_a_job_for_tables(key):
+    with pytest.raises(InputError, match="there is no file"):
+        prompt_file(load_config(None, {"predict_data": "2026 Q4 tickets.csv", **key}))
+
+
 SCHEMA = {"type": "object", "required": ["a"]}
 
 
@@ -218,6 +224,8 @@ SCHEMA = {"type": "object", "required": ["a"]}
         ),
         ({"max_completion_tokens": 3, "max_new_tokens": 3, "stop": []}, {"max_new_tokens": 3}),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}, {"json_schema": SCHEMA}),
+        ({"response_format": {"type": "json_object", "schema": SCHEMA}}, {"json_schema": SCHEMA}),
+        ({"guided_choice": []}, {"choices": []}),
         ({"response_format": '{"type": "json_object"}'}, {"json_schema": {"type": "object"}}),
         ({"response_format": {"type": "text"}, "best_of": 1, "echo": "FALSE", "images": [], "seed": None}, {}),
         ({"extra_body": {"guided_regex": "[12]", "top_k": -1}}, {"regex": "[12]", "top_k": 0}),
@@ -267,9 +275,22 @@ def test_every_column_of_the_question_reaches_the_model_and_is_named(caplog):
     assert prompt.content == Conversation((Message("user", "Translate\n你好"),))
     assert Prompts(config_for("p.csv")).describe_columns() == [
         "columns that make the prompt: instruction, prompt",
-        "columns read as generation settings: max_tokens",
+        "columns read as generation settings (rename any that is only data): max_tokens (as max_new_tokens)",
         "columns that do not reach the model: 输入",
     ]
+
+
+def test_a_prompt_column_that_holds_the_whole_sample_does_not_give_the_answer_away():
+    row = {"instruction": "Add", "input": "1 2", "output": "3"}
+    read = read_row(row | {"prompt": "### Instruction:\nAdd\n### Input:\n1 2\n### Output:\n3\n"})
+    assert (read.content, read.unread) == (Conversation((Message("user", "Add\n1 2"),)), ("output", "prompt"))
+    assert "Add 3" in read_row(row | {"prompt": "Add 3"}).content.messages[0].content
+
+
+def test_a_column_n_that_numbers_the_rows_is_not_taken_for_the_number_of_answers():
+    with pytest.raises(InputError, match="n numbers the rows"):
+        read("p.csv", "N,prompt\n1,a\n2,b\n3,c\n4,d\n")
+    assert read("p.csv", "n,prompt\n1,a\n2,b\n2,c\n4,d\n")[3].settings == {"num_return_sequences": "4"}
 
 
 def test_a_column_that_first_appears_far_down_is_named_once(caplog):

@@ -117,7 +117,7 @@ def test_rows_have_settings_and_samples_of_their_own(run):
         "prompt,max_new_tokens,num_return_sequences,temperature,logprobs\na,2,,,TRUE\nb,,2,1.5,\n"
     )
     err = run("in.csv", "--generation_config.ignore_eos", True)[2]
-    assert "columns read as generation settings: logprobs, max_new_tokens, num_return_sequences, temperature" in err
+    assert "only data): logprobs, max_new_tokens, num_return_sequences, temperature" in err
     short, first, second = rows()
     assert (short["completion_tokens"], len(short["logprobs"]), short["input_logprobs"]) == (2, 2, "TRUE")
     assert [(row["id"], row["sample"], row["completion_tokens"]) for row in (first, second)] == [(1, 0, 5), (1, 1, 5)]

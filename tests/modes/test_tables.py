@@ -223,7 +223,7 @@ def test_no_cell_of_a_csv_file_is_a_formula(run, model):
     status, err = run(save_rows(*({"prompt": cell} for cell in CELLS)), save_file="out.csv")
     assert [row["text"] for row in load("out.csv")] == [f"'{cell}" for cell in CELLS[:5]] + CELLS[5:]
     assert Path("out.csv").read_bytes().startswith(b"\xef\xbb\xbf")
-    assert (status, "Excel would show 007" in err) == (0, True)
+    assert (status, "Excel would show 007" in err, "'=1+1' got a ' in front" in err) == (0, True, True)
 
 
 def test_parquet_keeps_every_value_of_a_mixed_column(run, model):

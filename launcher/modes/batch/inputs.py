@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from launcher.chat.conversation import Conversation, as_text
 from launcher.config import Config
-from launcher.data.prompts import KNOWN_COLUMNS, SETTING_COLUMNS, PromptRow, is_blank, read_row
+from launcher.data.prompts import ALIASES, KNOWN_COLUMNS, SETTING_COLUMNS, PromptRow, is_blank, read_row
 from launcher.data.records import ReadOptions, Record, count_records, read_chunks
 from launcher.errors import InputError, JobError
 from launcher.modes.batch import openai_files
@@ -58,6 +58,9 @@ class Prompts:
         self._are_requests = bool(self.file and not self._template and any(map(openai_files.is_request, rows)))
         if self._template and rows:
             self._template.check_columns(dict.fromkeys(chain(*rows)), self.file or "predict_data")
+        elif _counts_rows([row.get("n") for row in rows]):
+            cause = "the column n numbers the rows, but n is the setting for how many answers a row gets"
+            raise InputError(cause, self.file, "rename it: to id, or to num_return_sequences if that is meant")
         self._columns = _ColumnRoles()
         self._check_first_rows(first)
 
@@ -116,7 +119,8 @@ class Prompts:
             return PromptRow(as_text(self._template.render(fields), "the prompt"), {}, used)
         row = openai_files.read_request(fields) if self._are_requests else read_row(columns)
         names = fields["body"] if self._are_requests else columns
-        self._columns.note(row.prompt_columns, sorted(SETTING_COLUMNS.intersection(names)), row.unread)
+        settings = [_with_our_name(name) for name in sorted(SETTING_COLUMNS.intersection(names))]
+        self._columns.note(row.prompt_columns, settings, row.unread)
         return row
 
     def _records(self) -> Iterator[Record]:
@@ -138,7 +142,7 @@ class _ColumnRoles:
 
     ROLES = PROMPT, SETTING, UNREAD = (
         "columns that make the prompt",
-        "columns read as generation settings",
+        "columns read as generation settings (rename any that is only data)",
         "columns that do not reach the model",
     )
 
@@ -185,6 +189,15 @@ class _Ids:
     def close(self) -> None:
         if self.database:
             self.database.close()
+
+
+def _with_our_name(column: str) -> str:
+    return f"{column} (as {ALIASES[column]})" if column in ALIASES else column
+
+
+def _counts_rows(cells: list[Any]) -> bool:
+    texts = list(map(str, cells))
+    return len(texts) > 3 and any(texts == list(map(str, range(start, start + len(texts)))) for start in (0, 1))
 
 
 def _template(config: Config) -> "PromptTemplate | None":

@@ -9,6 +9,7 @@ from launcher.config import Config
 from launcher.data.records import is_data_file
 from launcher.errors import InputError, suggest
 from launcher.files import user_path
+from launcher.store.paths import is_table
 
 REQUEST = re.compile(
     r"(explain|describe|summari[sz]e|analy[sz]e|review|translate|fix|check|debug|read|write|create|generate|show|open"
@@ -38,7 +39,8 @@ def prompt_file(config: Config) -> Path | None:
     path = user_path(given)
     if os.path.isfile(path) or (os.path.exists(path) and ("/" in given or is_data_file(path))):  # noqa: PTH110, PTH113
         return path
-    if _looks_like_a_path(given, path) or (is_data_file(given) and (config.prompt_template or config.limit)):
+    expects_rows = config.prompt_template or config.limit or config.encoding or is_table(config.save_file or "")
+    if _looks_like_a_path(given, path) or (expects_rows and is_data_file(given)):
         nearest = None
         with suppress(OSError, ValueError):
             nearest = suggest(path.name, [other.name for other in path.parent.iterdir()])

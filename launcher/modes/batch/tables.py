@@ -60,20 +60,22 @@ def _text(value: Any) -> str:
 
 
 def _write_csv(names: list[str], rows: Iterable[list[Any]], path: Path, delimiter: str) -> str | None:
-    changed = None
+    problems: dict[str, str] = {}
 
     def cell(value: Any) -> str:
-        nonlocal changed
         text = _text(value)
-        if changed is None and not isinstance(value, float) and DIGITS_THAT_EXCEL_CHANGES.fullmatch(text):
-            changed = text
-        return f"'{text}" if FORMULA.match(text) else text
+        if "digits" not in problems and not isinstance(value, float) and DIGITS_THAT_EXCEL_CHANGES.fullmatch(text):
+            problems["digits"] = f"Excel would show {text:.30} in this file as another number"
+        if not FORMULA.match(text):
+            return text
+        problems.setdefault("formula", f"cells such as {text!r:.30} got a ' in front, so that Excel does not run them")
+        return f"'{text}"
 
     with path.open("w", encoding="utf-8-sig", newline="") as file:  # without the BOM, Excel garbles Chinese
         writer = csv.writer(file, delimiter=delimiter)
         writer.writerow(map(cell, names))
         writer.writerows(map(cell, row) for row in rows)
-    return changed and f"Excel would show {changed:.30} in this file as another number: for Excel, save as .xlsx"
+    return f"{'; '.join(problems.values())}. To keep every cell as it is, save as .xlsx" if problems else None
 
 
 def _write_workbook(names: list[str], rows: Iterator[list[Any]], path: Path) -> bool:
