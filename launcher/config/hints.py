@@ -58,6 +58,11 @@ ADVICE = {
     "set prompt_template",
     "base_config": "only the top of a file can name a base: give --config again to add a file",
 }
+SOURCE_ADVICE = {
+    **dict.fromkeys(("weight", "ratio", "probability", "sampling_ratio"), "use repeat: how often its rows are taken"),
+    **dict.fromkeys(("format", "formatting"), "remove it, since the format of the rows is recognised"),
+}
+"""For an item of `data_loader.sources`."""
 
 
 def fix_for_unknown(root: type[Section], key: Key) -> str:
@@ -65,6 +70,8 @@ def fix_for_unknown(root: type[Section], key: Key) -> str:
     name, section = str(key[-1])[:100].lower().replace("-", "_"), key[:-1]
     if name in ADVICE:
         return ADVICE[name]
+    if section[-2:-1] == ("sources",) and name in SOURCE_ADVICE:
+        return SOURCE_ADVICE[name]
     if issubclass(root, GenerationConfig):  # keyword arguments, which have no section above them
         keyword = OUR_NAME.get(name, "").removeprefix("generation_config.")
         if keyword in fields(root):

@@ -57,6 +57,8 @@ def test_all_problems_come_together_each_with_its_place_and_fix(write, refusal):
         ("chat_template_date: yesterday", "expected a date"),
         ("output_dir: ''", "output_dir: must not be empty"),
         ("cpu: {kernels: mindspore, quantization: int8}", "int8 needs kernels: numba"),
+        ("train_dataset: {data_loader: {sources: [{data_files: a.json, weight: 2}]}}", "use repeat"),
+        ("train_dataset: {data_loader: {multi_turn: last}}", "at train_dataset.data_loader.handler.0.multi_turn"),
         ("train_dataset: {data_loader: {handler: [{type: take}]}}", "handler.0.n: this key is required"),
         (
             "train_dataset: {data_loader: {handler: [{type: shuffle, n: 1}]}}",
