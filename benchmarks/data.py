@@ -313,7 +313,11 @@ def measure_speed(name: str, peers: dict[str, Peer], args: argparse.Namespace, f
             print(f"{name:7}{who:14}skipped", flush=True)
             continue
         from_tenth = args.quick or (who == "MindFormers" and args.mindformers == "tenth")
-        taken, note = peer_seconds(peer, args.model, folder, name, from_tenth)
+        try:
+            taken, note = peer_seconds(peer, args.model, folder, name, from_tenth)
+        except SystemExit as failure:  # the other measurements are still worth having
+            print(f"{name:7}{who:14}failed:\n{failure}", flush=True)
+            continue
         show(who, taken, f": ours is {taken / own:.1f}x, target {peer.target}x{note}")
 
 
