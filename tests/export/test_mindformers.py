@@ -51,6 +51,7 @@ def test_inference_gets_the_tokenizer_and_every_stop_id(export, tiny_model):
     [
         ({"generation_config.min_p": 0.1}, "min_p"),
         ({"generation_config.regex": "a+"}, "regex"),
+        ({"model.model_config": {"auto_register": "own.Model", "api_key": "example"}}, "this secret"),
         ({"run_mode": "chat"}, "chat"),
         ({"model.model_config.rope_scaling": {"rope_type": "linear", "factor": 2.0}}, "linear rope_scaling"),
     ],

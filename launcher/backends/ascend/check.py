@@ -1,6 +1,7 @@
 """What `mindlaunch check` says of an Ascend job. A problem under one heading does not hide those under another."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from math import prod
 from typing import TypeVar
 
@@ -13,6 +14,7 @@ from launcher.backends.ascend.settings import given_settings
 from launcher.backends.ascend.staging import own_checkpoint, read_adapter
 from launcher.backends.ascend.training import plan as training_plan
 from launcher.backends.ascend.training.plan import TrainingPlan
+from launcher.backends.ascend.training.rows import check_mask
 from launcher.backends.ascend.training.weights import describe_weights
 from launcher.backends.interface import Finding, finding
 from launcher.config import Config
@@ -48,6 +50,8 @@ def findings(config: Config, has_weights: bool) -> Iterator[Finding]:
     plan = None
     if not any(problems.values()):
         plan = _attempt(lambda: (TrainingPlan if trains else InferencePlan).make(config, cards), problems["settings"])
+    if isinstance(plan, TrainingPlan) and config.train_dataset:
+        _attempt(partial(check_mask, config, plan), problems["settings"])
 
     if model and not problems["model"]:
         yield Finding("model", _summary(model))

@@ -1,11 +1,18 @@
 """The MindFormers config for inference, worked out without importing it."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Self
 
 from launcher.backends.ascend.model import USE_ANOTHER, Model
 from launcher.backends.ascend.parallel import Degrees
-from launcher.backends.ascend.settings import Settings, common_settings, given_settings, in_model, overlay
+from launcher.backends.ascend.settings import (
+    Settings,
+    common_settings,
+    given_settings,
+    in_model,
+    overlay,
+    refuse_secrets,
+)
 from launcher.config import Config
 from launcher.errors import InputError, raise_together
 
@@ -57,11 +64,12 @@ class InferencePlan:
             "run_mode": "predict",
             # Replicas on one card each are separate programs, and MindFormers need not know of the others.
             "use_parallel": degrees.model_parallel > 1,
-            "parallel_config": asdict(degrees) | {"data_parallel": 1},
+            "parallel_config": degrees.settings() | {"data_parallel": 1},
             # MindFormers' block tables have no place for a last block that is partly past `seq_length`.
             **in_model(seq_length=blocks_for(context_length, block_size) * block_size),
         }
         settings = overlay(settings, fixed, in_model(block_size=block_size, num_blocks=num_blocks))
+        refuse_secrets(settings)
         is_fixed = config.use_legacy or "num_blocks" in keys
         max_num_seqs = settings.get("predict_batch_size", MAX_NUM_SEQS)
         return cls(model, degrees, settings, max_num_seqs, block_size, num_blocks if is_fixed else None, seq_length)

@@ -64,7 +64,8 @@ def _inference(plan: InferencePlan, limit: float) -> Estimate:
     if plan.seq_length:
         parts["KV cache of one text"] = plan.seq_length * per_token
     most_useful = plan.max_num_seqs * plan.max_context_length
-    tokens = min(int(MEMORY_UTILIZATION * limit - parts["weights"]) // per_token, most_useful)
+    limit *= MEMORY_UTILIZATION
+    tokens = min(int(limit - parts["weights"]) // per_token, most_useful)
     return Estimate(parts, limit, f", with room for a KV cache of up to {tokens:,} tokens" if tokens > 0 else "")
 
 

@@ -1,6 +1,6 @@
 """How a job divides among cards, and whether the model and the cards allow it."""
 
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from typing import Self
 
 from launcher.backends.ascend.model import Model, expert_count
@@ -49,6 +49,10 @@ class Degrees:
     @property
     def cards_per_replica(self) -> int:
         return self.model_parallel * self.pipeline_stage * self.context_parallel
+
+    def settings(self) -> dict[str, int]:
+        """MindFormers' `parallel_config`. It fails on `use_seq_parallel` where the model is not split."""
+        return asdict(self) | ({"use_seq_parallel": False} if self.model_parallel == 1 else {})
 
     def inference_problems(self, cards: int) -> list[InputError]:
         problems = [

@@ -16,7 +16,7 @@ import yaml
 
 from launcher.backends.ascend import host
 from launcher.backends.ascend.parallel import Degrees
-from launcher.backends.ascend.settings import Settings, in_model, overlay
+from launcher.backends.ascend.settings import Settings, in_model, overlay, refuse_secrets
 from launcher.backends.ascend.staging import digest
 from launcher.config import Config, without_secrets
 from launcher.errors import InputError, JobError
@@ -42,9 +42,8 @@ def write_settings(settings: Settings, path: Path) -> None:
 
 def hand_over_secrets(settings: Settings) -> None:
     """MindFormers logs its config, so no secret may be in it. The hub's libraries read a token from the environment."""
+    refuse_secrets(settings)
     for key in without_secrets(settings)[1]:
-        if not key.endswith("data_loader.token"):
-            raise InputError("MindFormers would write this secret to its log", key, "give it through the environment")
         os.environ["HF_TOKEN"] = str(reduce(getitem, key.split("."), settings))
 
 

@@ -4,7 +4,8 @@ from typing import Any
 
 from launcher.backends.ascend.model import Model
 from launcher.backends.ascend.model import Settings as Settings
-from launcher.config import Config, mindformers
+from launcher.config import Config, mindformers, without_secrets
+from launcher.errors import InputError, raise_together
 
 # Our tokenizer and our runtime read these two.
 HANDED_OVER = (mindformers.KEYS[""] - {"processor", "register_path"}) | {"context", "model"}
@@ -30,6 +31,12 @@ def in_model(**keys: Any) -> Settings:
 
 def given_settings(config: Config) -> Settings:
     return overlay({key: value for key, value in config.to_dict().items() if key in HANDED_OVER})
+
+
+def refuse_secrets(settings: Settings) -> None:
+    """MindFormers logs its config. Only a loader's token can reach it another way, through the environment."""
+    keys = [key for key in without_secrets(settings)[1] if not key.endswith("data_loader.token")]
+    raise_together([InputError("MindFormers would write this secret to its log", key, "remove it") for key in keys])
 
 
 def common_settings(config: Config, model: Model, defaults: Settings) -> Settings:

@@ -96,6 +96,17 @@ def test_memory_is_weights_and_cache_over_the_cards(plan, qwen3_8b):
     assert "KV cache of up to 649," in str(estimate_memory(plan(2, **keys)))  # 90% of 58 GB, less 7.6
 
 
+def test_weights_must_fit_the_share_of_a_card_that_inference_fills(plan, qwen3_8b):
+    estimate = estimate_memory(plan(pretrained_model_dir=qwen3_8b, context={"max_device_memory": "16GB"}))
+    with pytest.raises(InputError, match=r"15\.3 of 14\.4 GB"):
+        estimate.check()
+
+
+def test_a_training_jobs_sequence_parallelism_is_off_on_one_card(plan):
+    made = plan(use_parallel=False, parallel_config={"model_parallel": 4, "use_seq_parallel": True})
+    assert made.settings["parallel_config"]["use_seq_parallel"] is False
+
+
 def test_a_card_of_any_size_starts_unless_the_job_sets_a_limit(plan):
     assert plan().settings["context"]["max_device_memory"] == "1024GB"
 

@@ -1,11 +1,18 @@
 """The MindFormers config for training, worked out without importing it."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Self
 
 from launcher.backends.ascend.model import Model, expert_count
 from launcher.backends.ascend.parallel import Degrees
-from launcher.backends.ascend.settings import Settings, common_settings, given_settings, in_model, overlay
+from launcher.backends.ascend.settings import (
+    Settings,
+    common_settings,
+    given_settings,
+    in_model,
+    overlay,
+    refuse_secrets,
+)
 from launcher.backends.ascend.training.lora import lora_problems, pet_config
 from launcher.checkpoint.mindformers_layout import Fusion
 from launcher.config import Config
@@ -28,11 +35,18 @@ NETWORKS: dict[str, Settings] = {
 }
 SAVE_STEPS = 500
 DEFAULTS = {
-    "runner_wrapper": {"type": "MFTrainOneStepCell", "scale_sense": 1.0},
+    "runner_wrapper": {"type": "MFTrainOneStepCell"},
     "train_dataset_task": {"type": "CausalLanguageModelDataset"},
     "parallel": {"parallel_mode": 1},
     "callbacks": [{"type": "MFLossMonitor"}],
 }
+DYNAMIC_LOSS_SCALE = {
+    "type": "DynamicLossScaleUpdateCell",
+    "loss_scale_value": 65536,
+    "scale_factor": 2,
+    "scale_window": 1000,
+}
+SPLIT_GRAPH_MODES = (1, 2, "SEMI_AUTO_PARALLEL", "AUTO_PARALLEL")
 MODEL_DEFAULTS = {"params_dtype": "float32", "rotary_dtype": "float32", "qkv_concat": True, "hidden_dropout": 0.0}
 THEIR_METRICS = ("metric", "eval_callbacks", "eval_epoch_interval")
 THEIR_EVALUATION = ("do_eval", "eval_dataset", "eval_dataset_task", *THEIR_METRICS)
@@ -58,11 +72,17 @@ class TrainingPlan:
         settings = common_settings(config, model, overlay(DEFAULTS, _model_defaults(config, model)))
         if evaluates(config):
             settings = {key: value for key, value in settings.items() if key not in THEIR_EVALUATION}
-        batching = _batching(config, degrees)
+        refuse_secrets(settings)
+        batching = _batching(config, degrees, settings["parallel"]["parallel_mode"])
+        if settings["runner_wrapper"].get("scale_sense") is None:  # in float16, small gradients would round to 0
+            is_narrow = settings["model"]["model_config"].get("compute_dtype") in ("float16", "fp16")
+            settings["runner_wrapper"]["scale_sense"] = DYNAMIC_LOSS_SCALE if is_narrow else 1.0
+        if degrees.context_parallel > 1:  # MindFormers' check of this key does not know its default
+            settings = overlay(in_model(use_flash_attention=True), settings)
         fixed = {
             "run_mode": config.mode.mindformers_mode,
             "use_parallel": cards > 1,
-            "parallel_config": asdict(degrees),
+            "parallel_config": degrees.settings(),
             "runner_config": batching,
             "optimizer": config.optimizer.model_dump(mode="json", exclude_unset=True) | {"type": config.optimizer.type},
             "runner_wrapper": config.runner_wrapper.model_dump(mode="json"),
@@ -81,10 +101,24 @@ class TrainingPlan:
         return self.settings["model"]["model_config"]
 
     @property
+    def batch_size(self) -> int:
+        """The rows of one replica's micro-batch."""
+        return self.settings["runner_config"]["batch_size"]
+
+    @property
+    def micro_batches(self) -> int:
+        if self.degrees.pipeline_stage > 1:
+            return self.degrees.micro_batch_num
+        return self.settings["runner_config"]["gradient_accumulation_steps"]
+
+    @property
     def rows_per_step(self) -> int:
-        runner, degrees = self.settings["runner_config"], self.degrees
-        parts = degrees.micro_batch_num if degrees.pipeline_stage > 1 else runner["gradient_accumulation_steps"]
-        return runner["batch_size"] * parts * degrees.data_parallel
+        return self.batch_size * self.micro_batches * self.degrees.data_parallel
+
+    def mean_loss(self, returned: float) -> float:
+        """A step of MindFormers returns the sum of its micro-batches' losses."""
+        terms = 1 if self.settings.get("calculate_per_token_loss") else self.micro_batches
+        return returned / terms / self.settings.get("micro_batch_interleave_num", 1)
 
     def callback(self, name: str) -> Settings:
         return next(callback for callback in self.settings["callbacks"] if callback["type"] == name)
@@ -120,12 +154,13 @@ def _schedule(config: Config) -> Settings:
     return keys
 
 
-def _batching(config: Config, degrees: Degrees) -> Settings:
-    """MindFormers drops gradient accumulation on one card and in a pipeline, so there it joins the batch."""
+def _batching(config: Config, degrees: Degrees, parallel_mode: int | str) -> Settings:
+    """MindFormers accumulates gradients only in a split graph with no pipeline. Elsewhere the steps join the batch."""
     runner = config.runner_config
     batch_size = (config.train_dataset and config.train_dataset.batch_size) or runner.batch_size
     steps = runner.gradient_accumulation_steps
-    if degrees.pipeline_stage > 1 or degrees.data_parallel * degrees.cards_per_replica == 1:
+    is_split = degrees.data_parallel * degrees.cards_per_replica > 1 and parallel_mode in SPLIT_GRAPH_MODES
+    if degrees.pipeline_stage > 1 or not is_split:
         batch_size, steps = batch_size * steps, 1
     return {"epochs": runner.epochs, "batch_size": batch_size, "gradient_accumulation_steps": steps}
 
@@ -217,6 +252,7 @@ def _refusals(config: Config) -> list[InputError]:
     interleaves = given.get("micro_batch_interleave_num") not in (None, 1)
     is_misplaced = config.optimizer.learning_rate and "learning_rate" not in config.lr_schedule.model_fields_set
     has_monitor = any(callback["type"] == "CheckpointMonitor" for callback in callbacks or [])
+    has_interval = given.get("checkpoint", {}).get("save_interleaved_steps")
     only_theirs = "a held-out loss needs our data loader and use_legacy: False"
     rules = {
         "optimizer.learning_rate": (is_misplaced, "the rate comes from lr_schedule", "move it there"),
@@ -227,8 +263,8 @@ def _refusals(config: Config) -> list[InputError]:
         ),
         "callbacks": (callbacks is None, "expected a list", "write items such as `- type: MFLossMonitor`"),
         "finetune.save_steps": (
-            config.finetune.save_steps and has_monitor,
-            "CheckpointMonitor under callbacks sets this too",
+            config.finetune.save_steps and (has_monitor or has_interval),
+            "a CheckpointMonitor under callbacks, or checkpoint.save_interleaved_steps, sets this too",
             "keep one of them",
         ),
         "finetune.eval_split": (config.finetune.eval_split and not evaluates(config), only_theirs, "remove this key"),

@@ -6,7 +6,6 @@ from typing import Any
 from launcher.backends.ascend.settings import Settings, in_model, overlay
 from launcher.backends.ascend.training.plan import TrainingPlan, evaluates
 from launcher.config import Config
-from launcher.config.sections.data import DataLoader
 from launcher.data.online import build_dataset, build_datasets
 from launcher.data.plan import Plan, data_loader
 from launcher.data.rows import COLUMNS, IGNORED
@@ -16,6 +15,10 @@ from launcher.vocab.library import import_transformers
 KEY = "train_dataset.data_loader"
 MIN_COMPRESSED_LENGTH = 2048
 """MindFormers refuses to compress the mask of shorter rows."""
+MAX_COMPRESSED_SAMPLES = 1024
+"""The most places in a micro-batch's `actual_seq_len` that MindSpore's flash attention takes, used or not."""
+MAX_DENSE_LENGTH = 8192
+"""The longest rows that get the dense mask without asking for it. It takes 256 MB for each."""
 
 
 def build_rows(config: Config) -> tuple[Any, Any | None]:
@@ -42,13 +45,13 @@ def pad_held_out(held_out: Any, like: dict[str, Any], plan: TrainingPlan) -> Any
         raise InputError(cause, "eval_dataset", "give its handler the same seq_length")
     if "actual_seq_len" in held_out.column_names and "actual_seq_len" not in like:
         raise InputError("its rows are packed, and training rows are not", "eval_dataset", "remove its PackingHandler")
-    rows += [{}] * (-len(rows) % (plan.settings["runner_config"]["batch_size"] * plan.degrees.data_parallel))
-    boundaries = 1 + max(len(row.get("actual_seq_len", ())) for row in rows)
+    rows += [{}] * (-len(rows) % (plan.batch_size * plan.degrees.data_parallel))
+    boundaries = 1 + max(len(set(row.get("actual_seq_len", ())) - {length}) for row in rows)
 
     def padded(row: dict[str, list[int]], column: str) -> list[int]:
         values = row.get(column, [])
         if column == "actual_seq_len":
-            return values + [length] * (boundaries - len(values))
+            return (sorted(set(values)) + [length] * boundaries)[:boundaries]
         return values + [IGNORED if column == "labels" else 0] * (length - len(values))
 
     return Dataset.from_dict({column: [padded(row, column) for row in rows] for column in like})
@@ -82,7 +85,7 @@ def row_keys(config: Config, plan: TrainingPlan, rows: Any, folder: Path) -> Set
     columns: list[str] = list(first)
     masking: dict[str, Any] = {}
     if "actual_seq_len" in first:
-        is_dense = _takes_dense_mask(loader, plan.model_keys, len(first["input_ids"]))
+        is_dense = _takes_dense_mask(config, plan, len(first["input_ids"]), len(first["actual_seq_len"]))
         columns = [*COLUMNS[:4], "attention_mask" if is_dense else "actual_seq_len"]
         masking = {
             "create_attention_mask": True,
@@ -108,9 +111,29 @@ def row_keys(config: Config, plan: TrainingPlan, rows: Any, folder: Path) -> Set
     )
 
 
-def _takes_dense_mask(loader: DataLoader, keys: Settings, length: int) -> bool:
+def check_mask(config: Config, plan: TrainingPlan) -> None:
+    """Refuse what `row_keys` would, before any row is made, where the handlers give the rows' length."""
+    loader = data_loader(config)
+    if loader.packer and (length := loader.packer.seq_length or (loader.tokenizing and loader.tokenizing.seq_length)):
+        _takes_dense_mask(config, plan, length, loader.boundary_width)
+
+
+def _takes_dense_mask(config: Config, plan: TrainingPlan, length: int, boundaries: int) -> bool:
     """Both masks keep packed samples apart. The dense one grows with the square of the length."""
-    if keys.get("use_attn_mask_compression") or keys.get("use_eod_attn_mask_compression"):
-        return False  # the model would throw a dense mask away
+    loader, keys = data_loader(config), plan.model_keys
+    # With either key, the model would throw a dense mask away.
+    must_compress = keys.get("use_attn_mask_compression") or keys.get("use_eod_attn_mask_compression")
     is_asked_for = loader.create_attention_mask and not loader.compresses_mask
-    return is_asked_for or length < MIN_COMPRESSED_LENGTH or keys.get("use_flash_attention") is False
+    cannot_compress = length < MIN_COMPRESSED_LENGTH or keys.get("use_flash_attention") is False
+    if not must_compress and (is_asked_for or cannot_compress):
+        return True
+    if plan.batch_size * boundaries <= MAX_COMPRESSED_SAMPLES:
+        return False
+    if must_compress or length > MAX_DENSE_LENGTH:
+        cause = (
+            f"a batch of {plan.batch_size} rows has {plan.batch_size * boundaries:,} places for samples, "
+            f"and flash attention takes {MAX_COMPRESSED_SAMPLES:,}"
+        )
+        fix = f"pack the rows with {MAX_COMPRESSED_SAMPLES // plan.batch_size} or less, or use a smaller batch"
+        raise InputError(cause, config.where(f"{KEY}.compressed_eod_mask_length"), fix)
+    return True

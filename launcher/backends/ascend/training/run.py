@@ -72,7 +72,7 @@ def _train(config: Config, plan: TrainingPlan, run: TrainingRun, checkpoints: Pa
         if host.rank() == 0:
             write_note(plan, checkpoints, row["step"])
         if host.rank() == plan.cards - 1:  # only the last stage of a pipeline has the loss
-            metrics.append(row)
+            metrics.append(row | {"loss": plan.mean_loss(row["loss"])} if "loss" in row else row)
             run.report(row["step"], total)
             if iteration_folder(checkpoints, row["step"]).exists():
                 metrics.plot()
@@ -123,7 +123,7 @@ def _held_out_section(plan: TrainingPlan, training: Settings, folder: Path) -> S
     loader: Settings = {"dataset_path": str(folder), "shuffle": False}
     if "actual_seq_len" in (first := rows.load_rows(folder)[0]):
         loader["compressed_eod_mask_length"] = len(first["actual_seq_len"])
-    batching = {"batch_size": plan.settings["runner_config"]["batch_size"], "micro_batch_num": 1, "repeat": 1}
+    batching = {"batch_size": plan.batch_size, "micro_batch_num": 1, "repeat": 1}
     defaults = {"seed": 0, "prefetch_size": 1, "numa_enable": False, "num_parallel_workers": 1}
     return overlay(defaults, training, batching, {"data_loader": loader, "seed": plan.settings["seed"]})
 

@@ -50,6 +50,7 @@ def trial_step(config: Config, samples: list[list[int]], work: Path) -> list[flo
     settings["lr_schedule"] = {"type": "ConstantWarmUpLR", "learning_rate": LEARNING_RATE, "warmup_steps": 0}
     settings["callbacks"] = [{"type": "MFLossMonitor"}]
     settings["runner_config"]["sink_size"] = 1
+    settings["runner_wrapper"]["scale_sense"] = 1.0  # a dynamic loss scale may skip the first steps
     settings.get("checkpoint", {})["no_load_optim"] = True
 
     def train_first_layer(network: Any) -> None:
@@ -77,6 +78,6 @@ def _packed_twice(samples: list[list[int]]) -> Any:
         "labels": labels,
         "loss_mask": [int(label != IGNORED) for label in labels],
         "position_ids": [position for sample in (*samples, padding) for position in range(len(sample))],
-        "actual_seq_len": list(accumulate(map(len, (*samples, padding)))),
+        "actual_seq_len": list(accumulate(map(len, (*samples, padding, [])))),  # a job's rows have unused places too
     }
     return Dataset.from_list([row, row])

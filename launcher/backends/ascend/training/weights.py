@@ -77,10 +77,12 @@ class StartingModel:
         model, spec = self.model, self.model.spec
         if spec is None:
             return model.settings
+        # MindFormers refuses a whole number here, such as 0.
+        published = model.settings | {"attention_dropout": float(model.settings.get("attention_dropout") or 0)}
         if model.family == "deepseek_v3":
             has_no_mtp = self.weights and self.weights.shapes.keys().isdisjoint(mtp_shapes(spec))
-            return model.settings | ({"num_nextn_predict_layers": 0} if has_no_mtp else {})
-        settings = {key: model.settings[key] for key in QWEN3_KEYS.split() if key in model.settings}
+            return published | ({"num_nextn_predict_layers": 0} if has_no_mtp else {})
+        settings = {key: published[key] for key in QWEN3_KEYS.split() if key in published}
         settings["tie_word_embeddings"] = self._is_tied
         if spec.family in OUR_NETWORKS and spec.rope.rope_type == "default":
             return settings

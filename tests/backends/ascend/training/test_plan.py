@@ -11,7 +11,8 @@ from launcher.backends import get_device
 from launcher.backends.ascend.training.checkpoints import checkpoint_folder, loading_keys
 from launcher.backends.ascend.training.metrics import MetricsFile
 from launcher.backends.ascend.training.plan import TrainingPlan
-from launcher.backends.ascend.training.rows import build_rows, pad_held_out
+from launcher.backends.ascend.training.rows import build_rows, pad_held_out, row_keys
+from launcher.backends.ascend.training.weights import StartingModel
 from launcher.backends.interface import TrainingRun
 from launcher.checkpoint.embedding import write_untrained_ids
 from launcher.checks.job import examine
@@ -58,6 +59,8 @@ PIPELINE = {"cards": 2, "parallel_config": {"pipeline_stage": 2, "micro_batch_nu
         ({"checkpoint.load_path": "elsewhere"}, "name them in load_checkpoint"),
         ({"callbacks": MONITOR}, "expected a list"),
         ({"callbacks": [MONITOR], "finetune.save_steps": 5}, "sets this too"),
+        ({"checkpoint.save_interleaved_steps": 9, "finetune.save_steps": 5}, "sets this too"),
+        ({"callbacks": [MONITOR | {"enc_key": "example"}]}, "write this secret to its log"),
         ({"callbacks": [MONITOR | {"keep_checkpoints_max": 1}]}, "keep_checkpoint_max"),
         ({"runner_wrapper.scale_sens": 2}, "scale_sense"),
         ({"lr_schedule.warmup_epochs": 1}, "use warmup_ratio"),
@@ -101,6 +104,61 @@ def test_accumulation_joins_the_batch_where_mindformers_would_drop_it(plan, card
     assert (runner["batch_size"], runner["gradient_accumulation_steps"]) == batching
     assert made.rows_per_step == 6 * cards
     assert made.callback("TopkBiasBalanceCallback")["gradient_accumulation_steps"] == batching[1]
+
+
+def test_so_it_does_in_plain_data_parallel_mode(plan):
+    made = plan(cards=2, **{"runner_config.gradient_accumulation_steps": 3, "parallel.parallel_mode": 0})
+    assert (made.batch_size, made.micro_batches) == (6, 1)
+
+
+@pytest.mark.parametrize(
+    ("keys", "terms"),
+    [({"cards": 1}, 1), ({"cards": 2}, 3), (PIPELINE, 2), ({"cards": 2, "calculate_per_token_loss": True}, 1)],
+)
+def test_the_reported_loss_is_the_mean_over_micro_batches(plan, keys, terms):
+    assert plan(**keys, **{"runner_config.gradient_accumulation_steps": 3}).mean_loss(6.0) == 6.0 / terms
+
+
+def test_a_float16_model_trains_with_a_dynamic_loss_scale(plan, tmp_path):
+    model = cases.write_case(tmp_path / "half", "llama3", torch_dtype="float16")
+
+    def scale(**keys):
+        made = plan(model, **{"model.model_config.compute_dtype": None} | keys)
+        return made.settings["runner_wrapper"]["scale_sense"]
+
+    assert scale()["type"] == "DynamicLossScaleUpdateCell"
+    assert scale(**{"runner_wrapper.scale_sense": 128}) == 128
+    assert scale(**{"model.model_config.compute_dtype": "bfloat16"}) == 1.0
+
+
+@pytest.mark.parametrize("ways", [1, 2])
+def test_sequences_are_split_only_where_the_model_is(plan, ways):
+    made = plan(cards=2, parallel_config={"model_parallel": ways, "use_seq_parallel": True})
+    assert made.settings["parallel_config"]["use_seq_parallel"] is (ways == 2)
+
+
+def test_context_parallel_names_the_flash_attention_that_mindformers_checks_for(plan):
+    assert plan(cards=2, parallel_config={"context_parallel": 2}).model_keys["use_flash_attention"] is True
+
+
+def test_a_whole_number_for_attention_dropout_is_staged_as_a_float(tmp_path):
+    config = cases.job(cases.write_case(tmp_path / "model", "llama3", attention_dropout=0), tmp_path)
+    assert repr(StartingModel.read(config, TrainingPlan.make(config, 1).model).settings["attention_dropout"]) == "0.0"
+
+
+@pytest.mark.parametrize(("batch_size", "column"), [(8, "actual_seq_len"), (9, "attention_mask")])
+def test_more_samples_than_flash_attention_takes_get_the_dense_mask(models, tmp_path, batch_size, column):
+    config = cases.job(models / "qwen3", tmp_path, **{"runner_config.batch_size": batch_size})
+    rows = [{"input_ids": [0] * 2048, "loss_mask": [], "actual_seq_len": [2048] * 128}] * batch_size
+    keys = row_keys(config, TrainingPlan.make(config, 1), rows, tmp_path)
+    assert keys["train_dataset"]["input_columns"][-1] == column
+
+
+@pytest.mark.parametrize(("width", "is_refused"), [(512, False), (513, True)])
+def test_check_refuses_them_where_rows_are_too_long_for_it(models, tmp_path, width, is_refused):
+    keys = {cases.SEQ_LENGTH: 16384, "train_dataset.data_loader.compressed_eod_mask_length": width}
+    findings = dict(get_device("Ascend").check(cases.job(models / "qwen3", tmp_path, **keys), has_weights=True))
+    assert ("512 or less" in str(findings.get("settings"))) is is_refused
 
 
 @pytest.mark.parametrize(
@@ -147,6 +205,14 @@ def test_held_out_rows_fill_every_replicas_last_batch_without_adding_a_label(mod
         label for _, labels in cases.samples(models / "qwen3", cases.HELD_OUT) for label in labels if label >= 0
     ]
     assert sorted(label for row in rows for label in row["labels"] if label >= 0) == sorted(expected)
+
+
+def test_held_out_rows_keep_their_boundaries_in_no_more_places_than_they_need(plan):
+    from datasets import Dataset
+
+    rows = [{"input_ids": [1] * 6, "actual_seq_len": ends} for ends in ([2, 5, 6, 6, 6], [6] * 5)]
+    padded = pad_held_out(Dataset.from_list(rows), rows[0], plan())
+    assert list(padded["actual_seq_len"]) == [[2, 5, 6], [6, 6, 6]]
 
 
 def test_lora_is_refused_data_with_tokens_whose_rows_are_untrained(tmp_path):
