@@ -79,6 +79,8 @@ def _training(plan: TrainingPlan) -> dict[str, float]:
     parts = {"weights": held * _width(keys, "params_dtype")}
     if "pet_config" not in keys:
         parts["gradients"] = parts["weights"]
+        if plan.micro_batches > 1:
+            parts["accumulated gradients"] = parts["weights"]
         if not plan.settings["optimizer"].get("swap"):
             parts["optimizer"] = held * 8
     return parts

@@ -125,6 +125,7 @@ def test_the_example_fits_its_cards_and_would_not_fit_one(qwen3_8b):
     plan = TrainingPlan.make(config, config.cluster.workers_per_node)
     assert plan.settings["parallel_config"]["data_parallel"] == 2
     estimate_memory(plan).check()
+    assert estimate_memory(plan).parts["accumulated gradients"] == pytest.approx(8.19e9 * 4 / 8, rel=1e-3)
     with pytest.raises(InputError, match=r"each card would need 122\.1 of 58 GB"):
         estimate_memory(TrainingPlan.make(config.override({"parallel_config.model_parallel": 1}), 1)).check()
 

@@ -273,6 +273,11 @@ def _refusals(config: Config) -> list[InputError]:
             only_theirs,
             "use MindFormers' do_eval and eval_step_interval",
         ),
+        "context.mode": (
+            given.get("context", {}).get("mode") in (1, "PYNATIVE_MODE") and not config.use_legacy,
+            "training needs MindFormers' graph-mode networks",
+            "remove this key",
+        ),
         "lr_schedule.warmup_epochs": (config.lr_schedule.warmup_epochs, "MindFormers fails on it", "use warmup_ratio"),
         "micro_batch_interleave_num": (interleaves and not config.use_legacy, "needs a legacy model", "remove it"),
     }

@@ -63,6 +63,7 @@ PIPELINE = {"cards": 2, "parallel_config": {"pipeline_stage": 2, "micro_batch_nu
         ({"callbacks": [MONITOR | {"enc_key": "example"}]}, "write this secret to its log"),
         ({"callbacks": [MONITOR | {"keep_checkpoints_max": 1}]}, "keep_checkpoint_max"),
         ({"runner_wrapper.scale_sens": 2}, "scale_sense"),
+        ({"context.mode": 1}, "graph-mode networks"),
         ({"lr_schedule.warmup_epochs": 1}, "use warmup_ratio"),
         ({"micro_batch_interleave_num": 2}, "needs a legacy model"),
         ({"train_dataset.drop_remainder": False}, "the same shape"),
