@@ -14,6 +14,7 @@ from launcher.chat.conversation import Conversation
 from launcher.chat.format import ChatFormat
 from launcher.chat.grammar import json_rule
 from launcher.chat.replies import ChatPrompt
+from launcher.checkpoint.adapter import saved_rows
 from launcher.checkpoint.folder import model_folder
 from launcher.config import Config
 from launcher.data.prompts import read_row
@@ -46,7 +47,7 @@ class InputProcessor:
         self.chat = ChatFormat(self.tokenizer, config, self.stop_ids)
         self.vocab_size = self.chat.encoder.size
         if folder:
-            _check_embedding(self.vocab_size, folder)
+            _check_embedding(self.vocab_size, folder, saved_rows(config.adapter_dir))
         self._compiler: GrammarCompiler | None = None
         self._compiler_lock = Lock()
         self.settings = RequestSettings.of_job(config, folder)
@@ -244,10 +245,11 @@ def _model_folder(config: Config) -> Path | None:
     return model_folder(config) if is_named or not config.use_legacy else None
 
 
-def _check_embedding(vocab_size: int, folder: Path) -> None:
-    if (rows := embedding_rows(folder)) is not None and not is_rounded_up(rows, vocab_size):
+def _check_embedding(vocab_size: int, folder: Path, adapter_rows: int) -> None:
+    if (rows := embedding_rows(folder)) is not None and not is_rounded_up(max(rows, adapter_rows), vocab_size):
         raise InputError(
-            f"the tokenizer does not fit the model: it has {vocab_size:,} tokens, and the embedding has {rows:,} rows",
+            f"the tokenizer does not fit the model: it has {vocab_size:,} tokens, and the embedding has {rows:,} rows"
+            + (f" ({adapter_rows:,} in the adapter)" if adapter_rows else ""),
             folder,
             "use the tokenizer that the model was trained with; `mindlaunch tokenizer add` grows the two together",
         )

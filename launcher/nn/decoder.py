@@ -46,6 +46,8 @@ class Decoder(Cell):
         position_ids: Tensor | None = None,
         actual_seq_len: Tensor | None = None,
     ) -> Tensor:
+        if input_ids.ndim != 2:
+            raise ValueError("input_ids must be [batch, length]")
         cos, sin = self.rotary_emb(ops.arange(input_ids.shape[1])[None] if position_ids is None else position_ids)
         mask = batch_mask(input_ids, attention_mask, position_ids, actual_seq_len)
         return self.norm(self.run_layers(input_ids, (cos, sin, mask)))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from launcher import build_tokenizer, load_config
+from launcher import LLM, build_tokenizer, load_config
 from launcher.checkpoint.adapter import SETTINGS, TENSORS, Adapter
 from launcher.checkpoint.embedding import untrained_ids
 from launcher.checkpoint.job_model import read_spec
@@ -47,6 +47,20 @@ def test_inference_and_the_merged_model_compute_what_peft_does(name, tmp_path):
     model, expected = write_case(name, tmp_path / "model"), pytest.approx(PEFT[name]["logprobs"], abs=2e-4)
     assert logprobs(merge(model, tmp_path / "merged")) == expected
     assert logprobs(model, adapter_dir=model / "adapter") == expected
+
+
+@pytest.mark.parametrize("kernels", ["numba", "mindspore"])
+def test_an_adapter_with_more_tokens_than_the_model_has_rows_runs_as_its_export_does(kernels, tmp_path):
+    model = write_case("grown, tied", tmp_path / "model")
+    tokenizer = build_tokenizer(model)
+    tokenizer.add_tokens([f"<{number}>" for number in range(300, 330)])
+    tokenizer.save_pretrained(model / "adapter")
+    answers = []
+    for folder, adapter in ((model, model / "adapter"), (merge(model, tmp_path / "merged"), None)):
+        with LLM(folder, adapter_dir=adapter, **FLOAT32, **{"cpu.kernels": kernels}) as llm:
+            assert 329 in llm.tokenizer.encode("Hello<329>")
+            answers.append(llm.score(["Hello<329> world<325>"])[0])
+    assert answers[0] == pytest.approx(answers[1], abs=1e-5)
 
 
 @pytest.mark.parametrize(("name", "stays_tied"), [("tokens", True), ("both kept tied", True), ("embedding", False)])

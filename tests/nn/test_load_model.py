@@ -134,6 +134,7 @@ def test_attention_dropout_applies_only_in_training(tmp_path):
     ("kernels", "arguments", "message"),
     [
         ("mindspore", {"attention_mask": Tensor(np.zeros((1, 1, 3, 3), np.float32))}, "attention_mask must be"),
+        ("mindspore", {"input_ids": ints([3, 4, 5])}, "input_ids must be"),
         ("numba", {"attention_mask": ints([[[[0, 1, 1], [0, 0, 1], [1, 0, 0]]]])}, "separates packed samples"),
         ("numba", {"input_ids": ints([[3, 320]])}, "from 0 to 319"),
     ],

@@ -83,22 +83,8 @@ def test_dropout_in_attention_is_refused(tmp_path):
 
 def tagging_job(base, folder, rows, overrides):
     """A job on a copy of `base` with three new tokens, of which the data uses two."""
-    assert (
-        main(
-            [
-                "tokenizer",
-                "add",
-                str(base),
-                "<ask>",
-                "</ask>",
-                "<unused>",
-                "--no_special",
-                "--output",
-                str(folder / "model"),
-            ]
-        )
-        == 0
-    )
+    tokens = ["<ask>", "</ask>", "<unused>"]
+    assert main(["tokenizer", "add", str(base), *tokens, "--no_special", "--output", str(folder / "model")]) == 0
     lines = [json.dumps({"instruction": question, "output": answer}) + "\n" for question, answer in rows.items()]
     (folder / "rows.jsonl").write_text("".join(lines))
     loader = {"data_files": str(folder / "rows.jsonl"), "handler": [{"type": "AlpacaInstructDataHandler"}]}
