@@ -4,17 +4,14 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from launcher.chat.deltas import Delta, ReasoningDelta, TextDelta, ToolCallDelta
 from launcher.engine.types import TopLogprobs
 from launcher.llm.answer import Answer, Update
 from launcher.llm.processor import InputProcessor
 from launcher.server.requests import Work
-
-Json = dict[str, Any]
-LEAST_LOGPROB = -9999.0
-"""OpenAI's stand-in for minus infinity, which JSON lacks."""
+from launcher.server.shapes import LEAST_LOGPROB, Json, chat_message, finish_reason, token_logprob, usage
 
 
 class Writer(ABC):
@@ -40,7 +37,7 @@ class Writer(ABC):
         answer = update.answer
         start, self._tokens_sent[answer] = self._tokens_sent.get(answer), update.token_count
         choice = {"index": self._indices[answer], **self._delta(update, start or 0, is_first=start is None)}
-        choice["finish_reason"] = _finish_reason(answer) if update.is_last else None
+        choice["finish_reason"] = finish_reason(answer.result()) if update.is_last else None
         choices = [choice]
         if start is None and self.opening:
             choices.insert(0, {"index": self._indices[answer], **self.opening})
@@ -57,8 +54,7 @@ class Writer(ABC):
         """`start` is the first of the answer's tokens that no chunk has covered."""
 
     def _usage(self) -> Json:
-        prompt, new = self.work.prompt_tokens, sum(len(answer.token_ids) for answer in self.work.answers)
-        return {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
+        return usage(self.work.prompt_tokens, sum(len(answer.token_ids) for answer in self.work.answers))
 
 
 class ChatWriter(Writer):
@@ -66,14 +62,8 @@ class ChatWriter(Writer):
     opening: ClassVar[Json] = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
 
     def _choice(self, answer: Answer) -> Json:
-        completion = answer.result()
-        message: Json = {"role": "assistant", "content": completion.text, "refusal": None}
-        if completion.reasoning:
-            message["reasoning_content"] = completion.reasoning
-        if completion.tool_calls:
-            message |= {"content": completion.text or None, "tool_calls": completion.tool_calls}
-        logprobs = self._logprobs(answer, 0, len(answer.token_ids))
-        return {"message": message, "logprobs": logprobs, "finish_reason": _finish_reason(answer)}
+        completion, logprobs = answer.result(), self._logprobs(answer, 0, len(answer.token_ids))
+        return {"message": chat_message(completion), "logprobs": logprobs, "finish_reason": finish_reason(completion)}
 
     def _delta(self, update: Update, start: int, is_first: bool) -> Json:
         delta: Json = {}
@@ -96,12 +86,7 @@ class ChatWriter(Writer):
         return {"content": content, "refusal": None}
 
     def _token(self, token: int, logprob: float) -> Json:
-        spelling = self._processor.token_bytes(token)
-        return {
-            "token": spelling.decode(errors="replace"),
-            "logprob": max(logprob, LEAST_LOGPROB),
-            "bytes": [*spelling],
-        }
+        return token_logprob(self._processor.token_bytes(token), logprob)
 
 
 class CompletionWriter(Writer):
@@ -113,7 +98,7 @@ class CompletionWriter(Writer):
 
     def _choice(self, answer: Answer) -> Json:
         update = Update(answer, [TextDelta(answer.result().text)], len(answer.token_ids), is_last=True)
-        return self._delta(update, 0, is_first=True) | {"finish_reason": _finish_reason(answer)}
+        return self._delta(update, 0, is_first=True) | {"finish_reason": finish_reason(answer.result())}
 
     def _delta(self, update: Update, start: int, is_first: bool) -> Json:
         answer, text = update.answer, _joined(update.deltas, TextDelta)
@@ -151,8 +136,3 @@ def _scored_tokens(answer: Answer, start: int, end: int) -> list[tuple[int, floa
 
 def _joined(deltas: Sequence[Delta], kind: type[TextDelta | ReasoningDelta]) -> str:
     return "".join(delta.text for delta in deltas if isinstance(delta, kind))
-
-
-def _finish_reason(answer: Answer) -> str:
-    completion = answer.result()
-    return "tool_calls" if completion.tool_calls and completion.finish_reason == "stop" else completion.finish_reason

@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from launcher.data.prompts import PromptRow, read_row
 from launcher.errors import InputError
+from launcher.server.shapes import Json, chat_message, finish_reason, token_logprob, usage
 
 if TYPE_CHECKING:
     from launcher.llm import Completion
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 ID = "custom_id"
-
-Json = dict[str, Any]
 
 
 def is_request(row: Mapping[str, Any]) -> bool:
@@ -45,14 +44,13 @@ class Responses:
     def success(self, number: int, own_id: object, request: Mapping[str, Any], answers: Sequence["Completion"]) -> Json:
         is_chat = request.get("url") != TEXT
         choices = map(self._chat_choice if is_chat else self._text_choice, answers)
-        old, new = answers[0].prompt_tokens, sum(len(answer.token_ids) for answer in answers)
         body = {
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{number}",
             "object": "chat.completion" if is_chat else "text_completion",
             "created": self._created,
             "model": request["body"].get("model") or "",
             "choices": [{"index": index, **choice} for index, choice in enumerate(choices)],
-            "usage": {"prompt_tokens": old, "completion_tokens": new, "total_tokens": old + new},
+            "usage": usage(answers[0].prompt_tokens, sum(len(answer.token_ids) for answer in answers)),
         }
         response = {"status_code": 200, "request_id": f"req_{number}", "body": body}
         return {"id": f"batch_req_{number}", ID: own_id, "response": response, "error": None}
@@ -62,15 +60,9 @@ class Responses:
         return {"id": f"batch_req_{number}", ID: own_id, "response": None, "error": error}
 
     def _chat_choice(self, answer: "Completion") -> Json:
-        message: Json = {"role": "assistant", "content": answer.text, "refusal": None}
-        reason: str = answer.finish_reason
-        if answer.reasoning:
-            message["reasoning_content"] = answer.reasoning
-        if answer.tool_calls:
-            message |= {"content": answer.text or None, "tool_calls": answer.tool_calls}
-            reason = "tool_calls" if reason == "stop" else reason
         tokens = self._scored_tokens(answer)
-        return {"message": message, "logprobs": {"content": tokens} if tokens else None, "finish_reason": reason}
+        logprobs = {"content": tokens, "refusal": None} if tokens else None
+        return {"message": chat_message(answer), "logprobs": logprobs, "finish_reason": finish_reason(answer)}
 
     def _text_choice(self, answer: "Completion") -> Json:
         tokens = self._scored_tokens(answer)
@@ -84,8 +76,7 @@ class Responses:
 
     def _scored_tokens(self, answer: "Completion") -> list[Json]:
         def entry(token: int, logprob: float) -> Json:
-            spelling = self._token_bytes(token)
-            return {"token": spelling.decode(errors="replace"), "logprob": logprob, "bytes": list(spelling)}
+            return token_logprob(self._token_bytes(token), logprob)
 
         tops = answer.top_logprobs or [[]] * len(answer.token_ids)
         return [
