@@ -185,10 +185,12 @@ class ChatBuilder(SampleBuilder):
         if len(messages) < MANY_MESSAGES or self.handler.too_long != "cut" or self._multi_turn == "last":
             return conversation
         assert self.limit
-        _, offsets = self._format.encoder.encode_flat([message.content.strip() for message in messages])
+        tokens = 0
         for number, message in enumerate(messages):
             # Text can take fewer tokens in a template than alone, but not half as many.
-            if offsets[number] > 2 * self.limit and message.role == "assistant" and message.trained:
+            if tokens <= 2 * self.limit:
+                tokens += len(self._format.encoder.encode_flat([message.content.strip()])[0])
+            elif message.role == "assistant" and message.trained:
                 return conversation._replace(messages=messages[: number + 1])
         return conversation
 

@@ -40,6 +40,7 @@ SUFFIXES = {"parquet": (".parquet",), "megatron": (".bin", ".idx")}
 REJECTS, EVAL_REJECTS, SUMMARY, SUMMARY_VERSION = "rejects.jsonl", "eval_rejects.jsonl", "summary.json", 1
 MEMORY_PER_PROCESS = 600 << 20
 MEGABYTE = 1_000_000
+PRELOAD_BYTES = 10 * BULK_CHARACTERS  # smaller data may never need fastokens, which doubles the memory
 # A job is identified by the contents of its files, and not by where they are.
 PLACES = ("path", "data_files", "data_dir", "dataset_dir", "dataset_path", "cache_dir", "token")
 
@@ -120,7 +121,7 @@ def _load(plan: Plan, data: Data) -> Pipeline:
         atexit.register(gc.freeze)
     gc.disable()
     try:
-        if data.size > BULK_CHARACTERS and plan.folder and not plan.config.use_legacy:
+        if data.size > PRELOAD_BYTES and plan.folder and not plan.config.use_legacy:
             load_alongside(plan.folder, lambda: plan.tokenizer)
         return Pipeline(plan, data)
     finally:
