@@ -43,7 +43,7 @@ def test_a_job_outlives_ctrl_c_until_it_is_cancelled(job):
     )
     assert any(b"I am 0 of 2" in line for line in waiting.stderr)
     waiting.send_signal(signal.SIGINT)
-    assert b"the job goes on" in waiting.communicate()[1]
+    assert b"the job keeps running" in waiting.communicate()[1]
     job.until_idle()
     assert job.status()["state"] == "running"
     assert "is still active here" in job.submit(expect=2)
