@@ -9,7 +9,8 @@ from typing import Any
 
 import xxhash
 
-from launcher.checkpoint.folder import SMALL_FILES, model_folder, weights_path
+from launcher.checkpoint.folder import model_folder, weights_path
+from launcher.checkpoint.hub import SMALL_FILES
 from launcher.checkpoint.prompt_format import adapter_files
 from launcher.config import Config
 from launcher.errors import InputError
