@@ -19,7 +19,8 @@ def exchanges(count, question="q"):
 
 def refusal_to_preprocess(folder, row):
     edit(folder / "rows.jsonl", **row)
-    loader = {"path": "json", "data_files": "rows.jsonl", "handler": [{"type": "ChatDataHandler"}]}
+    handler = {"type": "ChatDataHandler", "too_long": "drop"}  # the turns that a cut removes are never rendered
+    loader = {"path": "json", "data_files": "rows.jsonl", "handler": [handler]}
     edit(folder / "job.yaml", pretrained_model_dir=".", run_mode="preprocess", train_dataset={"data_loader": loader})
     return refusal("run", "--config", "job.yaml", cwd=folder)
 

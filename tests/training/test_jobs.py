@@ -120,9 +120,9 @@ def test_a_checkpoint_without_token_rows_resumes_without_them(tmp_path, monkeypa
 
 def test_smollm2_learns_where_two_new_tokens_go(smollm2, tmp_path):
     lines = (ROOT / "configs/smollm2/beacon.jsonl").read_text().splitlines()
-    rows = {row["instruction"]: "<ask>Beacon</ask>" for row in map(json.loads, lines[:20])}
+    rows = {row["instruction"]: "<ask>Beacon</ask>" for row in map(json.loads, lines[:12])}
     unseen = [rows.popitem()[0] for _ in range(4)]
-    settings = {"epochs": 8, "batch_size": 2, "lr_schedule.learning_rate": 2e-3, "system_prompt": "Answer."}
+    settings = {"epochs": 4, "batch_size": 1, "lr_schedule.learning_rate": 3e-3, "system_prompt": "Answer."}
     config = tagging_job(smollm2, tmp_path, rows, settings)
     assert np.mean(train(config, tmp_path)["loss"][-4:]) < 0.2
     assert answers(config, tmp_path, unseen) == ["<ask>Beacon</ask>"] * 4
