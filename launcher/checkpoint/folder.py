@@ -5,14 +5,12 @@ from os.path import lexists
 from pathlib import Path
 from typing import Any
 
-from launcher.checkpoint.hub import SMALL_FILES, download
+from launcher.checkpoint.hub import download
 from launcher.checkpoint.peft_config import ADAPTER_CONFIG, PeftConfig
 from launcher.checkpoint.unsupported import refuse_gguf
 from launcher.config import Config
 from launcher.errors import InputError
 from launcher.files import read_json, user_path
-
-__all__ = ["HUB_ID", "SMALL_FILES", "find_folder", "model_folder", "optional_json", "weights_path"]
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 NAME_A_MODEL = "give a model folder or a hub id, such as Qwen/Qwen3-0.6B"
