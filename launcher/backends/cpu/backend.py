@@ -4,18 +4,23 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from launcher.backends.cpu.plan import GB, Dtypes, Plan, weight_bytes
+from launcher.backends.cpu.draft import ResizedVocabulary, draft_weights
+from launcher.backends.cpu.plan import GB, QUANTIZED, Dtypes, Plan, weight_bytes
 from launcher.backends.cpu.runtime import start_mindspore
+from launcher.backends.cpu.weight_cache import WeightCache, file_stamps
 from launcher.checkpoint.adapter import Adapter, Merged
 from launcher.checkpoint.job_model import open_model
 from launcher.checkpoint.weights import Weights
 from launcher.config import Config, load_config
+from launcher.engine.batch import Model
+from launcher.engine.draft_model import DraftModel
 from launcher.engine.engine import Engine
 from launcher.errors import InputError
 from launcher.machine import available_memory, uninterrupted, usable_cores
-from launcher.models.spec import ModelSpec
+from launcher.models.spec import EMBEDDING, ModelSpec
 
 if TYPE_CHECKING:
+    from launcher.backends.cpu.inference import InferenceKernels
     from launcher.nn.decoder import CausalLM
 
 log = logging.getLogger(__name__)
@@ -25,23 +30,36 @@ def load(config: Config, vocab_limit: int | None = None) -> Engine:
     """An engine for the config's model. Ids from `vocab_limit` on, which have no text, are never sampled."""
     spec, stored = open_model(config)
     plan = Plan.make(config, spec, stored)
-    weights = _with_adapter(config, spec, stored, plan.dtypes)
+    adapter = _adapter(config, spec)
     if config.cpu.kernels == "mindspore":
         start_mindspore(plan.threads)
         from launcher.backends.cpu.reference_model import ReferenceModel
 
-        reference = ReferenceModel(spec, weights, plan.limits.blocks)
+        reference = ReferenceModel(spec, _merged(stored, adapter, plan.dtypes), plan.limits.blocks)
         log.info("Loaded %s in float32: MindSpore's own operators", spec.family)
         return Engine(reference, plan.limits, vocab_limit)
 
+    drafts_from = draft_weights(config, plan.draft.spec) if plan.draft and not plan.draft.shares_cache else stored
     with uninterrupted():
-        from launcher.backends.cpu.inference import InferenceKernels
         from launcher.backends.cpu.kernel_model import KernelModel
         from launcher.backends.cpu.kernels.instructions import CPU
 
-    model = KernelModel(InferenceKernels(spec, weights, plan.dtypes, plan.threads), plan.limits.blocks)
+    kernels = _kernels(config, spec, stored, adapter, plan.dtypes)
+    cache = kernels.new_cache(plan.limits.blocks)
+    model = KernelModel(kernels, cache)
     log.info("Loaded %s in %s: %s kernels, %d threads", spec.family, plan.dtypes.storage, CPU.name, plan.threads)
-    return Engine(model, plan.limits, vocab_limit)
+    if not (draft := plan.draft):
+        return Engine(model, plan.limits, vocab_limit)
+
+    kernels = _kernels(config, draft.spec, drafts_from, adapter if draft.shares_cache else None, draft.dtypes)
+    proposer: Model = KernelModel(kernels, cache if draft.shares_cache else kernels.new_cache(plan.limits.blocks))
+    if draft.spec.vocab_size != spec.vocab_size:
+        proposer = ResizedVocabulary(proposer, draft.spec.vocab_size, spec.vocab_size)
+    log.info("Loaded the draft model: %s in %s", draft.spec.family, draft.dtypes.storage)
+    # A pass takes as long as reading the weights, in which time `free_rows` rows can be multiplied.
+    pass_cost = model.free_rows * draft.weight_bytes / weight_bytes(spec, plan.dtypes.storage, "numba")
+    drafting = DraftModel(proposer, pass_cost, pass_cost / proposer.free_rows, draft.shares_cache)
+    return Engine(model, plan.limits, vocab_limit, draft=drafting)
 
 
 def load_model(
@@ -61,21 +79,41 @@ def load_model(
     if (needed := weight_bytes(spec, dtypes.storage, kernels)) > (memory := available_memory()):
         cause = f"the weights take {needed / GB:.1f} GB in {dtypes.storage}, but {memory / GB:.1f} GB are available"
         raise InputError(cause, stored.path, "use a smaller model, or free some memory")
-    weights = _with_adapter(config, spec, stored, dtypes)
+    adapter = _adapter(config, spec)
     if kernels == "numba":
-        from launcher.backends.cpu.inference import InferenceKernels
         from launcher.backends.cpu.kernel_model import kernel_network
 
-        return kernel_network(InferenceKernels(spec, weights, dtypes, config.cpu.threads or usable_cores()))
+        return kernel_network(_kernels(config, spec, stored, adapter, dtypes))
 
     from launcher.nn.decoder import CausalLM, load_weights
 
     network = CausalLM(spec)
-    load_weights(network, spec, weights, trainable=True)
+    load_weights(network, spec, _merged(stored, adapter, dtypes), trainable=True)
     return network
 
 
-def _with_adapter(config: Config, spec: ModelSpec, weights: Weights, dtypes: Dtypes) -> Weights | Merged:
-    if not config.adapter_dir:
-        return weights
-    return Merged(weights, Adapter.read(Path(config.adapter_dir), spec), dtypes.storage)
+def _adapter(config: Config, spec: ModelSpec) -> Adapter | None:
+    return Adapter.read(Path(config.adapter_dir), spec) if config.adapter_dir else None
+
+
+def _merged(weights: Weights, adapter: Adapter | None, dtypes: Dtypes) -> Weights | Merged:
+    return weights if adapter is None else Merged(weights, adapter, dtypes.storage)
+
+
+def _kernels(
+    config: Config, spec: ModelSpec, weights: Weights, adapter: Adapter | None, dtypes: Dtypes
+) -> "InferenceKernels":
+    from launcher.backends.cpu.inference import InferenceKernels
+    from launcher.backends.cpu.kernels.instructions import CPU
+
+    cache, limit = None, int(config.cpu.weight_cache_gb * GB)
+    # What a MindFormers checkpoint holds depends on more than its files, so it is not cached.
+    if dtypes.storage in QUANTIZED and limit and type(weights) is Weights:
+        # Opening the files again between two looks at them shows that the stamps are of the files that we read.
+        stored = spec.model_copy(update={"vocab_size": weights.shapes[EMBEDDING][0]})  # an adapter may add rows
+        stamps, weights = file_stamps(weights.files), Weights(weights.path)
+        weights.check(stored)
+        if stamps == file_stamps(weights.files):
+            cache = WeightCache((stamps, repr(spec), adapter, dtypes, CPU.name), limit)
+    threads = config.cpu.threads or usable_cores()
+    return InferenceKernels(spec, _merged(weights, adapter, dtypes), dtypes, threads, cache)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from launcher.backends.cpu import backend
+from launcher.backends.cpu.draft import draft_spec, draft_weights
 from launcher.backends.cpu.plan import Plan
 from launcher.backends.cpu.training.plan import TrainingPlan, find_problems
 from launcher.backends.interface import Finding, Trained, TrainingRun, finding
@@ -20,6 +21,8 @@ def check(config: Config, *, has_weights: bool) -> Iterator[Finding]:
     problems = find_problems(config) if config.mode.trains else []
     yield from (Finding("model", problem) for problem in problems)
     yield finding("weights", lambda: _check_weights(config, has_weights))
+    if config.cpu.draft and not config.mode.trains:
+        yield finding("draft", lambda: _check_draft(config))
     if has_weights and not problems:
         yield finding("memory", lambda: _check_memory(config))
 
@@ -47,6 +50,15 @@ def _check_weights(config: Config, has_weights: bool) -> str:
     if weights is None:
         return "not checked: `run` or `submit` will download them"
     return f"{len(weights)} tensors fit config.json"
+
+
+def _check_draft(config: Config) -> str:
+    if config.cpu.draft == "int4":
+        return "the model's own int4 copy"
+    spec = draft_spec(config, read_spec(config))
+    if not Path(str(config.cpu.draft)).is_dir():
+        return f"{spec.family}, with the model's tokenizer; its weights are checked as they load"
+    return f"{spec.family}, with the model's tokenizer; {len(draft_weights(config, spec))} tensors fit config.json"
 
 
 def _check_memory(config: Config) -> str:

@@ -4,7 +4,9 @@ Inference and training share it, and differ in the Cells that do the arithmetic.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -17,13 +19,23 @@ Rows = Any
 """Float32 activations with a padded row for each token: a NumPy array in inference, and a Tensor in training."""
 
 
-class Projection(NamedTuple):
-    """A Linear of the reference decoder, with its weights from the checkpoint."""
+@dataclass
+class Projection:
+    """A Linear of the reference decoder. Its weights are read from the checkpoint when they are first used."""
 
     name: str
     cell: Cell
-    weight: np.ndarray
-    bias: np.ndarray | None = None
+    weights: Mapping[str, np.ndarray]
+    weight_name: str = ""
+    """If it is not the Linear's own, as in a tied output matrix."""
+
+    @cached_property
+    def weight(self) -> np.ndarray:
+        return self.weights[self.weight_name or f"{self.name}.weight"]
+
+    @cached_property
+    def bias(self) -> np.ndarray | None:
+        return self.weights.get(f"{self.name}.bias")
 
 
 class Kernels(Protocol):
@@ -59,7 +71,7 @@ class FusedLayer(Cell):
 
         def projections(*names: str) -> list[Projection]:
             paths = [f"{prefix}.{name}_proj" for name in names]
-            return [Projection(p, cells[p], weights[f"{p}.weight"], weights.get(f"{p}.bias")) for p in paths]
+            return [Projection(path, cells[path], weights) for path in paths]
 
         def norm(name: str) -> np.ndarray:
             return weights[f"{prefix}.{name}.weight"]

@@ -15,12 +15,22 @@ from launcher.backends.cpu.kernels.attention import AttentionScratch, attention
 from launcher.backends.cpu.kernels.instructions import CPU
 from launcher.backends.cpu.kernels.tile import ROWS
 from launcher.backends.cpu.kernels.vector import WIDTH
-from launcher.backends.cpu.matrix import NARROW, Matrix, Workspace, kernel_dtype, pad_rows, padded, using_threads
+from launcher.backends.cpu.matrix import (
+    NARROW,
+    Matrix,
+    Workspace,
+    column_rms,
+    kernel_dtype,
+    pad_rows,
+    padded,
+    using_threads,
+)
 from launcher.backends.cpu.plan import Dtypes, block_shape
+from launcher.backends.cpu.weight_cache import WeightCache
 from launcher.checkpoint.adapter import Merged
 from launcher.checkpoint.weights import Lookup, Weights, dtype_named
-from launcher.engine.batch import Batch
-from launcher.engine.blocks import BLOCK_SIZE
+from launcher.engine.batch import Batch, Span
+from launcher.engine.blocks import BLOCK_SIZE, blocks_for
 from launcher.models.layers import AttentionSpec
 from launcher.models.spec import EMBEDDING, ModelSpec
 from launcher.nn.cell import Cell, tensor
@@ -28,6 +38,7 @@ from launcher.nn.cell import Cell, tensor
 assert BLOCK_SIZE == WIDTH, "a block of the cache is one panel wide"
 MAX_WINDOW = 2**30
 """Stands for no window. The kernel compares positions as 32-bit integers."""
+CALIBRATION_SAMPLES, CALIBRATION_LENGTH = 4, 128
 
 
 class Queries(NamedTuple):
@@ -64,15 +75,19 @@ class Embedding(Cell):
 
 
 class Linear(Cell):
-    def __init__(self, matrix: Matrix, role: str) -> None:
+    """In place of its matrix, it may be given a function that makes one from its first inputs."""
+
+    def __init__(self, matrix: Matrix | Callable[[np.ndarray], Matrix], role: str) -> None:
         super().__init__()
         self.matrix, self.role = matrix, role
 
     def construct(self, x: np.ndarray, residual: np.ndarray | None = None) -> np.ndarray:
         matrix = self.matrix
+        if not isinstance(matrix, Matrix):
+            matrix = self.matrix = matrix(x)
         if residual is not None:
             return matrix.apply(x, residual, add=True)
-        return matrix.apply(x, matrix.workspace.scratch.rows(self.role, len(x), (matrix.outputs,)))
+        return matrix.apply(x, matrix.workspace.scratch.rows((self.role, matrix.outputs), len(x), (matrix.outputs,)))
 
     __call__ = construct
 
@@ -105,11 +120,29 @@ class Attention(Cell):
     __call__ = construct
 
 
+def calibration_batch(vocab_size: int) -> Batch:
+    """Seeded random tokens. Low ids come more often, as they do in text, since BPE numbers tokens by frequency."""
+    draws = np.random.default_rng(0).random((CALIBRATION_SAMPLES, CALIBRATION_LENGTH))
+    samples, blocks = (vocab_size * draws**3).astype(int).tolist(), blocks_for(CALIBRATION_LENGTH)
+    return Batch([Span(ids, 0, range(n * blocks, (n + 1) * blocks), len(ids)) for n, ids in enumerate(samples)])
+
+
 class InferenceKernels:
-    def __init__(self, spec: ModelSpec, weights: Weights | Merged, dtypes: Dtypes, threads: int) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        weights: Weights | Merged,
+        dtypes: Dtypes,
+        threads: int,
+        weight_cache: WeightCache | None = None,
+    ) -> None:
         self.spec, self.weights, self._dtypes = spec, weights, dtypes
         self._narrow = dtypes.compute == "bfloat16"
-        self.free_rows = 2 * ROWS if (self._narrow and NARROW) or dtypes.storage == "int8" else ROWS
+        is_fast = dtypes.storage == "int8" or (self._narrow and NARROW and dtypes.storage != "int4")
+        self.free_rows = 2 * ROWS if is_fast else ROWS
+        self._weight_cache, self._saved = weight_cache, weight_cache.load() if weight_cache else {}
+        self._made: dict[str, tuple] = {}
+        self._needs_calibration = False
         self.workspace = Workspace(threads)
         self._frequencies = spec.rope.frequencies(spec.head_dim)
         self._groups = block_shape(spec)[2]
@@ -118,20 +151,30 @@ class InferenceKernels:
         return Embedding(self.weights.lookup(EMBEDDING), self.workspace)
 
     def linear(self, parts: Sequence[Projection], norm: np.ndarray | None = None, gated: bool = False) -> Linear:
-        matrix = Matrix(
-            [part.weight for part in parts],
-            self._dtypes.storage,
-            self.workspace,
-            name=parts[0].name,
-            narrow=self._narrow,
-            biases=[part.bias for part in parts if part.bias is not None],
-            norm=None if norm is None else (norm, self.spec.norm_eps),
-            gated=gated,
-        )
-        return Linear(matrix, role=f"{parts[0].name.rpartition('.')[2]} {matrix.outputs}")
+        name = parts[0].name
+
+        def calibrate(x: np.ndarray) -> Matrix:
+            x = x[:, : parts[0].weight.shape[1]]
+            if norm is not None:
+                with np.errstate(all="ignore"):
+                    x = x / np.sqrt((x * x).mean(1, keepdims=True) + self.spec.norm_eps) * norm.astype(np.float32)
+            return self._matrix(parts, norm, gated, column_rms(x))
+
+        waits = self._storage(name) == "int4" and not self._saved
+        self._needs_calibration |= waits
+        return Linear(calibrate if waits else self._matrix(parts, norm, gated), role=name.rpartition(".")[2])
 
     def tensor_linear(self, part: Projection) -> TensorLinear:
-        return TensorLinear(self.linear([part]).matrix, len(part.weight))
+        """It is not calibrated, since the calibration tokens may never reach it."""
+        return TensorLinear(self._matrix([part]), self.weights.shapes[part.weight_name or f"{part.name}.weight"][0])
+
+    def finish(self, run_layers: Callable[[np.ndarray, Step], object]) -> None:
+        """Call once the network is built. One pass quantizes each int4 matrix in turn, as its inputs reach it."""
+        if self._needs_calibration:
+            batch = calibration_batch(self.spec.vocab_size)
+            run_layers(batch.tokens, self.prepare(batch, None))
+        if self._weight_cache and self._made:
+            self._weight_cache.save(self._saved | self._made)
 
     def attention(self, index: int, spec: AttentionSpec, qk_norms: np.ndarray) -> Attention:
         gains = self.workspace.arena.zeros(qk_norms.shape, np.float32)
@@ -172,6 +215,35 @@ class InferenceKernels:
             self._queries(batch.logit_rows, [span.logit_rows for span in spans]),
             batch.logit_rows.tolist(),
         )
+
+    def _storage(self, name: str) -> str:
+        """Errors in the output matrix go straight into the logits, so it keeps eight bits."""
+        return "int8" if self._dtypes.storage == "int4" and name == "lm_head" else self._dtypes.storage
+
+    def _matrix(
+        self,
+        parts: Sequence[Projection],
+        norm: np.ndarray | None = None,
+        gated: bool = False,
+        input_rms: np.ndarray | None = None,
+    ) -> Matrix:
+        name = parts[0].name
+        key = name if norm is None else f"{name} after its norm"
+        if key in self._saved:
+            return Matrix.restore(self._saved[key], self.workspace)
+        matrix = Matrix(
+            [part.weight for part in parts],
+            self._storage(name),
+            self.workspace,
+            name=name,
+            narrow=self._narrow,
+            biases=[part.bias for part in parts if part.bias is not None],
+            norm=None if norm is None else (norm, self.spec.norm_eps),
+            gated=gated,
+            input_rms=input_rms,
+        )
+        self._made[key] = matrix.state
+        return matrix
 
     @property
     def _cache_dtype(self) -> np.dtype:

@@ -20,8 +20,8 @@ from launcher.nn.masks import is_dense, sample_indices
 class KernelModel:
     """The engine's Model."""
 
-    def __init__(self, kernels: InferenceKernels, blocks: int) -> None:
-        self._kernels, self._cache, self.free_rows = kernels, kernels.new_cache(blocks), kernels.free_rows
+    def __init__(self, kernels: InferenceKernels, cache: np.ndarray) -> None:
+        self._kernels, self._cache, self.free_rows = kernels, cache, kernels.free_rows
         self.network, weights = CausalLM(kernels.spec), kernels.weights
         with announcing_compilation(), using_threads(kernels.workspace.threads):
             # The output matrix is the largest. It goes first, while it and its packed copy have the memory alone.
@@ -105,18 +105,17 @@ def _find_samples(
 
 
 def _output(network: CausalLM, kernels: InferenceKernels) -> Projection:
-    return Projection("lm_head", network.lm_head, kernels.weights[output_name(kernels.weights)])
+    return Projection("lm_head", network.lm_head, kernels.weights, output_name(kernels.weights))
 
 
 def _swap_in_kernels(network: CausalLM, kernels: InferenceKernels) -> None:
     weights = kernels.weights
 
     def unfused(name: str, cell: Cell) -> Cell | None:
-        if not isinstance(cell, Linear):
-            return None
-        return kernels.tensor_linear(Projection(name, cell, weights[f"{name}.weight"], weights.get(f"{name}.bias")))
+        return kernels.tensor_linear(Projection(name, cell, weights)) if isinstance(cell, Linear) else None
 
     fuse(network, kernels)
     swap_cells(network, unfused)
     load_weights(network, kernels.spec, weights, trainable=False)
     make_eager(network)
+    kernels.finish(network.model.run_layers)

@@ -2,17 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Self
 
 import numba
 import numpy as np
 from numpy.typing import DTypeLike
 
 from launcher.backends.cpu.kernels.instructions import CPU
+from launcher.backends.cpu.kernels.int4 import quantize_int4
 from launcher.backends.cpu.kernels.linear import LinearScratch, Packed, linear, pack
 from launcher.backends.cpu.kernels.rounding import quantize
-from launcher.backends.cpu.kernels.tile import EXTRA_BYTES, INTEGER_GROUP, ROWS
+from launcher.backends.cpu.kernels.tile import EXTRA_BYTES, INT4_GROUP_BYTES, INTEGER_GROUP, ROWS, STEP_BYTES
 from launcher.backends.cpu.kernels.vector import WIDTH
 from launcher.backends.cpu.memory import Arena, Scratch
+from launcher.backends.cpu.plan import QUANTIZED
 from launcher.backends.cpu.runtime import ONE_PASS_AT_A_TIME
 from launcher.checkpoint.rounding import round_weights
 from launcher.checkpoint.weights import dtype_named
@@ -26,6 +29,10 @@ RECORDS = {
 """For each type of activations: the values in a tile's record, and the elements that kernels see them as."""
 NARROW = "bfloat16" if CPU.bfloat16 else "int16" if CPU.int16 else None
 """The 16-bit type that this CPU multiplies faster than float32."""
+SAMPLED_ROWS = 512
+"""About this many rows of a matrix give the size of its columns."""
+MIN_RMS = 0.03
+"""Of an input or a column, over their mean. An input that was quiet in calibration may not be so in other text."""
 
 
 @contextmanager
@@ -80,6 +87,7 @@ class Workspace:
                     rescaling=self.arena.zeros((tiles * ROWS, 2), np.float32),
                     row=self.spare_rows(width),
                     sums=self.scratch.rows("sums", self.threads, (ROWS, WIDTH)),
+                    unpacked=self.scratch.rows(("unpacked", width), self.threads, (width // 4, STEP_BYTES), np.int8),
                     tickets=self.scratch.rows("tickets", self.threads, (16,), np.int64),
                 )
             )
@@ -98,45 +106,98 @@ class Matrix:
         biases: Sequence[np.ndarray] = (),
         norm: tuple[np.ndarray, float] | None = None,
         gated: bool = False,
+        input_rms: np.ndarray | None = None,
     ) -> None:
-        """Join `parts`, each outputs by inputs, and keep them as `storage`: int8 or a float type.
+        """Join `parts`, each outputs by inputs, and keep them as `storage`: int4, int8 or a float type.
 
         With `narrow`, which is for bfloat16, both factors are rounded to the CPU's NARROW type, if it has one.
         `norm` is a gain and an epsilon. `name` seeds the rounding of weights that are wider than `storage`.
+        `input_rms` is the usual size of each input, after the norm. int4 is more exact where that is large.
         """
-        self.workspace = workspace
         weights = _join(parts, gated)
         weights = _pad(weights, len(weights), padded(weights.shape[1]))
-        self.outputs, inputs = len(weights) // (1 + gated), weights.shape[1]
+        inputs = weights.shape[1]
 
         affine = workspace.arena.zeros((2, len(weights)), np.float32)
         affine[0] = 1
         if biases:
             affine[1] = _join([bias[:, None] for bias in biases], gated)[:, 0]
-        values, eps = norm or (np.zeros(0), 0.0)
+        values, eps = norm or (np.ones(parts[0].shape[1] if storage == "int4" else 0), 0.0)
         gain = workspace.arena.zeros((inputs,), np.float32)[: len(values)]
         gain[:] = values
 
-        activations = "int8" if storage == "int8" else NARROW if narrow and NARROW else "float32"
-        if activations in ("int8", "int16"):
+        activations = "int8" if storage in QUANTIZED else NARROW if narrow and NARROW else "float32"
+        if storage == "int4":
+            scales = _input_scales(weights, input_rms)
+            gain /= scales[: len(gain)]
+            panels = _int4_panels(weights, scales, affine[0], workspace)
+        elif activations in ("int8", "int16"):
             groups = (len(weights), inputs // INTEGER_GROUP, INTEGER_GROUP)
             integers = np.empty(groups, activations).view(RECORDS[activations][1])
-            quantize(
-                _read_only(weights.view(kernel_dtype(weights.dtype))), workspace.spare_rows(inputs), integers, affine[0]
-            )
-            weights = integers.reshape(len(weights), -1)
+            quantize(_for_kernels(weights), workspace.spare_rows(inputs), integers, affine[0])
+            panels = _panels(integers.reshape(len(weights), -1), workspace)
         else:
-            weights = round_weights(weights, dtype_named(storage), name)
-        words = _read_only(weights.view(np.int32))
-        panels = workspace.arena.zeros((len(words) // WIDTH, words.shape[1], WIDTH), np.int32)
-        pack(words, panels)
-        self._packed = tuple(Packed(panels.view(kernel_dtype(weights.dtype)), affine, gain, eps, gated))
+            panels = _panels(round_weights(weights, dtype_named(storage), name), workspace)
+        self.workspace, self.outputs = workspace, len(weights) // (1 + gated)
+        self._packed = tuple(Packed(panels, affine, gain, norm is not None, eps, gated))
         self._activations = (inputs, activations)
+
+    @property
+    def state(self) -> tuple:
+        """All that `restore` needs."""
+        return self.outputs, self._packed, self._activations
+
+    @classmethod
+    def restore(cls, state: tuple, workspace: Workspace) -> Self:
+        matrix = cls.__new__(cls)
+        matrix.workspace, (matrix.outputs, matrix._packed, matrix._activations) = workspace, state
+        return matrix
 
     def apply(self, x: np.ndarray, out: np.ndarray, add: bool = False) -> np.ndarray:
         """Write or add the product to `out`. Both arrays are contiguous float32, with padded rows."""
         linear(x, self._packed, self.workspace.linear_scratch(self._activations, len(x)), add, out)
         return out
+
+
+def _panels(weights: np.ndarray, workspace: Workspace) -> np.ndarray:
+    words = _read_only(weights.view(np.int32))
+    panels = workspace.arena.zeros((len(words) // WIDTH, words.shape[1], WIDTH), np.int32)
+    pack(words, panels)
+    return panels.view(kernel_dtype(weights.dtype))
+
+
+def _int4_panels(weights: np.ndarray, input_scales: np.ndarray, scales: np.ndarray, workspace: Workspace) -> np.ndarray:
+    outputs, inputs = weights.shape
+    panels = workspace.arena.zeros((outputs // WIDTH, inputs // INTEGER_GROUP, INT4_GROUP_BYTES), np.int8)
+    spare = workspace.spare_rows(2 * inputs).reshape(-1, 2, inputs)
+    quantize_int4(_for_kernels(weights), input_scales, spare, panels, scales)
+    return panels.view(np.uint8)
+
+
+def _input_scales(weights: np.ndarray, input_rms: np.ndarray | None) -> np.ndarray:
+    """What to multiply each column by, and divide its input by, as in activation-aware quantization (AWQ).
+
+    The rotation spreads a group's error evenly, so the error of a product goes with the length of the scaled weights
+    times that of the scaled inputs. That is least when each column is as large as its input.
+    """
+    if input_rms is None:
+        return np.ones(weights.shape[1], np.float32)
+    columns = column_rms(weights[:: len(weights) // SAMPLED_ROWS | 1])
+    return np.sqrt(_relative(pad_rows(input_rms)) / _relative(columns)).astype(np.float32)
+
+
+def column_rms(rows: np.ndarray) -> np.ndarray:
+    """The root mean square of each column. What is not finite counts as zero, and so spoils no other row."""
+    squares = np.square(rows.astype(np.float32), dtype=np.float64)
+    return np.sqrt(squares.sum(0, where=np.isfinite(squares)) / len(rows))
+
+
+def _relative(sizes: np.ndarray) -> np.ndarray:
+    return np.maximum(sizes / (sizes.mean() or 1), MIN_RMS)
+
+
+def _for_kernels(weights: np.ndarray) -> np.ndarray:
+    return _read_only(weights.view(kernel_dtype(weights.dtype)))
 
 
 def _join(parts: Sequence[np.ndarray], gated: bool) -> np.ndarray:

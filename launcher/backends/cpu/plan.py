@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+from launcher.backends.cpu.draft import draft_spec
 from launcher.checkpoint.weights import Weights, dtype_named
 from launcher.config import Config
 from launcher.engine.blocks import BLOCK_SIZE, blocks_for
@@ -20,15 +21,17 @@ DEFAULT_CACHE = 4 * GB
 WORKING_MEMORY = GB // 2
 """For the libraries, the activations and the logits."""
 MIN_CACHE_TOKENS = 256
+QUANTIZED = ("int8", "int4")
 MAX_INT8_WIDTH = 65_536
 """The most int8 products that a 32-bit sum is sure to hold."""
+INT4_BITS = 4.25
 
 
 class Dtypes(NamedTuple):
     storage: str
     """The type that matrices are kept in."""
     compute: str
-    """The type of the KV cache, and the narrowest that activations are rounded to, except in int8 products."""
+    """The type of the KV cache, and the narrowest that activations are rounded to, except in quantized products."""
 
     @classmethod
     def choose(
@@ -39,14 +42,34 @@ class Dtypes(NamedTuple):
             return cls("float32", "float32")
         stored = weights.dtype("model.layers.0.self_attn.o_proj.weight").name
         compute = config.model.settings.compute_dtype or default or stored
-        if config.cpu.quantization == "int8":
-            if max(spec.hidden_size, spec.intermediate_size, spec.heads * spec.head_dim) > MAX_INT8_WIDTH:
-                cause = f"int8 takes layers up to {MAX_INT8_WIDTH:,} wide, and this model's are wider"
-                raise InputError(cause, config.where("cpu.quantization"), "set it to none")
-            return cls("int8", compute)
+        if config.cpu.quantization in QUANTIZED:
+            _check_width(spec, config.cpu.quantization, config.where("cpu.quantization"))
+            return cls(config.cpu.quantization, compute)
         # Widening is exact, so float32 arithmetic leaves 16-bit weights as they are, unless an adapter is merged in.
         is_merged = merges and config.adapter_dir
         return cls(stored if compute == "float32" and not is_merged else compute, compute)
+
+
+class DraftPlan(NamedTuple):
+    spec: ModelSpec
+    dtypes: Dtypes
+    shares_cache: bool
+    """True of the target's own int4 copy."""
+
+    @classmethod
+    def make(cls, config: Config, target: ModelSpec, dtypes: Dtypes) -> Self:
+        """A separate model runs in the target's types."""
+        if config.cpu.draft == "int4":
+            draft = cls(target, dtypes._replace(storage="int4"), shares_cache=True)
+        else:
+            draft = cls(draft_spec(config, target), dtypes, shares_cache=False)
+        if draft.dtypes.storage in QUANTIZED:
+            _check_width(draft.spec, draft.dtypes.storage, config.where("cpu.draft"))
+        return draft
+
+    @property
+    def weight_bytes(self) -> int:
+        return weight_bytes(self.spec, self.dtypes.storage, "numba")
 
 
 @dataclass(frozen=True)
@@ -54,13 +77,17 @@ class Plan:
     dtypes: Dtypes
     threads: int
     limits: Limits
+    draft: DraftPlan | None
 
     @classmethod
     def make(cls, config: Config, spec: ModelSpec, weights: Weights) -> Self:
         cpu, dtypes = config.cpu, Dtypes.choose(config, spec, weights)
         context = min(spec.context_length, config.model.settings.seq_length or spec.context_length)
-        block_bytes = math.prod(block_shape(spec)) * dtype_named(dtypes.compute).itemsize
-        blocks = _cache_blocks(config, weight_bytes(spec, dtypes.storage, cpu.kernels), block_bytes, context)
+        draft = DraftPlan.make(config, spec, dtypes) if cpu.draft else None
+        cached = [spec, draft.spec] if draft and not draft.shares_cache else [spec]
+        block_bytes = sum(math.prod(block_shape(each)) for each in cached) * dtype_named(dtypes.compute).itemsize
+        model_bytes = weight_bytes(spec, dtypes.storage, cpu.kernels) + (draft.weight_bytes if draft else 0)
+        blocks = _cache_blocks(config, model_bytes, block_bytes, context)
         if blocks * BLOCK_SIZE < context:
             log.info(
                 "The KV cache holds %d tokens, so that is the context; the model's is %d", blocks * BLOCK_SIZE, context
@@ -73,7 +100,7 @@ class Plan:
             prefix_caching=cpu.prefix_caching,
             speculation=cpu.speculation,
         )
-        return cls(dtypes, cpu.threads or usable_cores(), limits)
+        return cls(dtypes, cpu.threads or usable_cores(), limits, draft)
 
 
 def block_shape(spec: ModelSpec) -> tuple[int, int, int, int]:
@@ -87,9 +114,18 @@ def block_shape(spec: ModelSpec) -> tuple[int, int, int, int]:
 def weight_bytes(spec: ModelSpec, storage: str, kernels: str) -> int:
     """The Numba kernels read the embedding from its file, so it takes memory only if it is the output matrix too."""
     values = sum(map(math.prod, spec.tensor_shapes().values()))
+    output = spec.vocab_size * spec.hidden_size
     if kernels == "numba" and not spec.tied:
-        values -= spec.vocab_size * spec.hidden_size
+        values -= output
+    if storage == "int4":
+        return output + math.ceil((values - output) * INT4_BITS / 8)
     return values * dtype_named(storage).itemsize
+
+
+def _check_width(spec: ModelSpec, storage: str, where: str) -> None:
+    if max(spec.hidden_size, spec.intermediate_size, spec.heads * spec.head_dim) > MAX_INT8_WIDTH:
+        cause = f"{storage} takes layers up to {MAX_INT8_WIDTH:,} wide, and this model's are wider"
+        raise InputError(cause, where, "set it to none")
 
 
 def _cache_blocks(config: Config, model_bytes: int, block_bytes: int, context: int) -> int:
@@ -97,12 +133,13 @@ def _cache_blocks(config: Config, model_bytes: int, block_bytes: int, context: i
     minimum = asked or blocks_for(min(context, MIN_CACHE_TOKENS)) * block_bytes
     spare = memory - model_bytes - WORKING_MEMORY
     if spare < minimum:
+        model = "the model with its cpu.draft" if config.cpu.draft else "the model"
         raise InputError(
-            f"the model does not fit in memory: its weights take {model_bytes / GB:.1f} GB, its KV cache "
+            f"{model} does not fit in memory: its weights take {model_bytes / GB:.1f} GB, its KV cache "
             f"{minimum / GB:.1f} GB and the program {WORKING_MEMORY / GB:.1f} GB, "
             f"but {memory / GB:.1f} GB are available",
             config.load_checkpoint or config.pretrained_model_dir,
-            "use a smaller model, cpu.quantization: int8 or a smaller cpu.kv_cache_gb, or free some memory",
+            "use a smaller model, cpu.quantization: int8 or int4, or a smaller cpu.kv_cache_gb, or free some memory",
         )
     preferred = max(DEFAULT_CACHE, blocks_for(context) * block_bytes)
     budget = asked or min(preferred, max(minimum, spare * 3 // 4))

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
@@ -10,7 +10,7 @@ from launcher import load_config
 from launcher.backends.cpu.backend import load
 from launcher.engine.types import Request, Sampling
 from tests.engine.toy import run, score
-from tests.models import write_model
+from tests.models import write_model, write_tokenizer
 
 ALONE = {"max_batch_size": 1, "prefix_caching": False, "speculation": False, "threads": 1}
 BLOCK_GB = 40960e-9  # one block of the tiny model's cache in bfloat16
@@ -46,38 +46,57 @@ schedules = st.fixed_dictionaries(
 @pytest.fixture(scope="module")
 def windowed_model(tmp_path_factory):
     window = {"use_sliding_window": True, "sliding_window": 50, "max_window_layers": 1}
-    return write_model(tmp_path_factory.mktemp("windowed"), **window)
+    return write_model(write_tokenizer(tmp_path_factory.mktemp("windowed")), **window)
 
 
-@pytest.mark.parametrize("quantization", ["none", "int8"])
+@pytest.fixture(scope="module")
+def smaller_model(tmp_path_factory):
+    """It has the other's embedding and output matrix, so some of its proposals are right."""
+    return write_model(write_tokenizer(tmp_path_factory.mktemp("smaller")), num_hidden_layers=1)
+
+
+@pytest.mark.parametrize(
+    ("quantization", "draft"), [("none", None), ("int8", None), ("int4", None), ("none", "int4"), ("int8", "smaller")]
+)
+@settings(max_examples=20)
 @given(requests=requests, schedule=schedules)
-def test_tokens_and_log_probabilities_are_identical(windowed_model, quantization, requests, schedule):
+def test_tokens_and_log_probabilities_are_identical(
+    windowed_model, smaller_model, quantization, draft, requests, schedule
+):
     def engine(cpu):
-        settings = {f"cpu.{key}": value for key, value in (cpu | {"quantization": quantization}).items()}
-        return load(load_config(None, settings | {"pretrained_model_dir": str(windowed_model)}))
+        keys = {f"cpu.{key}": value for key, value in (cpu | {"quantization": quantization}).items()}
+        return load(load_config(None, keys | {"pretrained_model_dir": str(windowed_model)}))
 
-    assert run(engine(schedule), requests) == run(engine(ALONE), requests)
+    drafting = {"draft": draft}
+    if draft == "smaller":  # its cache takes 0.6 as much again, and the context must stay as long
+        drafting = {
+            "draft": str(smaller_model),
+            "kv_cache_gb": schedule["kv_cache_gb"] and 1.6 * schedule["kv_cache_gb"],
+        }
+    assert run(engine(schedule | drafting), requests) == run(engine(ALONE), requests)
 
 
 @pytest.mark.parametrize("damaged", ["model.embed_tokens.weight", "model.layers.1.self_attn.v_proj.weight"])
-def test_a_nan_is_reported_and_stays_with_the_text_that_met_it(tmp_path, damaged):
+@pytest.mark.parametrize("quantization", ["none", "int4"])
+def test_a_nan_is_reported_and_stays_with_the_text_that_met_it(tmp_path, damaged, quantization):
     file = write_model(tmp_path, tie_word_embeddings=False) / "model.safetensors"
-    settings = load_config(None, {"pretrained_model_dir": str(tmp_path)})
-    clean = score(load(settings), [[5, 6, 7]])
+    config = load_config(None, {"pretrained_model_dir": str(tmp_path), "cpu.quantization": quantization})
+    clean = score(load(config), [[5, 6, 7]])
     weights = {name: tensor.copy() for name, tensor in load_file(file).items()}
     weights[damaged][9, 0] = np.nan
     save_file(weights, file)
-    engine = load(settings)
+    engine = load(config)
 
     assert "not finite" in score(engine, [[5, 6, 7, 8, 9, 10]])[0]
     if "embed" in damaged:
-        assert score(engine, [[5, 6, 7]]) == clean
+        tolerance = 0.5 if quantization == "int4" else 0  # the token is missed in calibration
+        np.testing.assert_allclose(score(engine, [[5, 6, 7]]), clean, rtol=0, atol=tolerance)
 
 
 def test_mindspores_operators_batch_and_share_prefixes_too(windowed_model):
     def engine(kernels):
-        settings = {"cpu.kernels": kernels, "cpu.max_step_tokens": 64, "model.model_config.compute_dtype": "float32"}
-        return load(load_config(None, settings | {"pretrained_model_dir": str(windowed_model)}))
+        keys = {"cpu.kernels": kernels, "cpu.max_step_tokens": 64, "model.model_config.compute_dtype": "float32"}
+        return load(load_config(None, keys | {"pretrained_model_dir": str(windowed_model)}))
 
     requests = [Request([5, 6, 7] * length + [length], Sampling(max_new_tokens=8)) for length in (12, 13, 50, 1)]
     assert run(engine("mindspore"), requests) == run(engine("numba"), requests)

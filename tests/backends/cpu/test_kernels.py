@@ -31,6 +31,7 @@ def rms_norm(x, gain, eps):
         ("bfloat16", False, 2e-5),
         ("bfloat16", True, {"bfloat16": 0.04, "int16": 0.002, None: 2e-5}[NARROW]),
         ("int8", False, 0.2),
+        ("int4", False, 1.2),
     ],
 )
 @given(
@@ -42,7 +43,7 @@ def rms_norm(x, gain, eps):
 )
 def test_linear(storage, narrow, tolerance, rows, inputs, outputs, threads, ending):
     normal = np.random.default_rng(rows).standard_normal
-    dtype = ml_dtypes.bfloat16 if storage in ("bfloat16", "int8") else storage
+    dtype = ml_dtypes.bfloat16 if storage in ("bfloat16", "int8", "int4") else storage
     parts = [(normal((outputs, inputs)) / inputs**0.5).astype(dtype) for _ in range(1 + (ending == "gate"))]
     biases, x, gain, residual = (
         normal((len(parts), outputs)),
@@ -59,7 +60,7 @@ def test_linear(storage, narrow, tolerance, rows, inputs, outputs, threads, endi
     np.testing.assert_allclose(out, pad(expected), atol=tolerance, rtol=tolerance)
 
 
-@pytest.mark.parametrize(("storage", "tolerance"), [("int8", 0.02), ("bfloat16", 1e-3)])
+@pytest.mark.parametrize(("storage", "tolerance"), [("int4", 0.04), ("int8", 0.02), ("bfloat16", 1e-3)])
 @pytest.mark.parametrize("spacing", [64, 2, 1])
 def test_the_largest_products_do_not_overflow(storage, tolerance, spacing):
     """A row meets itself and its negative. Each of its groups is rotated to 64, 2 or 1 values of one size."""
@@ -71,17 +72,17 @@ def test_the_largest_products_do_not_overflow(storage, tolerance, spacing):
     np.testing.assert_allclose(out, pad(rows @ rows.T), rtol=tolerance)
 
 
-@pytest.mark.parametrize("storage", ["int8", "bfloat16"])
+@pytest.mark.parametrize("storage", ["int4", "int8", "bfloat16"])
 @pytest.mark.parametrize("row", [np.ones(64), np.arange(65_536) % 64 == 0], ids=["one peak", "widest"])
 def test_neither_a_lone_peak_nor_the_widest_row_overflows(storage, row):
     """The first row is rotated to a single value, and the second to 65,536 of one size and sign."""
     rows = np.outer([1, -1], row)
     matrix = Matrix([rows.astype(ml_dtypes.bfloat16)], storage, Workspace(2), narrow=True)
     out = matrix.apply(pad(rows), np.zeros((2, 64), np.float32))
-    np.testing.assert_allclose(out, pad(rows @ rows.T), rtol=0.02)
+    np.testing.assert_allclose(out, pad(rows @ rows.T), rtol=0.05 if storage == "int4" else 0.02)
 
 
-@pytest.mark.parametrize("storage", ["int8", "bfloat16"])
+@pytest.mark.parametrize("storage", ["int4", "int8", "bfloat16"])
 @pytest.mark.parametrize("threads", [2, 7])
 def test_a_row_gets_the_same_bits_alone_as_in_several_bands(storage, threads):
     """Seven threads are more than the panels. Each result is added, so a task done twice would show."""
@@ -97,13 +98,48 @@ def test_a_row_gets_the_same_bits_alone_as_in_several_bands(storage, threads):
     assert (out[5] == 1).all()
 
 
-@pytest.mark.parametrize("storage", ["int8", "bfloat16"])
+@pytest.mark.parametrize("storage", ["int4", "int8", "bfloat16"])
 def test_a_damaged_weight_is_not_rounded_to_a_number(storage):
     weights = np.ones((64, 64), ml_dtypes.bfloat16)
     weights[3, 5] = np.nan
     matrix = Matrix([weights], storage, Workspace(2), narrow=True)
     out = matrix.apply(np.ones((1, 64), np.float32), np.zeros((1, 64), np.float32))
     assert np.flatnonzero(np.isnan(out)).tolist() == [3]
+
+
+def product_error(weights, x, **settings):
+    """The mean squared error of an int4 product, over its mean square."""
+    out = Matrix([weights], "int4", Workspace(2), **settings).apply(pad(x), pad(np.zeros((len(x), len(weights)))))
+    expected = x @ weights.astype(np.float64).T
+    return np.square(out - pad(expected)).mean() / np.square(expected).mean()
+
+
+def test_int4_is_nearer_than_any_one_grid_of_16_levels():
+    """The best such grid leaves 0.0095 of a Gaussian's variance (Max, 1960)."""
+    normal = np.random.default_rng(0).standard_normal
+    assert product_error(normal((128, 1024)).astype(ml_dtypes.bfloat16), normal((40, 1024))) < 0.008
+
+
+def test_int4_is_more_exact_where_the_inputs_are_large():
+    normal, sizes = np.random.default_rng(0).standard_normal, np.where(np.arange(1000) % 50, 1, 30)
+    weights, x = normal((128, 1000)).astype(ml_dtypes.bfloat16), normal((40, 1000)) * sizes
+    assert product_error(weights, x, input_rms=sizes) < product_error(weights, x) / 4
+
+
+def test_int4_takes_under_four_and_a_half_bits_a_weight():
+    _, packed, _ = Matrix([np.ones((576, 576), ml_dtypes.bfloat16)], "int4", Workspace(1)).state
+    assert 8 * sum(part.nbytes for part in packed if isinstance(part, np.ndarray)) / 576**2 < 4.5
+
+
+def test_int4_keeps_a_change_far_smaller_than_its_step():
+    """As a merged adapter makes. Each weight moves a whole step or not at all, but together they follow the change."""
+    normal = np.random.default_rng(0).standard_normal
+    weights, change, identity = normal((512, 512)), normal((512, 512)) / 50, np.eye(512, dtype=np.float32)
+    before, after = (
+        Matrix([each.astype(np.float32)], "int4", Workspace(2)).apply(identity, np.empty_like(identity)).T
+        for each in (weights, weights + change)
+    )
+    assert np.vdot(after - before, change) / np.vdot(change, change) == pytest.approx(1, abs=0.05)
 
 
 @pytest.fixture(scope="module")

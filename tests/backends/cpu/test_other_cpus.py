@@ -49,6 +49,11 @@ def test_the_kernel_tests_pass_on_avx2():
         (X86, {"avx512bw"}, "int8", "int8", "vpmaddubsw"),
         (X86, {"avxvnni", "avx2"}, "int8", "int8", "vpdpbusd"),
         (X86, {"avx2"}, "int8", "int8", "vpmaddubsw"),
+        (X86, {"avx512vnni", "avx512bw"}, "uint8", "int8", "vpdpbusd"),
+        (X86, {"avx512bw"}, "uint8", "int8", "vpmaddubsw"),
+        (X86, {"avxvnni", "avx2"}, "uint8", "int8", "vpdpbusd"),
+        (X86, {"avx2"}, "uint8", "int8", "vpmullw"),
+        (ARM, {"neon", "dotprod"}, "uint8", "int8", "sdot\tv"),
         (X86, {"avx2"}, "int32", "int32", "vpmaddwd"),
         (X86, {"avx512bw"}, "int32", "int32", "vpmaddwd"),
         (X86, {"avx2", "fma"}, "uint16", "float32", "vfmadd"),
@@ -72,7 +77,9 @@ PORTABLE_RUN = """
 import json, sys, pathlib, tempfile, numpy
 from launcher import load_config
 from launcher.backends.cpu.backend import load
-from launcher.backends.cpu.kernels import attention, linear, rounding
+from launcher.backends.cpu.kernels import attention, int4, linear, rounding
+from tests.backends.cpu.test_kernels import test_a_row_gets_the_same_bits_alone_as_in_several_bands
+from tests.backends.cpu.test_kernels import test_int4_is_nearer_than_any_one_grid_of_16_levels
 from tests.engine.toy import score
 from tests.models import write_model
 from tests.references.record_decoder import FILE, TOKENS
@@ -81,8 +88,10 @@ scratch = pathlib.Path(sys.argv[1])
 settings = {"pretrained_model_dir": str(write_model(scratch / "model")), "cpu.quantization": "int8"}
 scores = score(load(load_config(None, settings)), [TOKENS])[0]
 numpy.testing.assert_allclose(scores, json.loads(FILE.read_text())["qwen3"], atol=0.2)
-for kernel in (attention.attention, linear.linear, linear.pack, rounding.quantize):
-    (scratch / f"{kernel.__name__}.ll").write_text(kernel.inspect_llvm(kernel.signatures[0]))
+test_int4_is_nearer_than_any_one_grid_of_16_levels()
+test_a_row_gets_the_same_bits_alone_as_in_several_bands("int4", 2)
+for kernel in (attention.attention, linear.linear, linear.pack, rounding.quantize, int4.quantize_int4):
+    (scratch / f"{kernel.__name__}.ll").write_text(kernel.inspect_llvm(kernel.signatures[-1]))
 """
 
 
@@ -92,7 +101,7 @@ def test_the_portable_kernels_are_right_and_compile_for_aarch64(tmp_path):
     code = {file.stem: file.read_text().replace("llvm.x86.atomic.sub.cc", "count") for file in tmp_path.glob("*.ll")}
     assert not any("llvm.x86" in text for text in code.values())
     assembly = {name: assemble(text, ARM, {"neon"}) for name, text in code.items()}
-    assert len(assembly) == 4
+    assert len(assembly) == 5
     assert "fmla\tv" in assembly["attention"]
     assert "mla\tv" in assembly["linear"]
     assert list(tmp_path.glob("mindlaunch/kernels-*/*/attention.*.nbc"))

@@ -36,6 +36,8 @@ def test_log_probabilities_agree_in_float32(name, kernels, tmp_path):
         ("llama with biases and odd sizes", "none", 0.04),
         ("llama with biases and odd sizes", "int8", 0.2),
         ("qwen3", "int8", 0.2),
+        ("llama with biases and odd sizes", "int4", 1.4),
+        ("qwen3", "int4", 1.4),
     ],
 )
 def test_narrow_types_stay_close(name, quantization, tolerance, tmp_path):

@@ -17,6 +17,7 @@ def make(folder, settings):
         ({}, "bfloat16", "bfloat16"),
         ({"model.model_config.compute_dtype": "float32"}, "bfloat16", "float32"),
         ({"cpu.quantization": "int8"}, "int8", "bfloat16"),
+        ({"cpu.quantization": "int4"}, "int4", "bfloat16"),
         ({"cpu.kernels": "mindspore"}, "float32", "float32"),
     ],
 )

@@ -8,7 +8,7 @@ from numba import prange
 
 from launcher.backends.cpu.kernels.compiler import Array, kernel, routine, thread_range
 from launcher.backends.cpu.kernels.rounding import INPUTS, quantize_row
-from launcher.backends.cpu.kernels.tile import INTEGER_GROUP, ROWS, STEP_BYTES, tile
+from launcher.backends.cpu.kernels.tile import INTEGER_GROUP, ROWS, tile, unpack
 from launcher.backends.cpu.kernels.vector import (
     WIDTH,
     address,
@@ -37,7 +37,8 @@ class Packed(NamedTuple):
     affine: Array
     """A row of the columns' scales, and one of their biases."""
     gain: Array
-    """Of the RMS norm before the product. It is empty if there is none, and else followed by zeros up to x's width."""
+    """What each input is multiplied by, after any norm. It is empty, or followed by zeros up to x's width."""
+    has_norm: bool
     eps: float
     gated: bool
     """Whether the panels alternate between gate and up."""
@@ -52,6 +53,8 @@ class LinearScratch(NamedTuple):
     """For each thread, one row of activations on its way to `inputs`."""
     sums: Array
     """For each thread, one tile of results."""
+    unpacked: Array
+    """For each thread, one int4 panel as int8."""
     tickets: Array
     """For each thread, on a cache line of its own, how many of its tasks have been taken."""
 
@@ -89,7 +92,7 @@ def _stage(x: Array, matrix: Packed, scratch: LinearScratch, thread: int, thread
     for row in range(first, last):
         values, records = x[row], scratch.inputs[row // ROWS, :, row % ROWS]
         if len(gain):
-            factor = inverse_rms(values, len(gain), matrix.eps)
+            factor = inverse_rms(values, len(gain), matrix.eps) if matrix.has_norm else np.float32(1)
             for start in range(0, len(values), WIDTH):
                 store(spare, start, load(values, start) * factor * load(gain, start))
             values = spare
@@ -120,22 +123,30 @@ def _multiply(matrix: Packed, scratch: LinearScratch, add: bool, out: Array, thr
             band, column = divmod(task, last - first)
             start, end = thread_range(tiles, band, bands)
             for panel in range((first + column) * parts, (first + column + 1) * parts):
-                _multiply_panel(matrix, scratch, scratch.sums[thread], add, out, panel, start, end)
+                _multiply_panel(matrix, scratch, thread, add, out, panel, start, end)
 
 
 @routine
 def _multiply_panel(
-    matrix: Packed, scratch: LinearScratch, sums: Array, add: bool, out: Array, panel: int, start: int, end: int
+    matrix: Packed, scratch: LinearScratch, thread: int, add: bool, out: Array, panel: int, start: int, end: int
 ) -> None:
-    """The tiles from start to end share the work of fetching the next panel."""
+    """The tiles from start to end share the work of fetching the next panel, and of unpacking this one.
+
+    A lone tile unpacks int4 in its registers.
+    """
     weights, size, tiles = matrix.panels[panel], matrix.panels.strides[0], end - start
     column, is_up = panel // (1 + matrix.gated) * WIDTH, matrix.gated and panel % 2 == 1
+    sums, unpacked = scratch.sums[thread], unpack(weights, scratch.unpacked[thread], tiles > 1)
+    pace = -(-size // (len(unpacked) * max(tiles, 1)))
     for number in range(start, end):
         first, rows = number * ROWS, min(ROWS, len(out) - number * ROWS)
         for row in range(first, first + rows):
             prefetch(out, row * out.shape[1] + column, WIDTH)
-        ahead = READ_AHEAD if tiles == 1 else size + (number - start) * size // tiles
-        tile(scratch.inputs[number], weights, sums, rows, False, address(weights) + ahead, -(-STEP_BYTES // tiles))
+        if tiles == 1:
+            tile(scratch.inputs[number], weights, sums, rows, False, address(weights) + READ_AHEAD, pace)
+        else:
+            ahead = address(weights) + size + (number - start) * size // tiles
+            tile(scratch.inputs[number], unpacked, sums, rows, False, ahead, pace)
         scale, bias = load(matrix.affine[0], panel * WIDTH), load(matrix.affine[1], panel * WIDTH)
         for row in range(rows):
             level, factor = scratch.rescaling[first + row, 0], scratch.rescaling[first + row, 1]

@@ -52,13 +52,9 @@ def quantize(matrix: Array, spare: Array, integers: Array, scales: Array) -> Non
 @routine
 def quantize_row(values: Array, spare: Array, records: Array, are_weights: bool) -> tuple[np.float32, np.float32]:
     """Return the scale, and what the weights' offset will add to each product with this row."""
-    for start in range(0, len(values), INTEGER_GROUP):
-        low, high = hadamard(load(values, start)), hadamard(load(values, start + WIDTH))
-        store(spare, start, low + high)
-        store(spare, start + WIDTH, low - high)
-
+    rotate(values, spare)
     is_int8 = records.itemsize == 1
-    step = _finest_step(spare, is_int8, are_weights)
+    step = finest_step(spare, is_int8, are_weights)
     if is_int8 and SHORT_SUMS and not are_weights:
         step /= MAX_MULTIPLE
         for start in range(0, len(values), WIDTH):
@@ -76,13 +72,22 @@ def quantize_row(values: Array, spare: Array, records: Array, are_weights: bool)
 
 
 @routine
+def rotate(values: Array, out: Array) -> None:
+    """The Hadamard transform of each group, not normalized."""
+    for start in range(0, len(values), INTEGER_GROUP):
+        low, high = hadamard(load(values, start)), hadamard(load(values, start + WIDTH))
+        store(out, start, low + high)
+        store(out, start + WIDTH, low - high)
+
+
+@routine
 def _round_for_short_sums(values: Array, step: float, record: Array, half: int) -> None:
     """Half a record of activations, and the two words that go with it: see tile.py.
 
     Short sums need coarser integers. Widening the sums multiplies them anyway, so each half can win that back with a
     multiple of the row's step of its own.
     """
-    multiple = np.ceil(_finest_step(values, record.itemsize == 1, INPUTS) / step)
+    multiple = np.ceil(finest_step(values, record.itemsize == 1, INPUTS) / step)
     integers = rounded(load(values, 0) * (1 / (multiple * step)))
     store(record, half * WIDTH, integers)
     even, shorts = total(even_pairs(integers)), record[INTEGER_GROUP + EXTRA_BYTES // 2 * half :].view(np.int16)
@@ -91,7 +96,7 @@ def _round_for_short_sums(values: Array, step: float, record: Array, half: int) 
 
 
 @routine
-def _finest_step(row: Array, is_int8: bool, are_weights: bool) -> float:
+def finest_step(row: Array, is_int8: bool, are_weights: bool) -> float:
     """The value of the integer 1. It is NaN unless the row's length is finite.
 
     Values so small that their squares would vanish count as larger.

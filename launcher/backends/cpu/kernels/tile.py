@@ -6,19 +6,25 @@ floats or 64 integers.
 
 A CPU with short sums adds up each half of an int8 record in 16 bits. Two words for each half follow the record: what
 the short sums start from, which cancels the weights' offset, and what to multiply them by as they are widened.
+
+An int4 panel is [group] bytes. Eight steps hold the codes of a group's first half in their low four bits, and those of
+its second half in the high ones. A multiplier for each column follows, then an offset for each.
 """
 
+from collections.abc import Callable
+from functools import partial
 from itertools import product
 from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, imputils
 from numba.extending import intrinsic
 
 from launcher.backends.cpu.kernels.instructions import (
     CPU,
     F32,
+    I8,
     I16,
     I32,
     I64,
@@ -37,6 +43,10 @@ STEP_BYTES = 4 * WIDTH
 INTEGER_GROUP = 64
 EXTRA_BYTES = 16
 """After a record, for short sums."""
+HALF_STEPS = INTEGER_GROUP // 8
+"""The steps of int8 weights in half a group."""
+CODE_BYTES = HALF_STEPS * STEP_BYTES
+INT4_GROUP_BYTES = CODE_BYTES + 2 * WIDTH
 
 
 @intrinsic
@@ -53,6 +63,28 @@ def tile(_: Any, inputs: Any, panel: Any, sums: Any, rows: Any, resume: Any, ahe
         b.call(function, [*(b.bitcast(array, I32.as_pointer()) for array in arrays), groups, *arguments[3:]])
 
     return types.void(inputs, panel, sums, types.intp, types.boolean, types.intp, types.intp), emit
+
+
+@intrinsic
+def unpack(_: Any, panel: Any, spare: Any, wanted: Any) -> Any:
+    """For an int4 panel, `spare`, filled with its int8 weights if they are `wanted`. Any other panel as it is."""
+    is_int4 = panel.dtype == types.uint8
+
+    def emit(context: Any, b: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        if is_int4:
+            arrays = (data_of(context, b, *pair) for pair in zip(signature.args[:2], arguments[:2], strict=True))
+            source, out = (b.bitcast(array, I32.as_pointer()) for array in arrays)
+            groups = b.extract_value(context.make_array(panel)(context, b, arguments[0]).shape, 0)
+            columns = range(0, WIDTH, CPU.lanes)
+            with b.if_then(arguments[2]), cgutils.for_range(b, b.mul(groups, I64(2))) as half:
+                codes = _Int4Half(b, source, half.index, I64(0), columns)
+                with cgutils.for_range(b, I64(HALF_STEPS)) as step:
+                    words = b.gep(out, [b.mul(b.add(b.mul(half.index, I64(HALF_STEPS)), step.index), I64(WIDTH))])
+                    for column in columns:
+                        b.store(codes.weights(step.index, column), _vector_at(b, words, column, CPU.lanes), align=4)
+        return imputils.impl_ret_borrowed(context, b, signature.return_type, arguments[is_int4])
+
+    return (spare if is_int4 else panel)(panel, spare, types.boolean), emit
 
 
 def define_tile(module: ir.Module, cpu: Cpu, weights: str, inputs: str) -> ir.Function:
@@ -82,11 +114,44 @@ def _load_here(b: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
     return load
 
 
+def _vector_at(b: ir.IRBuilder, array: ir.Value, offset: int, lanes: int, element: ir.Type = I32) -> ir.Value:
+    return b.bitcast(b.gep(array, [I64(offset)]), ir.VectorType(element, lanes).as_pointer())
+
+
+class _Int4Half:
+    """Reads half a group of an int4 panel as int8 weights. `columns` are the vectors' starts, from `first` on."""
+
+    def __init__(self, b: ir.IRBuilder, panel: ir.Value, number: ir.Value, first: ir.Value, columns: range) -> None:
+        self.b, self.lanes = b, columns.step
+        group = b.gep(panel, [b.mul(b.lshr(number, I64(1)), I64(INT4_GROUP_BYTES // 4))])
+        self.codes = b.gep(group, [first])
+        self.shift = broadcast(b, b.trunc(b.mul(b.and_(number, I64(1)), I64(4)), I32), self.lanes)
+        grids = b.gep(b.bitcast(group, I8.as_pointer()), [b.add(first, I64(CODE_BYTES))])
+        self.multipliers = {column: self._spread(grids, column, I16) for column in columns}
+        self.offsets = {column: self._spread(grids, WIDTH + column, I8) for column in columns}
+
+    def weights(self, step: ir.Value, column: int) -> ir.Value:
+        """Two codes share a 16-bit multiplication, as neither product carries out of its byte."""
+        b = self.b
+        words = _load_here(b, _vector_at(b, b.gep(self.codes, [b.mul(step, I64(WIDTH))]), column, self.lanes))
+        codes = b.and_(b.lshr(words, self.shift), like(words, 0x0F0F0F0F))
+        products, offsets = b.mul(recast(b, codes, I16, 2), self.multipliers[column]), self.offsets[column]
+        return b.bitcast(b.add(b.bitcast(products, offsets.type), offsets), words.type)
+
+    def _spread(self, grids: ir.Value, start: int, element: ir.IntType) -> ir.Value:
+        """A byte for each column, in every element of that column's word."""
+        b, size = self.b, element.width // 8
+        values = b.load(_vector_at(b, grids, start, self.lanes, I8), align=1)
+        sources = [self.lanes if byte % size else byte // 4 for byte in range(4 * self.lanes)]
+        spread = b.shuffle_vector(values, like(values, 0), ir.Constant(ir.VectorType(I32, len(sources)), sources))
+        return b.bitcast(spread, ir.VectorType(element, len(sources) // size))
+
+
 class _Tile:
     def __init__(self, b: ir.IRBuilder, cpu: Cpu, weights: str, inputs: str, rows: int) -> None:
         self.b, self.cpu, self.weights = b, cpu, weights
         self.inputs, self.panel, self.out, self.groups, _, self.resume, self.ahead, self.pace = b.function.args
-        self.integers = weights in ("int8", "int32")
+        self.integers, self.int4 = weights in ("int8", "uint8", "int32"), weights == "uint8"
         instructions = {"float32": multiply_add, "uint16": cpu.bfloat16, "int32": cpu.int16, "int8": cpu.int8}
         self.multiply: Any = instructions[inputs]
         self.widened = inputs == "float32" and weights != "float32"
@@ -106,54 +171,65 @@ class _Tile:
     def emit(self) -> None:
         b = self.b
         with cgutils.for_range_slice(b, I64(0), I64(WIDTH), I64(self.width)) as (first_column, _):
-            self._columns(b.gep(self.panel, [first_column]), b.gep(self.out, [first_column]))
+            self._columns(first_column)
 
-    def _columns(self, panel: ir.Value, out: ir.Value) -> None:
-        b = self.b
-        results = {(row, column): self._vector_at(out, row * WIDTH + column, F32) for row, column in self.sums}
+    def _columns(self, first: ir.Value) -> None:
+        b, out, lanes = self.b, self.b.gep(self.out, [first]), self.cpu.lanes
+        results = {(row, column): _vector_at(b, out, row * WIDTH + column, lanes, F32) for row, column in self.sums}
         for place, register in self.sums.items():
             zeros = ir.Constant(register.allocated_type, None)
             b.store(zeros if self.integers else b.select(self.resume, b.load(results[place], align=4), zeros), register)
-        if self.short:
+        if self.short or self.int4:
             with cgutils.for_range(b, b.mul(self.groups, I64(2))) as half:
-                self._half_group(panel, half.index)
+                self._half_group(first, half.index)
         else:
             with cgutils.for_range(b, self.groups) as group:
-                self._steps(self._records(group.index), panel, group.index, self.steps)
+                self._steps(self._records(group.index), first, group.index, self.steps)
         for place, register in self.sums.items():
             sums = b.load(register)
             b.store(b.sitofp(sums, self.floats) if self.integers else sums, results[place], align=4)
 
-    def _half_group(self, panel: ir.Value, number: ir.Value) -> None:
+    def _half_group(self, first: ir.Value, number: ir.Value) -> None:
         """Short sums take the registers, while the long ones wait."""
-        b, count = self.b, self.steps // 2
+        b = self.b
         records, half = self._records(b.lshr(number, I64(1))), b.and_(number, I64(1))
+        inputs = b.gep(records, [b.mul(half, I64(HALF_STEPS))])
+        if not self.short:
+            self._steps(inputs, first, number, HALF_STEPS)
+            return
         extras = b.gep(records, [b.add(I64(self.steps), b.mul(half, I64(2)))])
         waiting = {place: b.load(register) for place, register in self.sums.items()}
         for (row, _), register in self.sums.items():
             b.store(self._word(extras, row, 0), register)
-        self._steps(b.gep(records, [b.mul(half, I64(count))]), panel, number, count)
+        self._steps(inputs, first, number, HALF_STEPS)
         for (row, column), register in self.sums.items():
             b.store(short_pairs(b, waiting[row, column], b.load(register), self._word(extras, row, 1)), register)
 
-    def _steps(self, records: ir.Value, panel: ir.Value, run: ir.Value, count: int) -> None:
+    def _steps(self, records: ir.Value, first: ir.Value, run: ir.Value, count: int) -> None:
         """One of the runs of `count` steps that a panel is made of."""
         b = self.b
+        codes = _Int4Half(b, self.panel, run, first, range(0, self.width, self.cpu.lanes)) if self.int4 else None
         with cgutils.for_range(b, I64(count)) as step:
             inputs = b.gep(records, [b.mul(step.index, I64(1 + self.widened))])
-            self._step(inputs, panel, b.add(b.mul(run, I64(count)), step.index))
+            number = b.add(b.mul(run, I64(count)), step.index)
+            weights = partial(codes.weights, step.index) if codes else partial(self._weights, first, number)
+            self._step(inputs, weights, number)
 
-    def _step(self, inputs: ir.Value, panel: ir.Value, number: ir.Value) -> None:
+    def _weights(self, first: ir.Value, step: ir.Value, column: int) -> ir.Value:
+        b = self.b
+        words = b.gep(b.gep(self.panel, [first]), [b.mul(step, I64(WIDTH))])
+        return _load_here(b, _vector_at(b, words, column, self.cpu.lanes))
+
+    def _step(self, inputs: ir.Value, weights: Callable[[int], ir.Value], number: ir.Value) -> None:
         b = self.b
         for offset in (I64(0), b.lshr(self.pace, I64(1))):
             prefetch_line(b, b.add(b.add(self.ahead, offset), b.mul(number, self.pace)))
-        weights = b.gep(panel, [b.mul(number, I64(WIDTH))])
         for half in range(1 + self.widened):
             operands: dict[int, ir.Value] = {}
             words: dict[int, ir.Value] = {}
             for (row, column), register in self.sums.items():
                 if column not in operands:
-                    loaded = _load_here(b, self._vector_at(weights, column, I32))
+                    loaded = weights(column)
                     operands[column] = self._widen(loaded, half) if self.widened else loaded
                 if row not in words:
                     words[row] = self._word(inputs, row, half)
@@ -173,6 +249,3 @@ class _Tile:
     def _word(self, records: ir.Value, row: int, offset: int) -> ir.Value:
         word = _load_here(self.b, self.b.gep(records, [I64(row * self.record + offset)]))
         return broadcast(self.b, word, self.cpu.lanes)
-
-    def _vector_at(self, words: ir.Value, offset: int, element: ir.Type) -> ir.Value:
-        return self.b.bitcast(self.b.gep(words, [I64(offset)]), ir.VectorType(element, self.cpu.lanes).as_pointer())

@@ -140,9 +140,12 @@ def _larger(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
     return b.select(b.fcmp_ordered(">", y, x), y, x)
 
 
+def _smaller(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
+    return b.select(b.fcmp_ordered("<", y, x), y, x)
+
+
 def _clamp(b: ir.IRBuilder, x: ir.Value, low: float, high: float) -> ir.Value:
-    x = _larger(b, x, like(x, low))
-    return b.select(b.fcmp_ordered("<", like(x, high), x), like(x, high), x)
+    return _smaller(b, _larger(b, x, like(x, low)), like(x, high))
 
 
 def _absolute(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
@@ -212,6 +215,7 @@ finite_or_zero = _operation(
     vector, lambda b, x: b.select(b.fcmp_ordered("<", _absolute(b, x), like(x, 1e38)), x, like(x, 0.0))
 )
 maximum = _operation(vector, _larger)
+minimum = _operation(vector, _smaller)
 total = _operation(types.float32, lambda b, x: _fold(b, x, ir.IRBuilder.fadd))
 largest = _operation(types.float32, lambda b, x: _fold(b, x, _larger))
 

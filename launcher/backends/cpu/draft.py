@@ -1,0 +1,68 @@
+"""The model that `cpu.draft` names: the target's own int4 copy, or a smaller model with the same tokenizer."""
+
+from pathlib import Path
+
+import numpy as np
+
+from launcher.checkpoint.folder import find_folder, model_folder
+from launcher.checkpoint.weights import Weights
+from launcher.config import Config
+from launcher.engine.batch import Batch, Model
+from launcher.errors import InputError
+from launcher.models.spec import ModelSpec
+
+KEY = "cpu.draft"
+NEVER = -1e4
+"""A logit that no sampler chooses."""
+
+
+def draft_spec(config: Config, target: ModelSpec) -> ModelSpec:
+    """The shape of a separate draft model, for which no weights are downloaded."""
+    folder = find_folder(str(config.cpu.draft), KEY)
+    spec = ModelSpec.read(folder)
+    if _parameters(spec) >= _parameters(target):
+        cause = f"{config.cpu.draft} is no smaller than the model, so drafting with it would save no time"
+        raise InputError(cause, config.where(KEY), "name a smaller model, or int4")
+    _check_tokenizers(config, folder)
+    return spec
+
+
+def draft_weights(config: Config, spec: ModelSpec) -> Weights:
+    weights = Weights(find_folder(str(config.cpu.draft), KEY, weights=True))
+    weights.check(spec)
+    return weights
+
+
+class ResizedVocabulary:
+    """A draft model with the target's number of logits. Models of one family pad their vocabularies differently."""
+
+    def __init__(self, model: Model, own_size: int, size: int) -> None:
+        self._model, self._own_size, self._size, self.free_rows = model, own_size, size, model.free_rows
+
+    def forward(self, batch: Batch) -> np.ndarray:
+        last = self._own_size - 1
+        spans = [span._replace(tokens=[min(token, last) for token in span.tokens]) for span in batch.spans]
+        logits = np.asarray(self._model.forward(Batch(spans)))[:, : self._size]
+        return np.pad(logits, [(0, 0), (0, self._size - logits.shape[1])], constant_values=NEVER)
+
+
+def _parameters(spec: ModelSpec) -> int:
+    return sum(int(np.prod(shape)) for shape in spec.tensor_shapes().values())
+
+
+def _check_tokenizers(config: Config, folder: Path) -> None:
+    """Added tokens may differ, as they do between a base model and its fine-tunes. They only cost a few proposals."""
+    from launcher.vocab.definition import read_definition  # imports the tokenizers library
+
+    backends = [read_definition(each).backend for each in (model_folder(config), folder)]
+    added = {number for backend in backends for number in backend.get_added_tokens_decoder()}
+    ours, theirs = ({number: text for text, number in backend.get_vocab().items()} for backend in backends)
+    if different := [
+        number for number in (ours.keys() | theirs.keys()) - added if ours.get(number) != theirs.get(number)
+    ]:
+        number = min(different)
+        cause = (
+            f"{config.cpu.draft} has another tokenizer than the model: "
+            f"id {number} is {theirs.get(number)!r} in it, and {ours.get(number)!r} in the model"
+        )
+        raise InputError(cause, config.where(KEY), "name a smaller model of the same family, or int4")

@@ -1,0 +1,91 @@
+"""Quantizing weights to four bits, in two levels: a float scale for each row, and small integers for each group of 64.
+
+A weight is `code * multiplier + offset`, which is an int8 within the same bounds as those of rounding.py. So its
+products are exact, and the same whether it is unpacked in a register or in memory. tile.py describes the layout.
+"""
+
+import math
+
+import numpy as np
+from numba import prange
+
+from launcher.backends.cpu.kernels.compiler import Array, kernel, routine, thread_range
+from launcher.backends.cpu.kernels.rounding import INT8_OFFSET, WEIGHTS, finest_step, rotate
+from launcher.backends.cpu.kernels.tile import CODE_BYTES, INTEGER_GROUP
+from launcher.backends.cpu.kernels.vector import (
+    WIDTH,
+    VectorType,
+    largest,
+    load,
+    maximum,
+    minimum,
+    rounded,
+    store,
+    store_column,
+    total,
+)
+
+INT8 = np.bool_(True)
+MAX_CODE = 15
+MAX_MULTIPLIER = 17
+"""With it, `code * multiplier` still fits in a byte."""
+HEADROOM = 1.04
+"""Rounding to four bits may carry a row past its bounds. With this much room, few rows need a second try."""
+
+
+@kernel
+def quantize_int4(matrix: Array, input_scales: Array, spare: Array, panels: Array, scales: Array) -> None:
+    """Round `matrix * input_scales` into [panel][group] bytes. `spare` has two rows for each thread."""
+    for thread in prange(len(spare)):
+        first, last = thread_range(len(panels), np.intp(thread), len(spare))
+        for row in range(first * WIDTH, last * WIDTH):
+            scales[row] = _quantize_row(matrix[row], input_scales, spare[thread], panels[row // WIDTH], row % WIDTH)
+
+
+@routine
+def _quantize_row(values: Array, input_scales: Array, spare: Array, panel: Array, column: int) -> float:
+    rotated, integers = spare[0], spare[1]
+    for start in range(0, len(values), WIDTH):
+        store(rotated, start, load(values, start) * load(input_scales, start))
+    rotate(rotated, rotated)
+    step = finest_step(rotated, INT8, WEIGHTS) * HEADROOM
+    while math.isfinite(step):
+        for number in range(len(panel)):
+            group, start = panel[number], number * INTEGER_GROUP
+            low, high = load(rotated, start) * (1 / step), load(rotated, start + WIDTH) * (1 / step)
+            multiplier, offset = _best_grid(low, high)
+            low, high = _codes(low, multiplier, offset), _codes(high, multiplier, offset)
+            store_column(group, 4 * column, low + high * (MAX_CODE + 1))
+            group[CODE_BYTES + column] = int(multiplier)
+            group[CODE_BYTES + WIDTH + column] = int(offset) + INT8_OFFSET
+            store(integers, start, low * multiplier + offset)
+            store(integers, start + WIDTH, high * multiplier + offset)
+        excess = finest_step(integers, INT8, WEIGHTS)
+        if excess <= 1:
+            break
+        step *= excess * HEADROOM
+    return step / math.sqrt(INTEGER_GROUP)
+
+
+@routine
+def _best_grid(low: VectorType, high: VectorType) -> tuple[float, float]:
+    """The multiplier and the offset with the least squared error, of some that span the group or clip it a little."""
+    top, bottom = largest(maximum(low, high)), -largest(minimum(low, high) * -1)
+    widest = min(np.ceil((top - bottom) / MAX_CODE), MAX_MULTIPLIER)
+    best, least = (1.0, 0.0), math.inf
+    for narrower in range(3):
+        multiplier = max(widest - narrower, 1.0)
+        clipped = top - bottom - MAX_CODE * multiplier
+        for shift in range(-2, 3):
+            offset = np.rint(bottom + clipped / 2 + shift * max(abs(clipped), multiplier) / 4)
+            first = _codes(low, multiplier, offset) * multiplier + offset - low
+            second = _codes(high, multiplier, offset) * multiplier + offset - high
+            error = total(first * first + second * second)
+            if error < least:
+                best, least = (multiplier, offset), error
+    return best
+
+
+@routine
+def _codes(values: VectorType, multiplier: float, offset: float) -> VectorType:
+    return minimum(maximum(rounded((values - offset) * (1 / multiplier)), 0), MAX_CODE)

@@ -1,0 +1,114 @@
+"""Quantized matrices, kept on disk so that a model's next start only maps them. Processes share the mapped pages.
+
+A file holds the arrays, each followed by zeros, then a pickle that refers to them, its offset, and a checksum.
+"""
+
+import logging
+import mmap
+import os
+import pickle
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from hashlib import blake2b
+from pathlib import Path
+
+import numpy as np
+
+import launcher
+from launcher.backends.cpu.memory import CACHE_LINE
+from launcher.errors import InputError
+from launcher.files import atomic, cache_folder
+
+log = logging.getLogger(__name__)
+
+MIN_BYTES = 50_000_000
+"""A smaller model is quantized in a moment."""
+GAP = 256
+"""Zeros after each array. The kernels read a norm's gain up to the padded width of a row."""
+SOURCES = ("backends/cpu", "checkpoint", "models", "nn")
+"""The packages whose code decides what a quantized matrix holds."""
+
+
+def file_stamps(files: Iterable[Path]) -> list[tuple[object, ...]]:
+    """What changes whenever a file does, even if its size and modification time are kept."""
+    statuses = {str(file.resolve()): file.stat() for file in files}
+    return [(name, each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for name, each in statuses.items()]
+
+
+class WeightCache:
+    """One model's entry. `identity` is everything that its matrices depend on, apart from our code."""
+
+    def __init__(self, identity: object, limit: int) -> None:
+        digest, root = blake2b(pickle.dumps(identity), digest_size=16), Path(launcher.__file__).parent
+        for source in sorted(file for package in SOURCES for file in (root / package).rglob("*.py")):
+            digest.update(source.read_bytes())
+        self._path, self._limit = cache_folder() / "weights" / digest.hexdigest(), limit
+
+    def load(self) -> dict[str, tuple]:
+        """The saved matrices by name. A file that is missing or damaged gives none."""
+        try:
+            with self._path.open("rb") as file:
+                pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)  # Numba compiles anew for read-only arrays
+            with suppress(AttributeError, OSError):
+                pages.madvise(mmap.MADV_HUGEPAGE)
+            words = np.frombuffer(pages, np.uint64)
+        except (OSError, ValueError):
+            return {}
+        if len(words) < 2 or words[-1] != _checksum([words[:-1]]) or not words[-1]:
+            return {}
+        with suppress(OSError):
+            os.utime(self._path)
+        content = words.view(np.uint8)
+        places, matrices = pickle.loads(content[int(words[-2]) :].data)
+        return pickle.loads(matrices, buffers=[content[start:end] for start, end in places])
+
+    def save(self, matrices: dict[str, tuple]) -> None:
+        buffers: list[pickle.PickleBuffer] = []
+        pickled = pickle.dumps(matrices, protocol=5, buffer_callback=buffers.append)
+        size = sum(part.nbytes for part in _parts(buffers, pickled)) + 8
+        if not MIN_BYTES <= size <= self._limit:
+            return
+        folder = self._path.parent
+        try:
+            folder.mkdir(0o700, parents=True, exist_ok=True)  # the model may be private
+            _trim(folder, self._limit - size)
+            if shutil.disk_usage(folder).free < 2 * size:  # the job's own output comes first
+                return
+            with atomic(self._path) as draft, draft.open("wb") as file:
+                file.writelines(part.data for part in _parts(buffers, pickled))
+                file.write(_checksum(_parts(buffers, pickled)).tobytes())
+            _trim(folder, self._limit)  # another process may have saved a model meanwhile
+        except (OSError, InputError) as error:
+            log.warning("Cannot write to %s (%s), so the next run quantizes again", folder, error)
+
+
+def _parts(buffers: list[pickle.PickleBuffer], pickled: bytes) -> Iterator[np.ndarray]:
+    """A file up to its checksum, as arrays of 64-bit words."""
+    places, offset = [], 0
+    for buffer in buffers:
+        content = buffer.raw()
+        whole = len(content) - len(content) % CACHE_LINE
+        yield np.frombuffer(content[:whole], np.uint64)
+        yield np.frombuffer(bytes(content[whole:]).ljust(CACHE_LINE + GAP, b"\0"), np.uint64)
+        places.append((offset, offset + len(content)))
+        offset += whole + CACHE_LINE + GAP
+    index = pickle.dumps((places, pickled))
+    yield np.frombuffer(index + bytes(-len(index) % 8), np.uint64)
+    yield np.array([offset], np.uint64)
+
+
+def _checksum(parts: Iterable[np.ndarray]) -> np.uint64:
+    """A plain sum finds a cut or damaged file at the speed of memory, where a hash would take seconds."""
+    return np.array([part.sum() for part in parts], np.uint64).sum()
+
+
+def _trim(folder: Path, limit: int) -> None:
+    """Delete the least recently used files. A process that has mapped one keeps its pages."""
+    files = []
+    for file in folder.iterdir():
+        with suppress(FileNotFoundError):
+            files.append((file.stat(), file))
+    for status, file in sorted(files, key=lambda entry: -entry[0].st_mtime_ns):
+        if (limit := limit - status.st_size) < 0:
+            file.unlink(missing_ok=True)
