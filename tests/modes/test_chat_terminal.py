@@ -118,8 +118,10 @@ def test_ctrl_c_at_the_prompt_discards_only_the_line(terminal):
 def test_ctrl_c_stops_an_answer_and_retry_asks_again(terminal):
     terminal.type("one\r")
     terminal.type("slow\r", until=b"thinking hard")
-    assert "stopped" in terminal.type(CTRL_C)
-    (terminal.folder / "go").touch()
+    shown = terminal.type(CTRL_C, until=b"^C")
+    (terminal.folder / "go").touch()  # Python sees a signal that comes just before a wait only when that wait ends
+    shown += "" if READY.decode() in shown else terminal.type("")
+    assert "stopped" in shown
     assert terminal.messages() == ["one"]
     terminal.type("/retry\r")
     assert terminal.messages() == ["one", "slow"]
