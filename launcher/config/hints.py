@@ -27,6 +27,7 @@ _OTHER_NAMES = {
     "cpu.max_step_tokens": "max_num_batched_tokens",
     "cpu.prefix_caching": "enable_prefix_caching",
     "cpu.threads": "num_threads num_thread",
+    "cpu.draft": "assistant_model speculative_model draft_model",
     "generation_config": "sampling_params generation_kwargs",
     "generation_config.max_new_tokens": "max_tokens max_completion_tokens max_output_tokens num_predict",
     "generation_config.min_new_tokens": "min_tokens",
