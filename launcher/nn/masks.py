@@ -8,12 +8,23 @@ def batch_mask(
     input_ids: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, actual_seq_len: Tensor | None
 ) -> Tensor | None:
     """True where a query may attend to a key. It broadcasts to [batch, heads, query, key], and is not causal."""
-    samples = sample_indices(input_ids, attention_mask, position_ids, actual_seq_len)
-    same_sample = None if samples is None else samples[:, None, :, None] == samples[:, None, None, :]
+    # Keep the branches flat and on the arguments: MindSpore 2.9 fails to compile the gradient of some other forms.
+    if attention_mask is None and position_ids is None and actual_seq_len is None:
+        return None
     if attention_mask is None:
-        return same_sample
-    visible = attention_mask == 0 if is_dense(attention_mask) else attention_mask.bool()[:, None, None, :]
-    return visible if same_sample is None else ops.logical_and(visible, same_sample)
+        return same_sample(sample_indices(input_ids, None, position_ids, actual_seq_len))
+    if actual_seq_len is None:
+        return visible_keys(attention_mask)
+    samples = sample_indices(input_ids, None, None, actual_seq_len)
+    return ops.logical_and(visible_keys(attention_mask), same_sample(samples))
+
+
+def same_sample(samples: Tensor) -> Tensor:
+    return samples[:, None, :, None] == samples[:, None, None, :]
+
+
+def visible_keys(attention_mask: Tensor) -> Tensor:
+    return attention_mask == 0 if is_dense(attention_mask) else attention_mask.bool()[:, None, None, :]
 
 
 def is_dense(attention_mask: Tensor) -> bool:
