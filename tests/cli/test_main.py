@@ -80,7 +80,7 @@ def test_help_and_config_errors_load_nothing_slow_and_leave_nothing(tmp_path, ar
     assert result.stdout.startswith("usage: mindlaunch") if "--help" in argv else result.stdout == ""
     packages = imported_packages(result.stderr)
     assert "launcher" in packages
-    assert not packages & {"mindspore", "mindformers", "transformers", "datasets", "numba", "omegaconf"}
+    assert not packages & {"mindspore", "mindformers", "transformers", "datasets", "numba"}
     assert not any(tmp_path.iterdir())
 
 

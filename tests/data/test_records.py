@@ -180,7 +180,7 @@ def test_a_bad_row_spoils_no_other(read, name, content, cause):
         ("a.json", "[" * 100_000, "nested too deeply"),
         ("a.csv", 'id,prompt\n1,"never closed\n2,b\n', "a.csv:2: a quote"),
         ("a.csv", "prompt,prompt\na,b\n", "two columns named 'prompt'"),
-        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "not a whole gzip file"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-12], "not a whole gzip file"),
         ("a.parquet", b"PAR1 and no more", "not a whole Parquet file"),
         ("a.parquet", parquet(["hello"]).replace(b"hello", b"\xff" * 5), "Invalid UTF8"),
         ("a.parquet", parquet(["a"], names=["text", "text"]), "two columns named 'text'"),
