@@ -88,7 +88,7 @@ def validity(llm):
                 checker = jsonschema.FormatChecker()
                 jsonschema.validate(json.loads(answer.text), query.settings["json_schema"], format_checker=checker)
                 valid += 1
-    print(f"\nSmolLM2 at temperature 1, over {len(SCHEMAS)} schemas: {valid} answers valid, {cut} cut for length")
+    print(f"SmolLM2 at temperature 1, over {len(SCHEMAS)} schemas: {valid} answers valid, {cut} cut for length")
 
 
 def main():
@@ -96,7 +96,11 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tokenizer", default="Qwen/Qwen3-0.6B", help="a folder or hub id with Qwen3's tokenizer")
     parser.add_argument("--work", type=Path, default=prepare.WORK)
+    parser.add_argument("--validity", action="store_true", help="check 1,000 constrained answers instead")
     options = parser.parse_args()
+    if options.validity:
+        with LLM(SMOLLM2) as llm:
+            return validity(llm)
     print("| Feature | Plain | With it | Ratio |\n|---|---|---|---|")
     # Random weights repeat themselves, which would flatter speculation.
     with LLM(prepare.random_model("Q06", options.tokenizer, options.work), cpu={"speculation": False}) as llm:
@@ -105,7 +109,7 @@ def main():
     with LLM(SMOLLM2) as llm:
         for feature in (threads, scoring):
             feature(llm, "SmolLM2", options.rounds)
-        validity(llm)
+    return None
 
 
 main()
