@@ -8,7 +8,7 @@ from mindspore import Tensor
 from launcher.backends.cpu.fused import Projection, fuse
 from launcher.backends.cpu.inference import InferenceKernels
 from launcher.backends.cpu.kernels.compiler import announcing_compilation
-from launcher.backends.cpu.matrix import using_threads
+from launcher.backends.cpu.matrix import release_threads, using_threads
 from launcher.engine.batch import Batch, Span
 from launcher.engine.blocks import blocks_for
 from launcher.nn.cell import Cell, make_eager, swap_cells, tensor
@@ -28,6 +28,7 @@ class KernelModel:
             self.network.lm_head = kernels.linear([_output(self.network, kernels)], weights["model.norm.weight"])
             _swap_in_kernels(self.network, kernels)
             self.forward(Batch([Span([0], 0, [0], logit_rows=1)]))  # compiles the other kernels now, not mid-answer
+        release_threads()  # the engine's thread runs the passes from here on
 
     def forward(self, batch: Batch) -> np.ndarray:
         kernels, vocab_size = self._kernels, self._kernels.spec.vocab_size

@@ -1,7 +1,9 @@
 """A weight matrix, packed for the kernels."""
 
+import ctypes
+import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Self
 
 import numba
@@ -27,6 +29,7 @@ RECORDS = {
     "int8": (INTEGER_GROUP, np.int8, INTEGER_GROUP + EXTRA_BYTES * CPU.short_sums),
 }
 """For each type of activations: the values in a tile's record, and the elements that kernels see them as."""
+OMP_PAUSE_SOFT = 1
 NARROW = "bfloat16" if CPU.bfloat16 else "int16" if CPU.int16 else None
 """The 16-bit type that this CPU multiplies faster than float32."""
 SAMPLED_ROWS = 512
@@ -45,6 +48,15 @@ def using_threads(count: int) -> Iterator[None]:
             yield
         finally:
             numba.set_num_threads(previous)
+
+
+def release_threads() -> None:
+    """End the OpenMP threads that the calling thread has started. They start again if it runs another kernel.
+
+    Each calling thread has its own, and libgomp hardly spins between kernels once there are more of them than cores.
+    """
+    with suppress(OSError, AttributeError):  # another OpenMP, or none
+        ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all(OMP_PAUSE_SOFT)
 
 
 def padded(size: int) -> int:
