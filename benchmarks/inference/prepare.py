@@ -64,7 +64,7 @@ def gguf(model, name, int8, work):
             "--output",
             file,
             "--type",
-            file.stem.split("-")[1],
+            file.stem.rpartition("-")[2],
         )
     return file
 

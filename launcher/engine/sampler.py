@@ -49,7 +49,7 @@ class Sampler:
         if forbidden is None:
             return self._choose(logits, uniform)
         if np.count_nonzero(forbidden) < len(logits) // 2:
-            np.copyto(logits, -np.inf, where=forbidden)
+            logits[np.flatnonzero(forbidden)] = -np.inf  # quicker than assigning through the mask
             return self._choose(logits, uniform)
         allowed = np.flatnonzero(~forbidden)
         return int(allowed[self._choose(logits[allowed], uniform)])
