@@ -17,7 +17,7 @@ from benchmarks.inference import prepare
 from benchmarks.inference.workloads import noise
 from launcher import LLM
 from launcher.llm import Query
-from tests.llm.schemas import SCHEMAS, record
+from tests.llm.schemas import SCHEMAS
 from tests.models import SMOLLM2
 
 SAMPLED = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95}
@@ -67,12 +67,12 @@ def scoring(llm, name, rounds):
 
 
 def constraints(llm, name, rounds):
-    """The answer stays inside a string, so every token needs a mask and hardly any is forced."""
+    """No answer can end early and thin the batch. Nearly every token is inside a string, and needs a mask."""
 
     def answer(rng, **settings):
         return tokens(llm.generate([noise(rng, 8) for _ in range(16)], max_new_tokens=48, **SAMPLED, **settings))
 
-    schema = record(text={"type": "string"})
+    schema = {"type": "array", "items": {"type": "string"}, "minItems": 100}
     compare(f"{name}: json_schema, tokens/s", answer, lambda rng: answer(rng, json_schema=schema), rounds)
 
 
