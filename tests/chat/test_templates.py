@@ -102,8 +102,11 @@ def native(name, message):
 
 
 def in_transformers(form, name, messages, tools=None, **options):
-    stock = import_transformers().PreTrainedTokenizerFast.apply_chat_template
-    return stock(form.encoder.tokenizer, [native(name, m) for m in messages], tools, tokenize=False, **options)
+    transformers, turns = import_transformers(), [native(name, m) for m in messages]
+    if not transformers.__version__.startswith("4.") and any(turn.get("content", "") is None for turn in turns):
+        pytest.skip("transformers 5 drops a null content, and with it the tool call, so only version 4 is a reference")
+    stock = transformers.PreTrainedTokenizerFast.apply_chat_template
+    return stock(form.encoder.tokenizer, turns, tools, tokenize=False, **options)
 
 
 @pytest.fixture(params=[*OWN, *REAL])
