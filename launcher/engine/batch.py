@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+NO_SLOT = -1
+
 
 class Span(NamedTuple):
     """Consecutive tokens of one sequence. The keys and values of the tokens before them are in the KV cache."""
@@ -19,11 +21,22 @@ class Span(NamedTuple):
     """How many of the last tokens need logits."""
 
 
+class Segment(NamedTuple):
+    """Consecutive rows of one span, through which recurrent layers carry a state from one slot to another."""
+
+    rows: int
+    """With none, the state is only copied."""
+    source: int
+    """NO_SLOT at the start of a text, where the state is zero. An earlier segment of the batch may have written it."""
+    target: int
+    """NO_SLOT if the state is not kept."""
+
+
 class Batch:
     """Spans laid end to end, with a row for each token."""
 
-    def __init__(self, spans: Sequence[Span]) -> None:
-        self.spans = spans
+    def __init__(self, spans: Sequence[Span], segments: Sequence[Segment] = ()) -> None:
+        self.spans, self._segments = spans, segments
         tokens: list[int] = []
         positions: list[int] = []
         logit_rows: list[int] = []
@@ -34,6 +47,13 @@ class Batch:
         self.tokens = np.array(tokens, np.int64)
         self.positions = np.array(positions, np.int64)
         self.logit_rows = np.array(logit_rows, np.int64)
+
+    @property
+    def segments(self) -> Sequence[Segment]:
+        """The same rows, for recurrent layers. If none were given, each span is a whole text."""
+        if not self._segments and any(span.start for span in self.spans):
+            raise ValueError("recurrent layers need a state in order to continue a text")
+        return self._segments or [Segment(len(span.tokens), NO_SLOT, NO_SLOT) for span in self.spans]
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,10 @@ from collections import deque
 from dataclasses import dataclass, field
 from itertools import islice
 
-from launcher.engine.batch import Span
+from launcher.engine.batch import Segment, Span
 from launcher.engine.blocks import BLOCK_SIZE, BlockPool, blocks_for, prefix_key
 from launcher.engine.decoding import DecodingState
+from launcher.engine.recurrent_states import StatePool
 from launcher.engine.speculation import NgramProposer
 
 MAX_SCORED_ROWS = 256
@@ -26,6 +27,12 @@ class Limits:
     block_size: int = BLOCK_SIZE
     is_preallocated: bool = False
     """Whether the whole KV cache takes memory from the start, so that cached prefixes may as well fill it."""
+    state_slots: int = 0
+    """For a model with recurrent layers: a state for each of `max_num_seqs`, and any more for the prefix cache."""
+
+    def __post_init__(self) -> None:
+        if self.state_slots and (self.speculation or self.state_slots < self.max_num_seqs):
+            raise ValueError("recurrent layers need a state for each sequence, and cannot undo a draft token")
 
 
 @dataclass(eq=False, slots=True)
@@ -60,14 +67,21 @@ class Scheduler:
 
     def __init__(self, limits: Limits, free_rows: int) -> None:
         self._limits, self._free_rows, self._block_size = limits, free_rows, limits.block_size
-        self.pool = BlockPool(limits.blocks, limits.is_preallocated)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
+        self._start_cache()
+
+    @property
+    def segments(self) -> list[Segment]:
+        """What recurrent layers do in the pass that was planned last."""
+        return self._states.segments if self._states else []
 
     def schedule(self) -> dict[Sequence, Span]:
         """Plan a pass, and count its tokens as cached."""
         spans: dict[Sequence, Span] = {}
         budget, score_budget = self._limits.max_num_batched_tokens, MAX_SCORED_ROWS
+        if self._states:
+            self._states.begin_pass()
         while budget and score_budget and (len(spans) < len(self.running) or self._admit()):
             sequence = self.running[len(spans)]
             state = sequence.state
@@ -83,6 +97,9 @@ class Scheduler:
                 break
             spans[sequence] = span = self._span(sequence, count, budget - count - len(self.running) + len(spans) + 1)
             budget -= len(span.tokens)
+            if self._states:  # its only drafts are forced tokens, which are never rejected
+                next_up = (other.state for other in islice(self.waiting, self._limits.max_num_seqs + 1))
+                self._states.plan(state, span.start, span.start + len(span.tokens), next_up)
             self.advance(sequence, count)
         return spans
 
@@ -118,7 +135,13 @@ class Scheduler:
         self.running.clear()
         for sequence in self.waiting:
             sequence.forget_blocks()
-        self.pool = BlockPool(self._limits.blocks, self._limits.is_preallocated)
+        self._start_cache()
+
+    def _start_cache(self) -> None:
+        limits = self._limits
+        self.pool = BlockPool(limits.blocks, limits.is_preallocated)
+        slots = limits.state_slots if limits.prefix_caching else min(limits.state_slots, limits.max_num_seqs)
+        self._states = StatePool(slots, limits.max_num_seqs, self._block_size) if slots else None
 
     def _holds_up_next(self, place: int) -> bool:
         """Whether this running sequence is in a long prefill, and the next in line would gain nothing by waiting."""
@@ -136,7 +159,7 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self._limits.max_num_seqs:
             return False
         sequence = self.waiting[0]
-        is_ready = not self._limits.prefix_caching or self._reuse_prefix(sequence)
+        is_ready = not self._limits.prefix_caching or (self._reuse_prefix(sequence) and self._resume_state(sequence))
         # A spare block for each running sequence keeps the new one from being preempted at once.
         needed = blocks_for(len(sequence.state.tokens), self._block_size) - len(sequence.blocks) + len(self.running)
         if not is_ready or needed > self.pool.free:
@@ -161,6 +184,18 @@ class Scheduler:
             sequence.keys.append(key)
             sequence.cached = end
         return True
+
+    def _resume_state(self, sequence: Sequence) -> bool:
+        """Go back to the last block that has a snapshot of the recurrent state. False if a later one is on its way."""
+        if not (states := self._states):
+            return True
+        blocks = states.resume(sequence.state, sequence.keys)
+        self.pool.release(sequence.blocks[blocks:])
+        del sequence.blocks[blocks:], sequence.keys[blocks:]
+        sequence.cached = blocks * self._block_size
+        return not any(
+            states.will_share(other.state, max(other.cached, sequence.cached), sequence.state) for other in self.running
+        )
 
     def _is_scoring(self, sequence: Sequence, key: bytes) -> bool:
         """Whether the pass that is being planned will score this whole block."""
@@ -205,4 +240,6 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
+        if self._states:
+            self._states.release(sequence.state)
         sequence.forget_blocks()

@@ -20,7 +20,7 @@ from launcher.nn.masks import is_dense, sample_indices
 class KernelModel:
     """The engine's Model."""
 
-    def __init__(self, kernels: InferenceKernels, cache: np.ndarray) -> None:
+    def __init__(self, kernels: InferenceKernels, cache: np.ndarray, state_slots: int = 0) -> None:
         self._kernels, self._cache, self.free_rows = kernels, cache, kernels.free_rows
         self.network, weights = CausalLM(kernels.spec), kernels.weights
         with announcing_compilation(), using_threads(kernels.workspace.threads):

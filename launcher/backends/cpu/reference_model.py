@@ -35,7 +35,7 @@ class CachedAttention(Cell):
 class ReferenceModel:
     free_rows = 8
 
-    def __init__(self, spec: ModelSpec, weights: Mapping[str, np.ndarray], blocks: int) -> None:
+    def __init__(self, spec: ModelSpec, weights: Mapping[str, np.ndarray], blocks: int, state_slots: int = 0) -> None:
         self.network, self._vocab_size = CausalLM(spec), spec.vocab_size
         for layer in self.network.model.layers:
             cache = np.zeros((2, 1, blocks * BLOCK_SIZE, spec.kv_heads, spec.head_dim), np.float32)
