@@ -21,11 +21,19 @@ class Family:
     keys: type[Keys] = Keys
     defaults: dict[str, Any] = field(default_factory=dict)
     """What transformers assumes for keys that config.json leaves out."""
+    translate: Callable[[dict[str, Any]], dict[str, Any]] = dict
+    """Restates a config.json that nests its keys, or has other names for them."""
     activations: tuple[str, ...] = ("silu", "swish")
     """The values of `hidden_act` that its MLP computes."""
     partial_rope: bool = False
     """Whether it follows `partial_rotary_factor`."""
+    zero_centered_norms: bool = False
+    """Whether its RMS norms multiply by 1 + weight."""
+    scaled_embedding: bool = False
+    """Whether embeddings are multiplied by the square root of `hidden_size`."""
     cpu: bool = True
+    trains: bool = True
+    """Whether a CPU trains a LoRA adapter for it."""
     mindformers: str | None = None
     """The model_type of the MindFormers network that computes this family."""
     gguf: str | None = None
@@ -33,3 +41,12 @@ class Family:
 
     def supports(self, target: Target) -> bool:
         return bool({"CPU": self.cpu, "Ascend": self.mindformers, "GGUF": self.gguf}[target])
+
+
+def text_config(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings of a multimodal model's text model. As in transformers, the whole model says what is tied."""
+    if not isinstance(text := settings.get("text_config"), dict):
+        return settings
+    outer = ("model_type", "architectures", "tie_word_embeddings")
+    types = {key: settings[key] for key in ("dtype", "torch_dtype") if key in settings}
+    return types | text | {key: settings[key] for key in outer if key in settings}

@@ -50,7 +50,7 @@ class Keys(BaseModel):
     def _sizes_agree(self) -> Self:
         if self.heads % self.kv_heads:
             raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
-        if self.rotary_dim % 2 or not self.rotary_dim:
+        if self.head_dim % 2 or self.rotary_dim % 2 or not self.rotary_dim:
             raise ValueError(f"head_dim comes to {self.head_dim}, but rope rotates dimensions in pairs")
         if self.layer_types and len(self.layer_types) != self.layers:
             raise ValueError("layer_types does not have num_hidden_layers entries")

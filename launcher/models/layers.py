@@ -1,9 +1,12 @@
 """The parts from which a family describes each of its layers. They hold sizes and options, and no weights."""
 
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import astuple, dataclass
+from typing import Literal, Protocol
+
+from launcher.models.rope import Rope
 
 Shapes = dict[str, tuple[int, ...]]
+Activation = Literal["silu", "gelu_tanh"]
 
 
 def prefixed(prefix: str, shapes: Shapes) -> Shapes:
@@ -35,13 +38,30 @@ class AttentionSpec:
     qk_norm: bool = False
     window: int | None = None
     """How many of the latest positions a token attends to, itself included. None is all of them."""
+    fused_qkv: bool = False
+    """Whether one matrix, qkv_proj, gives the queries, then the keys, then the values."""
+    output_gate: bool = False
+    """Whether q_proj gives a gate after each head's query. Its sigmoid multiplies that head's output."""
+    scale: float | None = None
+    """What scores are multiplied by, if not 1 / sqrt(head_dim)."""
+    use_rope: bool = True
+    rope: Rope | None = None
+    """If it is not the model's."""
+    interleaved_rope: bool = False
+    """Whether rope pairs neighbouring dimensions, and not one from each half."""
+
+    def __post_init__(self) -> None:
+        assert self.qk_norm or self.scale is None, "the kernels fold the scale into the queries' norm"
+        assert not (self.fused_qkv and self.output_gate)
 
     def shapes(self, hidden_size: int) -> Shapes:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        outputs = {"q_proj": queries * (1 + self.output_gate), "k_proj": keys, "v_proj": keys}
+        shapes: Shapes = {}
+        for name, size in ({"qkv_proj": sum(outputs.values())} if self.fused_qkv else outputs).items():
+            shapes |= linear(name, hidden_size, size, self.qkv_bias)
         return (
-            linear("q_proj", hidden_size, queries, self.qkv_bias)
-            | linear("k_proj", hidden_size, keys, self.qkv_bias)
-            | linear("v_proj", hidden_size, keys, self.qkv_bias)
+            shapes
             | linear("o_proj", queries, hidden_size, self.output_bias)
             | (norms(self.head_dim, "q_norm", "k_norm") if self.qk_norm else {})
         )
@@ -49,23 +69,21 @@ class AttentionSpec:
 
 @dataclass(frozen=True)
 class SwiGLUSpec:
-    """Llama's MLP. Any MLP that has `shapes` and `forward` runs and trains on a CPU."""
+    """Llama's gated MLP. Any other MLP that has `shapes` and `forward` also runs and trains on a CPU."""
 
     intermediate_size: int
     bias: bool = False
+    fused: bool = False
+    """Whether one matrix, gate_up_proj, gives the gate and then the up projection."""
+    activation: Activation = "silu"
 
     def shapes(self, hidden_size: int) -> Shapes:
+        size, down = self.intermediate_size, linear("down_proj", self.intermediate_size, hidden_size, self.bias)
+        if self.fused:
+            return linear("gate_up_proj", hidden_size, 2 * size, self.bias) | down
         return (
-            linear("gate_proj", hidden_size, self.intermediate_size, self.bias)
-            | linear("up_proj", hidden_size, self.intermediate_size, self.bias)
-            | linear("down_proj", self.intermediate_size, hidden_size, self.bias)
+            linear("gate_proj", hidden_size, size, self.bias) | linear("up_proj", hidden_size, size, self.bias) | down
         )
-
-    @staticmethod
-    def forward(mlp: Any, x: Any) -> Any:
-        """`mlp` is a Cell with a Linear for each matrix in `shapes`, and `x` is a MindSpore Tensor."""
-        gate = mlp.gate_proj(x)
-        return mlp.down_proj(gate * gate.sigmoid() * mlp.up_proj(x))
 
 
 @dataclass(frozen=True)
@@ -90,16 +108,25 @@ class MoESpec:
 
 
 @dataclass(frozen=True)
+class NormNames:
+    """A layer's RMS norms. One after a part normalizes its output, before that joins the residual stream."""
+
+    before_attention: str = "input_layernorm"
+    before_mlp: str = "post_attention_layernorm"
+    after_attention: str | None = None
+    after_mlp: str | None = None
+
+
+@dataclass(frozen=True)
 class LayerSpec:
     attention: Part
     mlp: Part
-    post_norms: bool = False
-    """Whether the outputs of attention and of the MLP are normalized too, before each joins the residual stream."""
+    norm_names: NormNames = NormNames()
+    attention_name: str = "self_attn"
 
     def shapes(self, hidden_size: int) -> Shapes:
         return (
-            norms(hidden_size, "input_layernorm", "post_attention_layernorm")
-            | (norms(hidden_size, "post_self_attn_layernorm", "post_mlp_layernorm") if self.post_norms else {})
-            | prefixed("self_attn", self.attention.shapes(hidden_size))
+            norms(hidden_size, *filter(None, astuple(self.norm_names)))
+            | prefixed(self.attention_name, self.attention.shapes(hidden_size))
             | prefixed("mlp", self.mlp.shapes(hidden_size))
         )

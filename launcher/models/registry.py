@@ -1,21 +1,18 @@
 """Every model family. The CPU, Ascend and the GGUF writer all read this table."""
 
 from importlib import import_module
+from pkgutil import iter_modules
 
+from launcher.models import families
 from launcher.models.family import Family, Target
 
-_MODULES = (
-    "llama",
-    "mistral",
-    "qwen2",
-    "qwen3",
-    "qwen3_moe",
-    "glm4",
-    "glm4_moe",
-    "deepseek_v3",
-)
-FAMILIES: dict[str, Family] = {name: import_module(f"launcher.models.families.{name}").FAMILY for name in _MODULES}
-"""By `model_type`, which is also the name of the family's file."""
+FAMILIES: dict[str, Family] = {
+    value.model_type: value
+    for module in iter_modules(families.__path__, f"{families.__name__}.")
+    for value in vars(import_module(module.name)).values()
+    if isinstance(value, Family)
+}
+"""Each Family that a file in `families` defines, by `model_type`."""
 
 
 def families_for(target: Target) -> list[Family]:

@@ -1,7 +1,8 @@
 """Rotary position embeddings: the frequency at which each pair of a head's dimensions rotates."""
 
 import math
-from typing import Any, Literal, Self
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validator
@@ -99,6 +100,34 @@ class Rope(BaseModel):
     def _correction_dim(self, turns: float, head_dim: int) -> float:
         """The index of the pair that rotates this many times over the original context."""
         return head_dim / 2 * math.log(self.original_max_position_embeddings / (turns * math.tau), self.rope_theta)
+
+
+class Rotary(NamedTuple):
+    """One layer's rope. `rotary_dim` of a head's dimensions rotate, and it may be 0."""
+
+    rope: Rope
+    rotary_dim: int
+    head_dim: int
+
+    def rotations(self, positions: np.ndarray, lengths: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Cosines and sines, with a row for each position and a column for each of a head's pairs, rotating or not.
+
+        `lengths` has the length of each position's sequence.
+        """
+        cos, sin = self.rope.rotations(positions, _frequencies(self.rope, self.rotary_dim))
+        if still := (self.head_dim - self.rotary_dim) // 2:
+            zeros = np.zeros((len(positions), still), np.float32)
+            return np.concatenate([cos, zeros + 1], 1), np.concatenate([sin, zeros], 1)
+        return cos, sin
+
+    def order(self, interleaved: bool) -> np.ndarray:
+        """A head's dimensions as the kernels pair them: each in the first half with its like in the second."""
+        rotating, still = np.split(np.arange(self.head_dim), [self.rotary_dim])
+        pairs = rotating.reshape(-1, 2).T if interleaved else rotating.reshape(2, -1)
+        return np.concatenate([pairs, still.reshape(2, -1)], 1).ravel()
+
+
+_frequencies = lru_cache(Rope.frequencies)
 
 
 def rope_settings(settings: dict[str, Any]) -> object:

@@ -5,6 +5,7 @@ from os.path import lexists
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import SkipValidation, ValidationError
 
 from launcher.errors import InputError, raise_together
@@ -12,8 +13,8 @@ from launcher.files import read_json
 from launcher.models import registry
 from launcher.models.family import Family, Target
 from launcher.models.keys import Keys
-from launcher.models.layers import Shapes, prefixed
-from launcher.models.rope import rope_settings
+from launcher.models.layers import AttentionSpec, Shapes, prefixed
+from launcher.models.rope import Rope, Rotary, rope_settings
 
 EMBEDDING = "model.embed_tokens.weight"
 OUTPUT = "lm_head.weight"
@@ -49,7 +50,7 @@ class ModelSpec(Keys):
     @classmethod
     def parse(cls, settings: dict[str, Any], path: Path, target: Target | None = "CPU") -> "ModelSpec":
         family = family_of(settings, path, target)
-        settings = family.defaults | settings
+        settings = family.defaults | family.translate(settings)
         settings["rope_parameters"] = rope_settings(settings)
         try:
             keys = family.keys.model_validate(settings)
@@ -71,6 +72,32 @@ class ModelSpec(Keys):
     @property
     def rotary_dim(self) -> int:
         return self.family_rotary_dim
+
+    @property
+    def traits(self) -> Family:
+        """The registry's entry."""
+        return registry.FAMILIES[self.family]
+
+    @property
+    def embedding_scale(self) -> float:
+        return self.hidden_size**0.5 if self.traits.scaled_embedding else 1.0
+
+    @property
+    def norm_offset(self) -> float:
+        return float(self.traits.zero_centered_norms)
+
+    def norm_gain(self, weight: np.ndarray) -> np.ndarray:
+        """What an RMS norm with this weight multiplies by."""
+        return weight.astype(np.float32) + np.float32(self.norm_offset)
+
+    def rotary(self, attention: AttentionSpec) -> Rotary:
+        return Rotary(attention.rope or self.rope, self.rotary_dim if attention.use_rope else 0, attention.head_dim)
+
+    @property
+    def ropes(self) -> list[Rope]:
+        """The model's rope, then any other that a layer has."""
+        own = (getattr(layer.attention, "rope", None) for layer in self.layer_specs)
+        return list(dict.fromkeys([self.rope, *filter(None, own)]))
 
     @property
     def padding_idx(self) -> int | None:

@@ -14,6 +14,8 @@ class Cell(nn.Cell):
 
     eager = False
     """Whether it runs operator by operator even in graph mode, as it must if it or a child works on NumPy arrays."""
+    weight_names: tuple[str, ...] = ()
+    """The attributes that `load_weights` sets to Parameters, if the checkpoint has them."""
 
     def __init__(self) -> None:
         super().__init__(auto_prefix=False)

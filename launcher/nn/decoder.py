@@ -1,32 +1,43 @@
 """The decoder of every family that runs on a CPU, with Hugging Face's names for its Cells and Parameters."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import astuple
 from typing import Any
 
 import mindspore
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
-from launcher.models.layers import AttentionSpec, LayerSpec
+from launcher.models.layers import AttentionSpec, LayerSpec, SwiGLUSpec
 from launcher.models.spec import EMBEDDING, OUTPUT, ModelSpec
 from launcher.nn.cell import Cell, tensor
-from launcher.nn.layers import MLP, Attention, Embedding, Linear, RMSNorm
+from launcher.nn.layers import MLP, Attention, Embedding, Linear, RMSNorm, SwiGLU
 from launcher.nn.masks import batch_mask
+
+PART_CELLS: dict[type, Callable[[Any, ModelSpec], Cell]] = {
+    AttentionSpec: Attention,
+    SwiGLUSpec: SwiGLU,
+}
+"""The Cell for each kind of attention and of MLP."""
 
 
 class DecoderLayer(Cell):
     def __init__(self, spec: ModelSpec, layer: LayerSpec) -> None:
         super().__init__()
-        if layer.post_norms or not isinstance(layer.attention, AttentionSpec) or spec.rotary_dim != spec.head_dim:
-            raise NotImplementedError(f"there is no Cell for the layers of {spec.family}")
-        self.input_layernorm = RMSNorm(spec.norm_eps)
-        self.self_attn = Attention(layer.attention, spec.norm_eps, spec.attention_dropout or 0.0)
-        self.post_attention_layernorm = RMSNorm(spec.norm_eps)
-        self.mlp = MLP(layer.mlp, spec.hidden_size, spec.norm_eps)
+        self.before_attention, self.before_mlp, self.after_attention, self.after_mlp = names = astuple(layer.norm_names)
+        self.attention_name = layer.attention_name
+        for name in filter(None, names):
+            setattr(self, name, RMSNorm(spec.norm_eps, spec.norm_offset))
+        setattr(self, layer.attention_name, PART_CELLS[type(layer.attention)](layer.attention, spec))
+        self.mlp = PART_CELLS.get(type(layer.mlp), MLP)(layer.mlp, spec)
 
     def construct(self, x: Tensor, context: tuple) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), context)
-        return x + self.mlp(self.post_attention_layernorm(x))
+        attention = getattr(self, self.attention_name)
+        x = x + self.normed(self.after_attention, attention(self.normed(self.before_attention, x), context))
+        return x + self.normed(self.after_mlp, self.mlp(self.normed(self.before_mlp, x)))
+
+    def normed(self, name: str | None, x: Tensor) -> Tensor:
+        return x if name is None else getattr(self, name)(x)
 
 
 class Decoder(Cell):
@@ -34,10 +45,12 @@ class Decoder(Cell):
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        self.embed_tokens = Embedding(spec.padding_idx)
+        self.embed_tokens = Embedding(spec.padding_idx, spec.embedding_scale)
         self.layers = nn.CellList([DecoderLayer(spec, layer) for layer in spec.layer_specs], auto_prefix=False)
-        self.norm = RMSNorm(spec.norm_eps)
-        self.inv_freq, self.rope_gain = tensor(spec.rope.frequencies(spec.rotary_dim)), spec.rope.gain
+        self.norm = RMSNorm(spec.norm_eps, spec.norm_offset)
+        axes = (len(spec.ropes), 1, 1, 1, -1)
+        self.inv_freq = tensor(np.reshape([rope.frequencies(spec.rotary_dim) for rope in spec.ropes], axes))
+        self.rope_gain = tensor(np.reshape([rope.gain for rope in spec.ropes], axes))
 
     def construct(
         self,
@@ -53,6 +66,7 @@ class Decoder(Cell):
         return self.norm(self.run_layers(input_ids, (cos, sin, mask)))
 
     def rotary_emb(self, position_ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Cosines and sines, as [rope, batch, length, 1, pair]."""
         angles = position_ids.astype(mindspore.float32)[:, :, None, None] * self.inv_freq
         return ops.cos(angles) * self.rope_gain, ops.sin(angles) * self.rope_gain
 
@@ -91,9 +105,7 @@ def load_weights(network: CausalLM, spec: ModelSpec, weights: Mapping[str, np.nd
     """Give the Cells their Parameters, in float32. Cells that a backend has swapped in have their own weights."""
     loaded: dict[str, Parameter] = {}
     for path, cell in network.cells_and_names():
-        if not isinstance(cell, Embedding | Linear | RMSNorm):
-            continue
-        for attribute in ("weight", "bias"):
+        for attribute in getattr(cell, "weight_names", ()):
             name = f"{path}.{attribute}"
             if name == OUTPUT and _is_tied(spec, weights):
                 cell.weight = loaded[EMBEDDING]

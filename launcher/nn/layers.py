@@ -5,26 +5,31 @@ from typing import Any
 import mindspore
 from mindspore import Tensor, ops
 
-from launcher.models.layers import AttentionSpec
+from launcher.models.layers import AttentionSpec, Part, SwiGLUSpec
+from launcher.models.spec import ModelSpec
 from launcher.nn.cell import Cell
 
 MASKED = -1e30
 
 
 class Embedding(Cell):
-    def __init__(self, padding_idx: int | None = None) -> None:
+    weight_names = ("weight",)
+
+    def __init__(self, padding_idx: int | None = None, scale: float = 1.0) -> None:
         """As in transformers, looking up `padding_idx` gives its row no gradient."""
         super().__init__()
-        self.padding_idx = padding_idx
+        self.padding_idx, self.scale = padding_idx, scale
 
     def construct(self, input_ids: Tensor) -> Tensor:
-        rows = ops.gather(self.weight, input_ids, 0)
+        rows = ops.gather(self.weight, input_ids, 0) * self.scale
         if self.padding_idx is None:
             return rows
         return ops.where((input_ids == self.padding_idx).unsqueeze(-1), ops.stop_gradient(rows), rows)
 
 
 class Linear(Cell):
+    weight_names: tuple[str, ...] = ("weight", "bias")
+
     def __init__(self) -> None:
         super().__init__()
         self.bias = None
@@ -41,57 +46,98 @@ def project(x: Tensor, weight: Tensor) -> Tensor:
 
 
 class RMSNorm(Cell):
-    def __init__(self, eps: float) -> None:
+    weight_names = ("weight",)
+
+    def __init__(self, eps: float, offset: float = 0.0) -> None:
         super().__init__()
-        self.eps = eps
+        self.eps, self.offset = eps, offset
 
     def construct(self, x: Tensor) -> Tensor:
-        return x * ops.rsqrt(ops.mean(x * x, -1, keep_dims=True) + self.eps) * self.weight
+        gain = self.weight + self.offset if self.offset else self.weight
+        return x * ops.rsqrt(ops.mean(x * x, -1, keep_dims=True) + self.eps) * gain
+
+
+def add_cells(parent: Cell, part: Part, model: ModelSpec) -> None:
+    """Give a Cell a Linear for each matrix that its spec names, and an RMSNorm for each vector."""
+    for name, shape in part.shapes(model.hidden_size).items():
+        if name.endswith(".weight"):
+            cell = Linear() if len(shape) == 2 else RMSNorm(model.norm_eps, model.norm_offset)
+            setattr(parent, name.removesuffix(".weight"), cell)
 
 
 class MLP(Cell):
-    """Has a Cell for each weight that its spec names, and runs the spec's `forward` on them."""
+    """Runs the `forward` of a spec that has no Cell of its own."""
 
-    def __init__(self, spec: Any, hidden_size: int, eps: float) -> None:
+    def __init__(self, spec: Any, model: ModelSpec) -> None:
         super().__init__()
-        for name, shape in spec.shapes(hidden_size).items():
-            if name.endswith(".weight"):
-                setattr(self, name.removesuffix(".weight"), Linear() if len(shape) == 2 else RMSNorm(eps))
+        add_cells(self, spec, model)
         self.function = spec.forward
 
     def construct(self, x: Tensor) -> Tensor:
         return self.function(self, x)
 
 
-class Attention(Cell):
-    def __init__(self, spec: AttentionSpec, eps: float, dropout: float) -> None:
+class SwiGLU(Cell):
+    def __init__(self, spec: SwiGLUSpec, model: ModelSpec) -> None:
         super().__init__()
-        self.head_dim, self.qk_norm = spec.head_dim, spec.qk_norm
-        self.q_proj, self.k_proj, self.v_proj, self.o_proj = Linear(), Linear(), Linear(), Linear()
-        if spec.qk_norm:
-            self.q_norm, self.k_norm = RMSNorm(eps), RMSNorm(eps)
-        self.attend = DotProductAttention(spec.window, dropout)
+        add_cells(self, spec, model)
+        self.fused, self.gelu = spec.fused, spec.activation == "gelu_tanh"
+
+    def construct(self, x: Tensor) -> Tensor:
+        if self.fused:
+            gate, up = ops.chunk(self.gate_up_proj(x), 2, -1)
+        else:
+            gate, up = self.gate_proj(x), self.up_proj(x)
+        activated = ops.gelu(gate, approximate="tanh") if self.gelu else gate * gate.sigmoid()
+        return self.down_proj(activated * up)
+
+
+class Attention(Cell):
+    def __init__(self, spec: AttentionSpec, model: ModelSpec) -> None:
+        super().__init__()
+        add_cells(self, spec, model)
+        self.head_dim, self.sizes = spec.head_dim, [spec.heads, spec.kv_heads, spec.kv_heads]
+        self.fused_qkv, self.output_gate, self.qk_norm = spec.fused_qkv, spec.output_gate, spec.qk_norm
+        rope, self.rotary_dim, _ = model.rotary(spec)
+        self.rope_index, self.interleaved = model.ropes.index(rope), spec.interleaved_rope
+        self.attend = DotProductAttention(spec.window, model.attention_dropout or 0.0, spec.scale)
 
     def construct(self, x: Tensor, context: tuple) -> Tensor:
         cos, sin, mask = context
         heads = (x.shape[0], x.shape[1], -1, self.head_dim)
-        q, k, v = self.q_proj(x).reshape(heads), self.k_proj(x).reshape(heads), self.v_proj(x).reshape(heads)
+        if self.fused_qkv:
+            q, k, v = ops.split(self.qkv_proj(x).reshape(heads), self.sizes, 2)
+        else:
+            q, k, v = self.q_proj(x).reshape(heads), self.k_proj(x).reshape(heads), self.v_proj(x).reshape(heads)
+        gate = None
+        if self.output_gate:
+            q, gate = q[:, :, 0::2], q[:, :, 1::2]
         if self.qk_norm:
             q, k = self.q_norm(q), self.k_norm(k)
-        return self.o_proj(self.attend(apply_rope(q, cos, sin), apply_rope(k, cos, sin), v, mask))
+        if self.rotary_dim:
+            cos, sin = cos[self.rope_index], sin[self.rope_index]
+            q, k = apply_rope(q, cos, sin, self.interleaved), apply_rope(k, cos, sin, self.interleaved)
+        out = self.attend(q, k, v, mask)
+        return self.o_proj(out * gate.reshape(out.shape).sigmoid() if self.output_gate else out)
 
 
-def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = ops.chunk(x, 2, -1)
-    return ops.cat([first * cos - second * sin, second * cos + first * sin], -1)
+def apply_rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
+    """Interleaved pairs come out as two halves. Queries and keys are reordered alike, so no score changes."""
+    half = cos.shape[-1]
+    if interleaved:
+        first, second = x[..., 0 : 2 * half : 2], x[..., 1 : 2 * half : 2]
+    else:
+        first, second = x[..., :half], x[..., half : 2 * half]
+    rotated = [first * cos - second * sin, second * cos + first * sin]
+    return ops.cat(rotated if 2 * half == x.shape[-1] else [*rotated, x[..., 2 * half :]], -1)
 
 
 class DotProductAttention(Cell):
     """Causal grouped-query attention, on [batch, length, heads, head_dim]. The queries are the last positions."""
 
-    def __init__(self, window: int | None, dropout: float) -> None:
+    def __init__(self, window: int | None, dropout: float, scale: float | None = None) -> None:
         super().__init__()
-        self.window, self.dropout = window, dropout
+        self.window, self.dropout, self.scale = window, dropout, scale
 
     def construct(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         """`mask` is true where a query may attend to a key."""
@@ -103,7 +149,8 @@ class DotProductAttention(Cell):
             visible = ops.logical_and(visible, mask)
 
         grouped = q.transpose(0, 2, 1, 3).reshape(batch, kv_heads, -1, head_dim)
-        scores = ops.bmm(grouped, k.transpose(0, 2, 3, 1)).reshape(batch, heads, queries, keys) * head_dim**-0.5
+        scale = self.scale or head_dim**-0.5
+        scores = ops.bmm(grouped, k.transpose(0, 2, 3, 1)).reshape(batch, heads, queries, keys) * scale
         probabilities = ops.softmax(scores + ops.logical_not(visible).astype(mindspore.float32) * MASKED, -1)
         if self.training and self.dropout:
             probabilities = ops.dropout(probabilities, self.dropout)

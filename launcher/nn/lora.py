@@ -67,12 +67,12 @@ class TrainableTokens:
 
 
 class TokenEmbedding(Embedding):
-    def __init__(self, tokens: TrainableTokens) -> None:
-        super().__init__()
+    def __init__(self, tokens: TrainableTokens, scale: float) -> None:
+        super().__init__(scale=scale)
         self.tokens = tokens
 
     def construct(self, input_ids: Tensor) -> Tensor:
-        return ops.gather(self.tokens.applied_to(self.weight), input_ids, 0)
+        return ops.gather(self.tokens.applied_to(self.weight), input_ids, 0) * self.scale
 
 
 class TokenHead(Linear):
@@ -97,7 +97,7 @@ def add_adapter(network: CausalLM, adapter: Adapter) -> Trainable:
     tokens = {name: TrainableTokens(name, *rows) for name, rows in adapter.tokens.items()}
     swap_cells(network, lambda name, _: projections.get(name))
     if EMBEDDING in tokens:
-        network.model.embed_tokens = TokenEmbedding(tokens[EMBEDDING])
+        network.model.embed_tokens = TokenEmbedding(tokens[EMBEDDING], network.model.embed_tokens.scale)
     if output := tokens.get(EMBEDDING if adapter.tied else OUTPUT):
         network.lm_head = TokenHead(output)
     matrices = [matrix for cell in projections.values() for matrix in (cell.lora_A, cell.lora_B)]

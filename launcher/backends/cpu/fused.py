@@ -1,16 +1,17 @@
-"""The transform that makes the decoder fast: each layer is swapped for one that runs on five fused kernels.
+"""The transform that makes the decoder fast: each layer is swapped for one that runs on a few fused kernels.
 
 Inference and training share it, and differ in the Cells that do the arithmetic.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, Protocol
 
 import numpy as np
 
-from launcher.models.layers import AttentionSpec, SwiGLUSpec
+from launcher.models.layers import Activation, AttentionSpec, Part, SwiGLUSpec
 from launcher.models.spec import ModelSpec
 from launcher.nn.cell import Cell
 from launcher.nn.decoder import CausalLM, DecoderLayer
@@ -28,14 +29,34 @@ class Projection:
     weights: Mapping[str, np.ndarray]
     weight_name: str = ""
     """If it is not the Linear's own, as in a tied output matrix."""
+    rows: np.ndarray | slice = field(default_factory=lambda: slice(None))
+    """Which of the Linear's outputs it has, in order."""
 
     @cached_property
     def weight(self) -> np.ndarray:
-        return self.weights[self.weight_name or f"{self.name}.weight"]
+        return self.weights[self.weight_name or f"{self.name}.weight"][self.rows]
 
     @cached_property
     def bias(self) -> np.ndarray | None:
-        return self.weights.get(f"{self.name}.bias")
+        return self.weights[name][self.rows] if (name := f"{self.name}.bias") in self.weights else None
+
+
+@dataclass
+class Block:
+    """A layer's attention or its MLP, with the norms around it. Its fused Cell also adds the residual."""
+
+    index: int
+    name: str
+    spec: Any
+    cell: Cell
+    """The reference Cell."""
+    weights: Mapping[str, np.ndarray]
+    norm: np.ndarray
+    """The gain of the norm before it."""
+    post_norm: np.ndarray | None
+
+    def projection(self, name: str, rows: np.ndarray | slice = slice(None)) -> Projection:
+        return Projection(f"{self.name}.{name}", attrgetter(name)(self.cell), self.weights, rows=rows)
 
 
 class Kernels(Protocol):
@@ -48,63 +69,147 @@ class Kernels(Protocol):
 
     def embedding(self, reference: Cell) -> Cell: ...
 
-    def linear(self, parts: Sequence[Projection], norm: np.ndarray | None = None, gated: bool = False) -> Cell:
+    def linear(
+        self,
+        parts: Sequence[Projection],
+        norm: np.ndarray | None = None,
+        gated: bool = False,
+        activation: Activation = "silu",
+    ) -> Cell:
         """`cell(x, residual=None)` applies the RMS norm, if any, then all the parts, and adds the residual.
 
-        With `gated`, there are two parts and the result is silu(first) * second.
+        With `gated`, there are two parts and the result is activation(first) * second.
         """
 
     def attention(self, index: int, spec: AttentionSpec, qk_norms: np.ndarray) -> Cell:
         """`cell(qkv, step, logit_rows_only)` normalizes and rotates the queries and keys, and attends causally."""
 
+    def post_norm(self, gain: np.ndarray) -> Cell:
+        """`cell(x, residual)` adds the RMS norm of x to the residual."""
+
     def add_unfused_block(self, x: Rows, block: Callable[[Any], Any]) -> Rows:
         """x + block(x), for a block that takes and returns a Tensor without padding."""
 
 
-class FusedLayer(Cell):
-    """A DecoderLayer in which each norm and each residual is part of the matrix product next to it."""
+class FusedBlock(Cell):
+    """Called without MindSpore's hooks, whose checks are a large cost to a small model."""
 
-    def __init__(self, layer: DecoderLayer, index: int, kernels: Kernels) -> None:
+    def __init__(self, output: Projection, block: Block, kernels: Kernels) -> None:
         super().__init__()
-        spec, weights, prefix = kernels.spec.layer_specs[index], kernels.weights, f"model.layers.{index}"
-        cells = dict(layer.cells_and_names(name_prefix=prefix))
+        self.output = kernels.linear([output])
+        self.post_norm = None if block.post_norm is None else kernels.post_norm(block.post_norm)
 
-        def projections(*names: str) -> list[Projection]:
-            paths = [f"{prefix}.{name}_proj" for name in names]
-            return [Projection(path, cells[path], weights) for path in paths]
+    def add_output(self, inner: Rows, x: Rows) -> Rows:
+        return self.output(inner, x) if self.post_norm is None else self.post_norm(self.output(inner), x)
 
-        def norm(name: str) -> np.ndarray:
-            return weights[f"{prefix}.{name}.weight"]
 
-        qk_norms = [norm(f"self_attn.{name}_norm") if spec.attention.qk_norm else np.zeros(0) for name in "qk"]
-        qkv = projections("self_attn.q", "self_attn.k", "self_attn.v")
-        self.qkv_proj = kernels.linear(qkv, norm("input_layernorm"))
-        self.attend = kernels.attention(index, spec.attention, np.array(qk_norms, np.float32))
-        self.o_proj = kernels.linear(projections("self_attn.o"))
-        self.is_last, self.has_swiglu = index == kernels.spec.layers - 1, type(spec.mlp) is SwiGLUSpec
-        if self.has_swiglu:
-            gate_up = projections("mlp.gate", "mlp.up")
-            self.gate_up_proj = kernels.linear(gate_up, norm("post_attention_layernorm"), gated=True)
-            self.down_proj = kernels.linear(projections("mlp.down"))
-        else:
-            self.post_attention_layernorm, self.mlp, self.kernels = layer.post_attention_layernorm, layer.mlp, kernels
-        self.__dict__.update(self.name_cells())  # a Cell finds its children through __getattr__, which is slow
+class FusedAttention(FusedBlock):
+    """The kernels' rope pairs the two halves of a head. Reordering the rows of q and k gives the other pairings."""
 
-    def construct(self, x: Rows, step: Any) -> Rows:
-        attended = self.attend(self.qkv_proj(x), step, self.is_last)
-        if self.is_last:  # the other rows were needed only for their keys and values
+    def __init__(self, block: Block, kernels: Kernels) -> None:
+        super().__init__(block.projection("o_proj"), block, kernels)
+        spec, model = block.spec, kernels.spec
+        order = model.rotary(spec).order(spec.interleaved_rope)
+        self.qkv_proj = kernels.linear(_qkv_parts(block, order), block.norm)
+        gains = np.zeros((2, 0), np.float32)
+        if spec.qk_norm:
+            gains = np.stack([model.norm_gain(block.weights[f"{block.name}.{x}_norm.weight"])[order] for x in "qk"])
+            gains[0] *= spec.scale * spec.head_dim**0.5 if spec.scale else 1
+        self.attend = kernels.attention(block.index, spec, gains)
+
+    def construct(self, x: Rows, step: Any, logit_rows_only: bool) -> Rows:
+        attended = self.attend(self.qkv_proj(x), step, logit_rows_only)
+        if logit_rows_only:  # the other rows were needed only for their keys and values
             x = x[step.logit_rows]
             if not step.logit_rows:
                 return x
-        x = self.o_proj(attended, x)
-        if self.has_swiglu:
-            return self.down_proj(self.gate_up_proj(x), x)
-        return self.kernels.add_unfused_block(x, lambda x: self.mlp(self.post_attention_layernorm(x)))
+        return self.add_output(attended, x)
+
+    __call__ = construct
 
 
-def fuse(network: CausalLM, kernels: Kernels) -> None:
+def _qkv_parts(block: Block, order: np.ndarray) -> list[Projection]:
+    """The queries, the keys, the values and any output gates. The heads of the first two are in this order."""
+    spec = block.spec
+
+    def heads(count: int) -> np.ndarray:
+        return np.arange(count * spec.head_dim).reshape(count, -1)
+
+    if spec.fused_qkv:
+        rows = heads(spec.heads + 2 * spec.kv_heads)
+        rows[: -spec.kv_heads] = rows[: -spec.kv_heads, order]
+        return [block.projection("qkv_proj", rows.ravel())]
+    queries = heads(2 * spec.heads)[0::2] if spec.output_gate else heads(spec.heads)
+    return [
+        block.projection("q_proj", queries[:, order].ravel()),
+        block.projection("k_proj", heads(spec.kv_heads)[:, order].ravel()),
+        block.projection("v_proj"),
+        *([block.projection("q_proj", queries.ravel() + spec.head_dim)] if spec.output_gate else []),
+    ]
+
+
+class FusedSwiGLU(FusedBlock):
+    def __init__(self, block: Block, kernels: Kernels) -> None:
+        super().__init__(block.projection("down_proj"), block, kernels)
+        if block.spec.fused:
+            size = block.spec.intermediate_size
+            parts = [block.projection("gate_up_proj", slice(start, start + size)) for start in (0, size)]
+        else:
+            parts = [block.projection("gate_proj"), block.projection("up_proj")]
+        self.gate_up_proj = kernels.linear(parts, block.norm, True, block.spec.activation)
+
+    def construct(self, x: Rows) -> Rows:
+        return self.add_output(self.gate_up_proj(x), x)
+
+    __call__ = construct
+
+
+FusedCells = Mapping[type, Callable[[Block, Any], Cell]]
+"""The fused Cell for each kind of attention and of MLP."""
+DENSE: FusedCells = {AttentionSpec: FusedAttention, SwiGLUSpec: FusedSwiGLU}
+
+
+class FusedLayer(Cell):
+    """A DecoderLayer in which each norm and each residual is part of the kernel next to it."""
+
+    def __init__(self, layer: DecoderLayer, index: int, kernels: Kernels, cells: FusedCells) -> None:
+        super().__init__()
+        model, prefix = kernels.spec, f"model.layers.{index}"
+        spec, self.is_last = model.layer_specs[index], index == model.layers - 1
+        names = spec.norm_names
+
+        def fused(name: str, part: Part, before: str, after: str | None) -> Cell:
+            norm, post_norm = (n and model.norm_gain(kernels.weights[f"{prefix}.{n}.weight"]) for n in (before, after))
+            block = Block(index, f"{prefix}.{name}", part, getattr(layer, name), kernels.weights, norm, post_norm)
+            cell = cells[type(part)](block, kernels)
+            cell.__dict__.update(cell.name_cells())  # a Cell finds its children through __getattr__, which is slow
+            return cell
+
+        self.self_attn = fused(spec.attention_name, spec.attention, names.before_attention, names.after_attention)
+        self.is_mlp_fused = type(spec.mlp) in cells
+        if self.is_mlp_fused:
+            self.mlp = fused("mlp", spec.mlp, names.before_mlp, names.after_mlp)
+        else:
+            self.mlp, self.kernels, self.norm_names = layer.mlp, kernels, (names.before_mlp, names.after_mlp)
+            for name in filter(None, self.norm_names):
+                setattr(self, name, getattr(layer, name))
+        self.__dict__.update(self.name_cells())
+
+    normed = DecoderLayer.normed
+
+    def construct(self, x: Rows, step: Any) -> Rows:
+        x = self.self_attn(x, step, self.is_last)
+        if self.is_last and not step.logit_rows:
+            return x
+        if self.is_mlp_fused:
+            return self.mlp(x)
+        before, after = self.norm_names
+        return self.kernels.add_unfused_block(x, lambda x: self.normed(after, self.mlp(self.normed(before, x))))
+
+
+def fuse(network: CausalLM, kernels: Kernels, more_cells: FusedCells | None = None) -> None:
     """Swap the embedding and the layers. `run_layers` then takes flat token ids, and returns the logit rows."""
-    decoder = network.model
+    decoder, cells = network.model, {**DENSE, **(more_cells or {})}
     decoder.embed_tokens = kernels.embedding(decoder.embed_tokens)
     for index, layer in enumerate(list(decoder.layers)):
-        decoder.layers[index] = FusedLayer(layer, index, kernels)
+        decoder.layers[index] = FusedLayer(layer, index, kernels, cells)

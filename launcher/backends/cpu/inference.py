@@ -31,7 +31,7 @@ from launcher.checkpoint.adapter import Merged
 from launcher.checkpoint.weights import Lookup, Weights, dtype_named
 from launcher.engine.batch import Batch, Span
 from launcher.engine.blocks import BLOCK_SIZE, blocks_for
-from launcher.models.layers import AttentionSpec
+from launcher.models.layers import Activation, AttentionSpec
 from launcher.models.spec import EMBEDDING, ModelSpec
 from launcher.nn.cell import Cell, tensor
 
@@ -136,13 +136,13 @@ class InferenceKernels:
         threads: int,
         weight_cache: WeightCache | None = None,
     ) -> None:
-        self.spec, self.weights, self._dtypes = spec, weights, dtypes
+        self.spec, self.weights, self.dtypes = spec, weights, dtypes
         self._narrow = dtypes.compute == "bfloat16"
         is_fast = dtypes.storage == "int8" or (self._narrow and NARROW and dtypes.storage != "int4")
         self.free_rows = 2 * ROWS if is_fast else ROWS
-        self._weight_cache, self._saved = weight_cache, weight_cache.load() if weight_cache else {}
-        self._made: dict[str, tuple] = {}
-        self._needs_calibration = False
+        self._weight_cache, self.saved = weight_cache, weight_cache.load() if weight_cache else {}
+        self.made: dict[str, tuple] = {}
+        self.needs_calibration = False
         self.workspace = Workspace(threads)
         self._frequencies = spec.rope.frequencies(spec.head_dim)
         self._groups = block_shape(spec)[2]
@@ -150,7 +150,13 @@ class InferenceKernels:
     def embedding(self, reference: Cell) -> Embedding:
         return Embedding(self.weights.lookup(EMBEDDING), self.workspace)
 
-    def linear(self, parts: Sequence[Projection], norm: np.ndarray | None = None, gated: bool = False) -> Linear:
+    def linear(
+        self,
+        parts: Sequence[Projection],
+        norm: np.ndarray | None = None,
+        gated: bool = False,
+        activation: Activation = "silu",
+    ) -> Linear:
         name = parts[0].name
 
         def calibrate(x: np.ndarray) -> Matrix:
@@ -160,8 +166,8 @@ class InferenceKernels:
                     x = x / np.sqrt((x * x).mean(1, keepdims=True) + self.spec.norm_eps) * norm.astype(np.float32)
             return self._matrix(parts, norm, gated, column_rms(x))
 
-        waits = self._storage(name) == "int4" and not self._saved
-        self._needs_calibration |= waits
+        waits = self._storage(name) == "int4" and not self.saved
+        self.needs_calibration |= waits
         return Linear(calibrate if waits else self._matrix(parts, norm, gated), role=name.rpartition(".")[2])
 
     def tensor_linear(self, part: Projection) -> TensorLinear:
@@ -170,11 +176,11 @@ class InferenceKernels:
 
     def finish(self, run_layers: Callable[[np.ndarray, Step], object]) -> None:
         """Call once the network is built. One pass quantizes each int4 matrix in turn, as its inputs reach it."""
-        if self._needs_calibration:
+        if self.needs_calibration:
             batch = calibration_batch(self.spec.vocab_size)
             run_layers(batch.tokens, self.prepare(batch, None))
-        if self._weight_cache and self._made:
-            self._weight_cache.save(self._saved | self._made)
+        if self._weight_cache and self.made:
+            self._weight_cache.save(self.saved | self.made)
 
     def attention(self, index: int, spec: AttentionSpec, qk_norms: np.ndarray) -> Attention:
         gains = self.workspace.arena.zeros(qk_norms.shape, np.float32)
@@ -218,7 +224,7 @@ class InferenceKernels:
 
     def _storage(self, name: str) -> str:
         """Errors in the output matrix go straight into the logits, so it keeps eight bits."""
-        return "int8" if self._dtypes.storage == "int4" and name == "lm_head" else self._dtypes.storage
+        return "int8" if self.dtypes.storage == "int4" and name == "lm_head" else self.dtypes.storage
 
     def _matrix(
         self,
@@ -229,8 +235,8 @@ class InferenceKernels:
     ) -> Matrix:
         name = parts[0].name
         key = name if norm is None else f"{name} after its norm"
-        if key in self._saved:
-            return Matrix.restore(self._saved[key], self.workspace)
+        if key in self.saved:
+            return Matrix.restore(self.saved[key], self.workspace)
         matrix = Matrix(
             [part.weight for part in parts],
             self._storage(name),
@@ -242,12 +248,12 @@ class InferenceKernels:
             gated=gated,
             input_rms=input_rms,
         )
-        self._made[key] = matrix.state
+        self.made[key] = matrix.state
         return matrix
 
     @property
     def _cache_dtype(self) -> np.dtype:
-        return kernel_dtype(dtype_named(self._dtypes.compute))
+        return kernel_dtype(dtype_named(self.dtypes.compute))
 
     def _queries(self, rows: np.ndarray, counts: list[int]) -> Queries:
         tiles, end = [], 0

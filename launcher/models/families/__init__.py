@@ -1,1 +1,1 @@
-"""One file for each family. launcher.models.registry lists them."""
+"""One file for each family. launcher.models.registry finds them."""

@@ -1,24 +1,16 @@
 """GLM4: norms after attention and after the MLP, one matrix for gate and up, and rope on half of each head."""
 
-from dataclasses import dataclass
-
 from launcher.models.family import Family
 from launcher.models.keys import Keys
-from launcher.models.layers import AttentionSpec, LayerSpec, Shapes, linear
+from launcher.models.layers import AttentionSpec, LayerSpec, NormNames, SwiGLUSpec
 
-
-@dataclass(frozen=True)
-class FusedSwiGLUSpec:
-    intermediate_size: int
-
-    def shapes(self, hidden_size: int) -> Shapes:
-        inner = self.intermediate_size
-        return linear("gate_up_proj", hidden_size, 2 * inner) | linear("down_proj", inner, hidden_size)
+NORMS = NormNames(after_attention="post_self_attn_layernorm", after_mlp="post_mlp_layernorm")
 
 
 def layer(keys: Keys, index: int) -> LayerSpec:
-    attention = AttentionSpec(keys.heads, keys.kv_heads, keys.head_dim, qkv_bias=keys.attention_bias)
-    return LayerSpec(attention, FusedSwiGLUSpec(keys.intermediate_size), post_norms=True)
+    bias = keys.attention_bias
+    attention = AttentionSpec(keys.heads, keys.kv_heads, keys.head_dim, qkv_bias=bias, interleaved_rope=True)
+    return LayerSpec(attention, SwiGLUSpec(keys.intermediate_size, fused=True), NORMS)
 
 
 FAMILY = Family(

@@ -21,7 +21,7 @@ from launcher.backends.cpu.training.kernels import rows
 from launcher.backends.cpu.training.kernels.attention import AttentionScratch, attention, attention_backward
 from launcher.backends.cpu.training.plan import TrainingPlan
 from launcher.checkpoint.weights import Lookup, Weights
-from launcher.models.layers import AttentionSpec
+from launcher.models.layers import Activation, AttentionSpec
 from launcher.models.spec import EMBEDDING, ModelSpec
 from launcher.nn.cell import Cell
 from launcher.nn.lora import LoRALinear, TokenEmbedding, TrainableTokens
@@ -158,7 +158,13 @@ class TrainingKernels:
             TrainableEmbedding(table, reference.tokens) if isinstance(reference, TokenEmbedding) else Embedding(table)
         )
 
-    def linear(self, parts: Sequence[Projection], norm: np.ndarray | None = None, gated: bool = False) -> Linear:
+    def linear(
+        self,
+        parts: Sequence[Projection],
+        norm: np.ndarray | None = None,
+        gated: bool = False,
+        activation: Activation = "silu",
+    ) -> Linear:
         # The gate and the up projection each start on a whole vector.
         widths = [padded(len(part.weight)) if gated else len(part.weight) for part in parts]
         *starts, outputs = accumulate(widths, initial=0)
