@@ -1,6 +1,6 @@
 """LoRA adapters in PEFT's format, and weights with one merged in."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -9,13 +9,15 @@ import numpy as np
 from safetensors.numpy import save
 
 from launcher.checkpoint.embedding import with_mean_rows
-from launcher.checkpoint.peft_config import ADAPTER_CONFIG, MERGE_WITH_PEFT, SAVE_AGAIN, PeftConfig
+from launcher.checkpoint.peft_config import ADAPTER_CONFIG, MERGE_WITH_PEFT, SAVE_AGAIN, PeftConfig, layer_number
 from launcher.checkpoint.rounding import round_weights
 from launcher.checkpoint.tensor_file import write_tensors
-from launcher.checkpoint.weights import Lookup, Weights, dtype_named
+from launcher.checkpoint.weights import Lookup, Tensors, Weights, dtype_named
 from launcher.config.sections.training import Lora
 from launcher.errors import InputError
 from launcher.files import write_json
+from launcher.models.layers import Shapes
+from launcher.models.layout import Layout
 from launcher.models.spec import EMBEDDING, OUTPUT, ModelSpec
 
 SETTINGS, TENSORS = ADAPTER_CONFIG, "adapter_model.safetensors"
@@ -61,6 +63,7 @@ class Adapter:
     """Whether the changes to the embedding are those to the output matrix too."""
     unties: bool = False
     """Whether it changes the embedding and the output matrix of a tied model in different ways."""
+    layout: Layout = field(default_factory=Layout)
 
     @classmethod
     def new(cls, spec: ModelSpec, lora: Lora, seed: int) -> Self:
@@ -70,7 +73,7 @@ class Adapter:
             if name.endswith(lora.target_modules):
                 a = random.uniform(-(inputs**-0.5), inputs**-0.5, (lora.rank, inputs)).astype(np.float32)
                 pairs[name] = Pair(a, np.zeros((outputs, lora.rank), np.float32), lora.alpha)
-        return cls(pairs, tied=spec.tied)
+        return cls(pairs, tied=spec.tied, layout=_layout(spec))
 
     @classmethod
     def read(cls, folder: Path, spec: ModelSpec) -> Self:
@@ -84,15 +87,16 @@ class Adapter:
         if rows > spec.vocab_size:
             cause = f"the adapter's vocabulary has {rows:,} rows, and the model's only {spec.vocab_size:,}"
             raise InputError(cause, folder, "run `mindlaunch export merged`, which grows the model, and use the result")
+        adapter = cls(pairs, tokens, matrices, layout=_layout(spec))
         if not spec.tied:
-            return cls(pairs, tokens, matrices)
+            return adapter
         if EMBEDDING in tokens:
             tokens.setdefault(OUTPUT, tokens[EMBEDDING])
         if _are_alike(tokens) and _are_alike(matrices):
             tokens.pop(OUTPUT, None)
             matrices.pop(OUTPUT, None)
-            return cls(pairs, tokens, matrices, tied=True)
-        return cls(pairs, tokens, matrices, unties=True)
+            return replace(adapter, tied=True)
+        return replace(adapter, unties=True)
 
     def with_tokens(self, ids: Iterable[int], spec: ModelSpec, weights: Weights) -> Self:
         """With these tokens trainable too. Their rows start as the checkpoint's."""
@@ -106,9 +110,12 @@ class Adapter:
 
     def write(self, folder: Path, base_model: str = "", dropout: float = 0.0, revision: str | None = None) -> None:
         assert not (self.matrices or self.unties), "such adapters are only read"
-        first = next(iter(self.pairs.values()))
-        kinds = sorted({name.rpartition(".")[2] for name in self.pairs})
-        layers = 1 + max(int(name.split(".")[2]) for name in self.pairs)
+        pairs = {self.layout.adapter_name(name): pair for name, pair in self.pairs.items()}
+        tokens = {self.layout.adapter_name(name): rows for name, rows in self.tokens.items()}
+        first = next(iter(pairs.values()))
+        kinds = sorted({name.rpartition(".")[2] for name in pairs})
+        # A renamed model may have a vision tower, with modules of the same kinds.
+        on_every_layer = len(pairs) == len(kinds) * (1 + max(map(layer_number, pairs)))
         settings: dict[str, Any] = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
@@ -118,15 +125,15 @@ class Adapter:
             "lora_alpha": int(first.alpha) if first.alpha % 1 == 0 else first.alpha,
             "lora_dropout": dropout,
             "bias": "none",
-            "target_modules": kinds if len(self.pairs) == len(kinds) * layers else list(self.pairs),
-            "rank_pattern": {name: pair.rank for name, pair in self.pairs.items() if pair.rank != first.rank},
-            "alpha_pattern": {name: pair.alpha for name, pair in self.pairs.items() if pair.alpha != first.alpha},
+            "target_modules": kinds if on_every_layer and not self.layout.adapter_renames else list(pairs),
+            "rank_pattern": {name: pair.rank for name, pair in pairs.items() if pair.rank != first.rank},
+            "alpha_pattern": {name: pair.alpha for name, pair in pairs.items() if pair.alpha != first.alpha},
         }
         if self.tokens:
-            indices = {name.split(".")[-2]: rows.ids.tolist() for name, rows in self.tokens.items()}
+            indices = {name.split(".")[-2]: rows.ids.tolist() for name, rows in tokens.items()}
             settings["trainable_token_indices"] = indices
-        tensors = {_key(name, TOKEN_ROWS): rows.values for name, rows in self.tokens.items()}
-        for name, pair in self.pairs.items():
+        tensors = {_key(name, TOKEN_ROWS): rows.values for name, rows in tokens.items()}
+        for name, pair in pairs.items():
             tensors |= {_key(name, "lora_A.weight"): pair.a, _key(name, "lora_B.weight"): pair.b}
         tensors = {key: np.ascontiguousarray(values, np.float32) for key, values in tensors.items()}
         write_json(folder / SETTINGS, settings)
@@ -163,7 +170,7 @@ class Adapter:
         return merged
 
 
-class Merged(Mapping[str, np.ndarray]):
+class Merged(Tensors):
     """Weights with an adapter, which is merged into each tensor as it is read."""
 
     def __init__(self, weights: Weights, adapter: Adapter, dtype: str | None = None) -> None:
@@ -184,15 +191,6 @@ class Merged(Mapping[str, np.ndarray]):
         merged = self._adapter.merge(name, stored)
         return stored if merged is stored else round_weights(merged, self._dtype, name)
 
-    def __contains__(self, name: object) -> bool:
-        return name in self.shapes
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.shapes)
-
-    def __len__(self) -> int:
-        return len(self.shapes)
-
     def dtype(self, name: str) -> np.dtype:
         """The type that the checkpoint has it in."""
         return self._weights.dtype(self._source(name))
@@ -205,22 +203,29 @@ class Merged(Mapping[str, np.ndarray]):
 
 
 def write_merged(weights: Weights, adapter: Adapter | None, folder: Path, dtype: str | None = None) -> None:
-    """Write model.safetensors, in `dtype` or each tensor's own."""
+    """Write model.safetensors with the checkpoint's own names, in `dtype` or each tensor's own."""
     merged = Merged(weights, adapter or Adapter({}))
+    names = {weights.stored_names.get(name, name): name for name in merged}
     # A router's bias decides between experts by small differences, so it is published in float32.
     keeps_type = {name for name in merged if not dtype or name.endswith("e_score_correction_bias")}
-    dtypes = {name: merged.dtype(name) if name in keeps_type else dtype_named(str(dtype)) for name in merged}
+    dtypes = {
+        stored: merged.dtype(name) if name in keeps_type else dtype_named(str(dtype)) for stored, name in names.items()
+    }
+    dtypes |= {name: weights.dtype(name) for name in weights.unused}
+    shapes = {stored: merged.shapes[name] for stored, name in names.items()} | dict(weights.unused)
 
     def rounded(name: str) -> np.ndarray:
+        if name in weights.unused:
+            return weights[name]
         with np.errstate(over="ignore", invalid="ignore"):
-            exact = merged[name]
-            values = round_weights(exact, dtypes[name], name)
+            exact = merged[names[name]]
+            values = round_weights(exact, dtypes[name], names[name])
         if (values is not exact or values.dtype == np.float32) and not np.isfinite(values).all():
             cause = f"{name} would hold NaN or infinity as {dtypes[name]}"
             raise InputError(cause, weights.path, "check the adapter, or set model.model_config.compute_dtype: float32")
         return values
 
-    write_tensors(folder / "model.safetensors", merged.shapes, dtypes, rounded)
+    write_tensors(folder / "model.safetensors", shapes, dtypes, rounded)
 
 
 def saved_rows(adapter_dir: str | Path | None) -> int:
@@ -239,8 +244,12 @@ class _Reader:
         self._folder, self._spec, self._config = folder, spec, PeftConfig.read(folder)
         if not (folder / TENSORS).is_file():
             raise InputError(f"there is no {TENSORS}", folder, "save the adapter with safe_serialization=True")
-        self._tensors = Weights(folder / TENSORS)
-        self._unread = set(self._tensors)
+        self._tensors, self._layout = Weights(folder / TENSORS), _layout(spec)
+        ours = {key: self._layout.our_name(key.removeprefix(PREFIX)) for key in self._tensors if key.startswith(PREFIX)}
+        self._saved_as = {PREFIX + name: key for key, name in ours.items()}
+        """Each key, by what it would be if the model had our names."""
+        self._unread = {PREFIX + name for name in ours.values() if not self._layout.ignores(name)}
+        self._unread |= self._tensors.keys() - ours.keys()
 
     def pairs(self) -> dict[str, Pair]:
         config, pairs = self._config, {}
@@ -248,12 +257,13 @@ class _Reader:
             a, b = _key(name, "lora_A.weight"), _key(name, "lora_B.weight")
             if self._unread.isdisjoint((a, b)):
                 continue
-            if key := config.key_that_excludes(name):
-                cause = f"{key} leaves out {name}, but {TENSORS} has LoRA matrices for it"
+            module = (self._saved_as.get(a) or self._saved_as[b]).removeprefix(PREFIX).rpartition(".lora_")[0]
+            if key := config.key_that_excludes(module):
+                cause = f"{key} leaves out {module}, but {TENSORS} has LoRA matrices for it"
                 raise InputError(cause, self._folder / SETTINGS, "use the two files of one adapter")
-            rank = config.rank(name)
+            rank = config.rank(module)
             matrices = (self._take(a, (rank, inputs)), self._take(b, (outputs, rank)))
-            pairs[name] = Pair(matrices[0].astype(np.float32), matrices[1].astype(np.float32), config.alpha(name))
+            pairs[name] = Pair(matrices[0].astype(np.float32), matrices[1].astype(np.float32), config.alpha(module))
         return pairs
 
     def matrices(self) -> dict[str, np.ndarray]:
@@ -261,7 +271,9 @@ class _Reader:
         for name in (EMBEDDING, OUTPUT):
             for wrapper in MATRIX_WRAPPERS:
                 if (key := _key(name, f"{wrapper}weight")) in self._unread:
-                    matrices[name] = self._take(key, (*self._tensors.shapes[key][:1], self._spec.hidden_size))
+                    matrices[name] = self._take(
+                        key, (*self._tensors.shapes[self._saved_as[key]][:1], self._spec.hidden_size)
+                    )
                     # save_embedding_layers also writes a copy of it, and the matrix that it replaces.
                     copies = ("modules_to_save", "original_module")
                     self._unread -= {_key(name, f"{wrapper}{copy}.weight") for copy in copies}
@@ -292,17 +304,22 @@ class _Reader:
         )
 
     def _take(self, key: str, shape: tuple[int, ...]) -> np.ndarray:
+        self._unread.discard(key)
+        key = self._saved_as.get(key, key)
         if self._tensors.shapes.get(key) != shape or not all(shape):
             found = f"has shape {list(self._tensors.shapes[key])}" if key in self._tensors else "is missing"
             cause = f"the adapter does not fit the model: {key} {found}, and should be {list(shape)}"
             raise InputError(cause, self._folder, self._config.use_its_model)
-        self._unread.discard(key)
         if not np.isfinite(values := self._tensors[key]).all():
             raise InputError(f"{key} holds NaN or infinity", self._folder, "train again, at a lower learning rate")
         return values
 
 
-def _projections(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
+def _layout(spec: ModelSpec) -> Layout:
+    return getattr(spec, "layout", Layout())
+
+
+def _projections(spec: ModelSpec) -> Shapes:
     shapes = spec.tensor_shapes().items()
     return {name.removesuffix(".weight"): shape for name, shape in shapes if name.endswith("_proj.weight")}
 

@@ -1,6 +1,5 @@
 """A checkpoint of MindFormers' trainer as Hugging Face weights or as a PEFT adapter, with NumPy alone."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -85,17 +84,11 @@ class TrainedWeights(Weights):
     def lookup(self, name: str) -> Any:
         return self[name]
 
-    def __contains__(self, name: object) -> bool:
-        return name in self.shapes
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.shapes)
-
-    def __len__(self) -> int:
-        return len(self.shapes)
-
     def dtype(self, name: str) -> np.dtype:
         return _FLOAT32 if name.endswith("e_score_correction_bias") else self._dtype
+
+    def _arrange(self, *_: object) -> None:
+        """The tensors have the spec's names already."""
 
     def _check_saved(self) -> None:
         saved, expected = self._saved.shapes, self._layout.shapes

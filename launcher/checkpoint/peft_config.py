@@ -113,7 +113,7 @@ class PeftConfig(BaseModel):
         if self.layers_pattern and "layers" not in self.layers_pattern:
             return "layers_pattern"
         layers = layers if isinstance(layers, list) else [layers]
-        return None if int(module.split(".")[2]) in layers else "layers_to_transform"
+        return None if layer_number(module) in layers else "layers_to_transform"
 
     def token_ids(self, module: str) -> list[int]:
         """The trainable tokens of the embedding or the output layer. A plain list is the embedding's."""
@@ -125,6 +125,10 @@ class PeftConfig(BaseModel):
     def use_its_model(self) -> str:
         name = self.base_model_name_or_path
         return "use the model that the adapter was trained on" + (f", {name}" if name else "")
+
+
+def layer_number(module: str) -> int:
+    return int(next(filter(str.isdigit, module.split("."))))
 
 
 def _first_match(table: dict[re.Pattern[str], Any] | None, module: str, default: Any) -> Any:

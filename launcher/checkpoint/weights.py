@@ -1,8 +1,11 @@
 """The tensors of a safetensors checkpoint, sharded or not, read from disk as they are asked for."""
 
+import math
 import os
+import re
 import weakref
 from collections.abc import Iterator, Mapping
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -11,14 +14,21 @@ import numpy as np
 import orjson
 from safetensors import SafetensorError, safe_open
 
+from launcher.checkpoint.fp8 import FP8, SCALES, dequantize, scales_shape
 from launcher.checkpoint.unsupported import refuse_gguf
 from launcher.errors import InputError
 from launcher.files import DOWNLOAD_AGAIN, read_json, refuse_lfs_pointer
+from launcher.models.layers import Shapes
+from launcher.models.layout import Layout
 from launcher.models.spec import EMBEDDING, OUTPUT
 
 INDEX = "model.safetensors.index.json"
 DTYPES = {"BF16": np.dtype(ml_dtypes.bfloat16), "F16": np.dtype(np.float16), "F32": np.dtype(np.float32)}
 MOST_REPORTED = 8
+STACKED_EXPERTS = re.compile(r"(.+\.experts)\.(gate_up_proj|down_proj)")
+"""transformers 5 may save all of a layer's experts in two tensors of three dimensions."""
+MTP_LAYER = re.compile(r"(model\.layers\.\d+\.)eh_proj\.weight")
+"""A layer for multi-token prediction is numbered after the last ordinary one, and only it has this tensor."""
 
 
 def dtype_named(name: str) -> np.dtype:
@@ -27,7 +37,24 @@ def dtype_named(name: str) -> np.dtype:
 
 
 class HasTensors(Protocol):
-    def tensor_shapes(self) -> dict[str, tuple[int, ...]]: ...
+    """It may have a `layout` too."""
+
+    def tensor_shapes(self) -> Shapes: ...
+
+
+class Tensors(Mapping[str, np.ndarray]):
+    """Tensors whose names and shapes are known before any is read."""
+
+    shapes: Shapes
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.shapes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.shapes)
+
+    def __len__(self) -> int:
+        return len(self.shapes)
 
 
 class _File:
@@ -67,14 +94,34 @@ class _Location(NamedTuple):
     offset: int
     dtype: str
     shape: tuple[int, ...]
+    scales: "_Location | None" = None
+    """Of FP8 weights. They cover the whole matrix, in which these weights start at `first_row`."""
+    first_row: int = 0
+
+    def read(self, dtype: np.dtype) -> np.ndarray:
+        values = np.empty(self.shape, dtype)
+        self.file.read_into(values, self.offset)
+        self.file.check_unchanged()
+        return values
+
+    def rows(self, start: int, end: int) -> "_Location":
+        return self._replace(offset=self._offset_of(start), shape=(end - start, *self.shape[1:]), first_row=start)
+
+    def matrix(self, index: int) -> "_Location":
+        """One of a stack."""
+        scales = self.scales and self.scales.matrix(index)
+        return self._replace(offset=self._offset_of(index), shape=self.shape[1:], scales=scales)
+
+    def _offset_of(self, row: int) -> int:
+        itemsize = DTYPES[self.dtype].itemsize if self.dtype in DTYPES else 1  # of the others, only FP8 is ever read
+        return self.offset + row * math.prod(self.shape[1:]) * itemsize
 
 
 class Lookup:
     """A matrix that stays on disk. `lookup[ids]` reads those rows."""
 
     def __init__(self, location: _Location, dtype: np.dtype) -> None:
-        self._file, self._offset, _, self.shape = location
-        self.dtype = dtype
+        self._file, self._offset, self.shape, self.dtype = location.file, location.offset, location.shape, dtype
 
     def __getitem__(self, ids: np.ndarray) -> np.ndarray:
         size, numbers = self.shape[1] * self.dtype.itemsize, np.ravel(ids).tolist()
@@ -85,56 +132,60 @@ class Lookup:
         return np.frombuffer(rows, self.dtype).reshape(*np.shape(ids), self.shape[1])
 
 
-class Weights(Mapping[str, np.ndarray]):
+class Weights(Tensors):
     """Opening reads only the headers. Each `weights[name]` reads that tensor into a new array."""
+
+    is_fp8 = False
+    stored_names: Mapping[str, str] = {}
+    """The names that tensors had before the model's layout renamed them."""
+    unused: Mapping[str, tuple[int, ...]] = {}
+    """The shapes of the tensors that `check` set aside, such as a vision tower's. They can still be read."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.files = _find_files(path)
         self.renamed = False
-        """Whether `check` gave a tensor another name than it has in its file."""
-        self._locations: dict[str, _Location] = {}
+        """Whether `check` changed a name in a way that the model's layout does not declare."""
+        self._in_files: dict[str, _Location] = {}
         for file in self.files:
             for name, location in _read_header(file).items():
-                if self._locations.setdefault(name, location) is not location:
-                    cause = f"{name} is in both {self._locations[name].file.path.name} and {file.name}"
+                if self._in_files.setdefault(name, location) is not location:
+                    cause = f"{name} is in both {self._in_files[name].file.path.name} and {file.name}"
                     raise InputError(cause, path, "keep the files of one checkpoint in the folder")
+        self._locations, self._layout, self._dequantized = self._in_files, Layout(), DTYPES["BF16"]
         self.shapes = {name: location.shape for name, location in self._locations.items()}
 
     def __getitem__(self, name: str) -> np.ndarray:
-        file, offset, _, shape = self._locations[name]
-        values = np.empty(shape, self.dtype(name))
-        file.read_into(values, offset)
-        file.check_unchanged()
-        return values
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._locations
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._locations)
-
-    def __len__(self) -> int:
-        return len(self._locations)
+        location, block = self._locations[name], self._layout.fp8_block
+        if not (location.scales and block):
+            return location.read(self.dtype(name))
+        codes, scales = location.read(np.dtype(np.uint8)), location.scales.read(DTYPES[location.scales.dtype])
+        return dequantize(codes, scales, block, location.first_row, self._dequantized)
 
     def dtype(self, name: str) -> np.dtype:
-        file, _, dtype, _ = self._locations[name]
-        if dtype not in DTYPES:
-            raise InputError(f"{name} is stored as {dtype}", file.path, "use weights in bfloat16, float16 or float32")
-        return DTYPES[dtype]
+        """The type that `weights[name]` has."""
+        location = self._locations[name]
+        if location.scales:
+            return self._dequantized
+        if location.dtype not in DTYPES:
+            fix = "use weights in bfloat16, float16 or float32"
+            if location.dtype == FP8:
+                fix += f", or FP8 with {name}{SCALES} and the config.json that gives its weight_block_size"
+            raise InputError(f"{name} is stored as {location.dtype}", location.file.path, fix)
+        return DTYPES[location.dtype]
 
-    def lookup(self, name: str) -> Lookup:
-        return Lookup(self._locations[name], self.dtype(name))
+    def dequantize_for(self, storage: str) -> None:
+        """Read FP8 weights as this type if it has 16 bits, and else as float32. Until then, they are bfloat16."""
+        self._dequantized = dtype_named(storage if storage in ("bfloat16", "float16") else "float32")
+
+    def lookup(self, name: str) -> Lookup | np.ndarray:
+        location = self._locations[name]
+        return self[name] if location.scales else Lookup(location, self.dtype(name))
 
     def check(self, spec: HasTensors) -> None:
-        """Refuse tensors that are missing, misshapen, quantized or that the model has no place for.
-
-        A tied model may store its one matrix under either name. From here on it is the embedding.
-        """
+        """Give the tensors the spec's names, and refuse any that is missing, misshapen, quantized or has no place."""
         expected = spec.tensor_shapes()
-        if OUTPUT in self and EMBEDDING not in self and OUTPUT not in expected:
-            self._locations[EMBEDDING], self.shapes[EMBEDDING] = self._locations.pop(OUTPUT), self.shapes.pop(OUTPUT)
-            self.renamed = True
+        self._arrange(getattr(spec, "layout", Layout()), expected)
         if OUTPUT in self:
             expected[OUTPUT] = expected[EMBEDDING]
         causes = [f"{name} is missing" for name in expected if name not in self]
@@ -150,6 +201,60 @@ class Weights(Mapping[str, np.ndarray]):
         if causes:
             cause = "the weights do not fit the model:" + "".join(f"\n  {cause}" for cause in causes)
             raise InputError(cause, self.path, "use the config.json and all the weight files of one model")
+
+    def _arrange(self, layout: Layout, expected: Shapes) -> None:
+        """Only names and offsets change: nothing is read."""
+        paired = _pair_with_scales(self._in_files, layout.fp8_block) if layout.fp8_block else self._in_files
+        stored = dict(_unstack_experts(paired))
+        names = {name: layout.our_name(name) for name in stored}
+        mtp_layers = tuple(match[1] for name in names.values() if (match := MTP_LAYER.fullmatch(name)))
+        locations, stored_names, unused = {}, {}, {}
+        for stored_name, name in names.items():
+            if name not in expected and (layout.ignores(name) or name.startswith(mtp_layers)):
+                unused[stored_name] = stored[stored_name]
+            elif name in locations:
+                cause = f"{stored_names[name]} and {stored_name} are the same tensor"
+                raise InputError(cause, self.path, "keep the files of one checkpoint in the folder")
+            else:
+                locations[name], stored_names[name] = stored[stored_name], stored_name
+        self.renamed = stored.keys() != paired.keys()
+        if OUTPUT in locations and EMBEDDING not in locations and OUTPUT not in expected:
+            # A tied model may store its one matrix under either name.
+            locations[EMBEDDING], self.renamed = locations.pop(OUTPUT), True
+            if (stored_name := stored_names[OUTPUT]) != OUTPUT:
+                stored_names[EMBEDDING] = stored_name
+        self._layout, self._locations, self.stored_names = layout, unused | locations, stored_names
+        self.is_fp8 = any(location.scales for location in locations.values())
+        self.shapes = {name: location.shape for name, location in locations.items()}
+        self.unused = {name: location.shape for name, location in unused.items()}
+
+
+def _pair_with_scales(locations: dict[str, _Location], block: tuple[int, int]) -> dict[str, _Location]:
+    paired = dict(locations)
+    for name, location in locations.items():
+        if location.dtype != FP8 or not (scales := paired.pop(name + SCALES, None)):
+            continue
+        shape, dimensions = scales_shape(location.shape, block), 3 if STACKED_EXPERTS.fullmatch(name) else 2
+        if scales.shape != shape or len(shape) != dimensions or scales.dtype not in DTYPES:
+            cause = (
+                f"{name}{SCALES} is {scales.dtype} with shape {list(scales.shape)}, "
+                f"but weight_block_size {list(block)} implies a matrix of floats with shape {list(shape)}"
+            )
+            raise InputError(cause, scales.file.path, "use the config.json and the weight files of one model")
+        paired[name] = location._replace(scales=scales)
+    return paired
+
+
+def _unstack_experts(locations: dict[str, _Location]) -> Iterator[tuple[str, _Location]]:
+    for name, location in locations.items():
+        match = STACKED_EXPERTS.fullmatch(name)
+        if not match or len(location.shape) != 3 or not all(location.shape):
+            yield name, location
+            continue
+        modules = ["gate_proj", "up_proj"] if match[2] == "gate_up_proj" else ["down_proj"]
+        ends = [location.shape[1] * number // len(modules) for number in range(len(modules) + 1)]
+        for expert, (number, module) in product(range(location.shape[0]), enumerate(modules)):
+            yield f"{match[1]}.{expert}.{module}.weight", location.matrix(expert).rows(*ends[number : number + 2])
 
 
 def _find_files(path: Path) -> list[Path]:

@@ -1,0 +1,50 @@
+"""How a checkpoint stores a model's tensors, where that differs from the names in the model's spec."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+Renames = tuple[tuple[str, str], ...]
+"""Patterns and their replacements, which `re.sub` applies in order."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    renames: Renames = ()
+    """From the names in a checkpoint, or in an adapter, to ours."""
+    ignored: tuple[str, ...] = ()
+    """Patterns that match the start of the tensors that a text model does not use, once they are renamed."""
+    adapter_renames: Renames = ()
+    """From our names to those of transformers' modules, which PEFT looks for."""
+    fp8_block: tuple[int, int] | None = None
+    """The rows and columns that share a scale in FP8 weights."""
+
+    def quantized_as(self, quantization_config: Any) -> Self:
+        if not is_block_fp8(quantization_config):
+            return self
+        rows, columns = quantization_config["weight_block_size"]
+        return replace(self, fp8_block=(rows, columns))
+
+    def our_name(self, name: str) -> str:
+        return _renamed(name, self.renames)
+
+    def adapter_name(self, name: str) -> str:
+        return _renamed(name, self.adapter_renames)
+
+    def ignores(self, name: str) -> bool:
+        return any(re.match(pattern, name) for pattern in self.ignored)
+
+
+def is_block_fp8(quantization_config: Any) -> bool:
+    """Whether the weights are E4M3 with a scale for each block, as Qwen and DeepSeek publish them."""
+    match quantization_config:
+        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]}:
+            is_e4m3 = quantization_config.get("fmt") in (None, "e4m3")
+            return is_e4m3 and 0 < rows < 2**31 and 0 < columns < 2**31
+    return False
+
+
+def _renamed(name: str, renames: Renames) -> str:
+    for pattern, replacement in renames:
+        name = re.sub(pattern, replacement, name)
+    return name
