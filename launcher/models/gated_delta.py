@@ -1,7 +1,6 @@
 """Gated DeltaNet (Yang et al., 2024): a recurrent layer that takes attention's place, with a state of fixed size."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from launcher.models.layers import Shapes, linear, norms
 
@@ -11,8 +10,6 @@ L2_NORM_EPS = 1e-6
 @dataclass(frozen=True)
 class GatedDeltaNetSpec:
     """Each value head keeps a [key_dim, value_dim] matrix. Consecutive value heads share a query and a key."""
-
-    name: ClassVar[str] = "linear_attn"
 
     key_heads: int
     value_heads: int
