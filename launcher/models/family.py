@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 from launcher.models.keys import Keys
 from launcher.models.layers import LayerSpec
+from launcher.models.layout import Layout
 
-Target = Literal["CPU", "Ascend", "GGUF"]
+Target = Literal["CPU", "CPU training", "Ascend", "GGUF"]
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Family:
     """What transformers assumes for keys that config.json leaves out."""
     translate: Callable[[dict[str, Any]], dict[str, Any]] = dict
     """Restates a config.json that nests its keys, or has other names for them."""
+    layout: Layout = field(default_factory=Layout)
     activations: tuple[str, ...] = ("silu", "swish")
     """The values of `hidden_act` that its MLP computes."""
     partial_rope: bool = False
@@ -40,7 +42,8 @@ class Family:
     """The architecture's name in llama.cpp."""
 
     def supports(self, target: Target) -> bool:
-        return bool({"CPU": self.cpu, "Ascend": self.mindformers, "GGUF": self.gguf}[target])
+        on_cpu = {"CPU": self.cpu, "CPU training": self.cpu and self.trains}
+        return bool({**on_cpu, "Ascend": self.mindformers, "GGUF": self.gguf}[target])
 
 
 def text_config(settings: dict[str, Any]) -> dict[str, Any]:

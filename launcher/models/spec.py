@@ -14,12 +14,19 @@ from launcher.models import registry
 from launcher.models.family import Family, Target
 from launcher.models.keys import Keys
 from launcher.models.layers import AttentionSpec, Shapes, prefixed
+from launcher.models.layout import Layout, is_block_fp8
 from launcher.models.rope import Rope, Rotary, rope_settings
 
 EMBEDDING = "model.embed_tokens.weight"
 OUTPUT = "lm_head.weight"
 _RESTORE = "restore the model's own config.json"
-_TARGET_NAMES = {"CPU": "the CPU decoder", "Ascend": "MindFormers", "GGUF": "a GGUF file", None: "mindlaunch"}
+_TARGET_NAMES = {
+    "CPU": "the CPU decoder",
+    "CPU training": "LoRA training on a CPU",
+    "Ascend": "MindFormers",
+    "GGUF": "a GGUF file",
+    None: "mindlaunch",
+}
 
 # Keys with which other families, or other engines, change the arithmetic. Unless the model's family reads one, it must
 # be absent, null or have the value that changes nothing.
@@ -41,6 +48,7 @@ class ModelSpec(Keys):
     layer_specs: SkipValidation[tuple[Any, ...]]
     """A LayerSpec for each layer."""
     family_rotary_dim: int
+    layout: SkipValidation[Layout]
 
     @classmethod
     def read(cls, folder: Path, target: Target | None = "CPU") -> "ModelSpec":
@@ -50,6 +58,7 @@ class ModelSpec(Keys):
     @classmethod
     def parse(cls, settings: dict[str, Any], path: Path, target: Target | None = "CPU") -> "ModelSpec":
         family = family_of(settings, path, target)
+        layout = family.layout.quantized_as(settings.get("quantization_config"))
         settings = family.defaults | family.translate(settings)
         settings["rope_parameters"] = rope_settings(settings)
         try:
@@ -58,7 +67,7 @@ class ModelSpec(Keys):
             raise_together([_problem(path, target, detail) for detail in error.errors()])
         layer_specs = tuple(family.layer(keys, index) for index in range(keys.layers))
         common = {name: getattr(keys, name) for name in Keys.model_fields}
-        spec = cls.model_construct(**common, layer_specs=layer_specs, family_rotary_dim=keys.rotary_dim)
+        spec = cls.model_construct(**common, layer_specs=layer_specs, family_rotary_dim=keys.rotary_dim, layout=layout)
         unsupported = _unsupported(settings, spec, family)
         raise_together([_cannot_run(path, target, key, value) for key, value in unsupported.items()])
         return spec
@@ -131,20 +140,32 @@ def family_of(settings: dict[str, Any], path: Path, target: Target | None = "CPU
     if family and architectures not in (None, [], [family.architecture]):
         family = None
     if family is None or (target and not family.supports(target)):
-        supported = registry.families_for(target) if target else registry.FAMILIES.values()
-        fix = f"use one of {', '.join(known.architecture for known in supported)}"
-        if family and target != "GGUF":
-            fix += ", or run on Ascend" if family.mindformers else ", or run on a CPU"
         cause = f"{_TARGET_NAMES[target]} cannot run model_type {model_type} with architectures {architectures}"
-        raise InputError(cause, path, fix)
+        raise InputError(cause, path, _other_ways(family, target))
     for key in ("quantization_config", "compression_config", "quantization"):
         if quantization := settings.get(key):
+            if key == "quantization_config" and is_block_fp8(quantization) and target != "Ascend":
+                continue
             method = quantization.get("quant_method", "unnamed") if isinstance(quantization, dict) else quantization
             fix = "use the original model, whose name has no -AWQ, -GPTQ, -FP8 or -4bit, or a bfloat16 conversion"
             if target == "CPU":
                 fix += "; for inference, cpu.quantization: int8 or int4 makes it smaller as it loads"
             raise InputError(f"this is a quantized checkpoint ({key}: {method})", path, fix)
     return family
+
+
+def _other_ways(family: Family | None, target: Target | None) -> str:
+    supported = registry.families_for(target) if target else registry.FAMILIES.values()
+    others = f"use one of {', '.join(known.architecture for known in supported)}"
+    if family is None:
+        return others
+    ways = {
+        "CPU": "run on Ascend",
+        "CPU training": "train it with PEFT and give the result as adapter_dir" if family.cpu else "run on Ascend",
+        "Ascend": "run on a CPU, with context.device_target: CPU",
+        "GGUF": "convert the folder with llama.cpp's convert_hf_to_gguf.py",
+    }
+    return f"{others}, or {ways[str(target)]}"
 
 
 def _unsupported(settings: dict[str, Any], spec: ModelSpec, family: Family) -> dict[str, object]:

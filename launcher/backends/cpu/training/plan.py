@@ -10,7 +10,7 @@ from launcher.checkpoint.weights import Weights
 from launcher.config import Config
 from launcher.errors import InputError
 from launcher.machine import available_memory, usable_cores
-from launcher.models.spec import ModelSpec
+from launcher.models.spec import ModelSpec, family_of, read_settings
 from launcher.training import lr_schedule
 
 LOSS_ROWS = 192
@@ -26,6 +26,10 @@ def find_problems(config: Config) -> list[InputError]:
     def refuse(key: str, cause: str, fix: str) -> None:
         problems.append(InputError(cause, config.where(key), fix))
 
+    try:
+        family_of(read_settings(folder := model_folder(config)), folder / "config.json", "CPU training")
+    except InputError as problem:
+        problems.append(problem)
     if config.lora is None:
         cause = "without this section every weight is trained, and a CPU run trains only a LoRA adapter"
         refuse("lora", cause, "add `lora: {rank: 8, alpha: 16}`, or run on Ascend")
