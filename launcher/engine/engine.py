@@ -47,7 +47,7 @@ class Engine:
                 return []
             if self._drafter:
                 self._drafter.extend(spans, self.scheduler)
-            logits = self.model.forward(Batch(list(spans.values())))
+            logits = self.model.forward(Batch(list(spans.values()), self.scheduler.segments))
             rows = _rows(logits, spans) if isinstance(logits, TopLogits) else list(logits)
             events, end = [], 0
             for sequence, span in spans.items():

@@ -46,7 +46,7 @@ def load(config: Config, vocab_limit: int | None = None) -> Engine:
 
     kernels = _kernels(config, spec, stored, adapter, plan.dtypes)
     cache = kernels.new_cache(plan.limits.blocks)
-    model = KernelModel(kernels, cache)
+    model = KernelModel(kernels, cache, plan.limits.state_slots)
     log.info("Loaded %s in %s: %s kernels, %d threads", spec.family, plan.dtypes.storage, CPU.name, plan.threads)
     if not (draft := plan.draft):
         return Engine(model, plan.limits, vocab_limit)

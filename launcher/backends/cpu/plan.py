@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from launcher.backends.cpu.draft import draft_spec
+from launcher.backends.cpu.recurrent_plan import StatePlan, refuse_draft
 from launcher.checkpoint.weights import Weights, dtype_named
 from launcher.config import Config
 from launcher.engine.blocks import BLOCK_SIZE, blocks_for
 from launcher.engine.scheduler import Limits
 from launcher.errors import InputError
 from launcher.machine import available_memory, usable_cores
+from launcher.models.layers import AttentionSpec
 from launcher.models.spec import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -31,7 +33,9 @@ class Dtypes(NamedTuple):
     storage: str
     """The type that matrices are kept in."""
     compute: str
-    """The type of the KV cache, and the narrowest that activations are rounded to, except in quantized products."""
+    """The narrowest type that activations are rounded to, except in quantized products."""
+    cache: str
+    """The type of the KV cache."""
 
     @classmethod
     def choose(
@@ -39,15 +43,18 @@ class Dtypes(NamedTuple):
     ) -> Self:
         """The compute type is the config's, `default` or the checkpoint's. Without `merges`, no adapter is merged."""
         if config.cpu.kernels == "mindspore":
-            return cls("float32", "float32")
-        stored = weights.dtype("model.layers.0.self_attn.o_proj.weight").name
+            return cls("float32", "float32", "float32")
+        stored = weights.dtype(_first_matrix(spec)).name
         compute = config.model.settings.compute_dtype or default or stored
-        if config.cpu.quantization in QUANTIZED:
+        is_quantized, cache = config.cpu.quantization in QUANTIZED, str(config.cpu.kv_cache_dtype)
+        if cache == "auto":
+            cache = "int8" if is_quantized else compute
+        if is_quantized:
             _check_width(spec, config.cpu.quantization, config.where("cpu.quantization"))
-            return cls(config.cpu.quantization, compute)
+            return cls(config.cpu.quantization, compute, cache)
         # Widening is exact, so float32 arithmetic leaves 16-bit weights as they are, unless an adapter is merged in.
         is_merged = merges and config.adapter_dir
-        return cls(stored if compute == "float32" and not is_merged else compute, compute)
+        return cls(stored if compute == "float32" and not is_merged else compute, compute, cache)
 
 
 class DraftPlan(NamedTuple):
@@ -63,6 +70,7 @@ class DraftPlan(NamedTuple):
             draft = cls(target, dtypes._replace(storage="int4"), shares_cache=True)
         else:
             draft = cls(draft_spec(config, target), dtypes, shares_cache=False)
+        refuse_draft(config, draft.spec)
         if draft.dtypes.storage in QUANTIZED:
             _check_width(draft.spec, draft.dtypes.storage, config.where("cpu.draft"))
         return draft
@@ -85,9 +93,11 @@ class Plan:
         context = min(spec.context_length, config.model.settings.seq_length or spec.context_length)
         draft = DraftPlan.make(config, spec, dtypes) if cpu.draft else None
         cached = [spec, draft.spec] if draft and not draft.shares_cache else [spec]
-        block_bytes = sum(math.prod(block_shape(each)) for each in cached) * dtype_named(dtypes.compute).itemsize
+        block_values = sum(math.prod(block_shape(each, dtypes.cache)) for each in cached)
+        block_bytes = block_values * dtype_named(dtypes.cache).itemsize
         model_bytes = weight_bytes(spec, dtypes.storage, cpu.kernels) + (draft.weight_bytes if draft else 0)
-        blocks = _cache_blocks(config, model_bytes, block_bytes, context)
+        states = StatePlan.make(config, spec, available_memory() - model_bytes - WORKING_MEMORY)
+        blocks = _cache_blocks(config, model_bytes + states.bytes, block_bytes, context)
         if blocks * BLOCK_SIZE < context:
             log.info(
                 "The KV cache holds %d tokens, so that is the context; the model's is %d", blocks * BLOCK_SIZE, context
@@ -95,20 +105,28 @@ class Plan:
         limits = Limits(
             context_length=min(context, blocks * BLOCK_SIZE),
             blocks=blocks,
-            max_num_seqs=cpu.max_batch_size,
+            max_num_seqs=states.max_num_seqs,
             max_num_batched_tokens=cpu.max_step_tokens,
             prefix_caching=cpu.prefix_caching,
-            speculation=cpu.speculation,
+            speculation=states.speculation,
+            state_slots=states.slots,
         )
         return cls(dtypes, cpu.threads or usable_cores(), limits, draft)
 
 
-def block_shape(spec: ModelSpec) -> tuple[int, int, int, int]:
-    """[slot][keys or values][group] squares, as the attention kernel reads them.
+def head_width(spec: ModelSpec) -> int:
+    """A head's dimensions in the KV cache, where each half is padded to whole vectors."""
+    return 2 * blocks_for(spec.head_dim // 2) * BLOCK_SIZE
 
-    With an odd number of slots, one head's blocks spread over the sets of the CPU's caches.
+
+def block_shape(spec: ModelSpec, dtype: str) -> tuple[int, int]:
+    """A block of the KV cache: a slot for each head of each attention layer, with its keys and values.
+
+    int8 adds two float32 scales for each token. With an odd number of slots, one head's blocks spread over the sets of
+    the CPU's caches.
     """
-    return spec.layers * spec.kv_heads | 1, 2, 2 * blocks_for(spec.head_dim // 2), BLOCK_SIZE * BLOCK_SIZE
+    layers = sum(isinstance(layer.attention, AttentionSpec) for layer in spec.layer_specs)
+    return layers * spec.kv_heads | 1, 2 * BLOCK_SIZE * (head_width(spec) + 4 * (dtype == "int8"))
 
 
 def weight_bytes(spec: ModelSpec, storage: str, kernels: str) -> int:
@@ -120,6 +138,10 @@ def weight_bytes(spec: ModelSpec, storage: str, kernels: str) -> int:
     if storage == "int4":
         return output + math.ceil((values - output) * INT4_BITS / 8)
     return values * dtype_named(storage).itemsize
+
+
+def _first_matrix(spec: ModelSpec) -> str:
+    return next(name for name in spec.tensor_shapes() if name.endswith("_proj.weight"))
 
 
 def _check_width(spec: ModelSpec, storage: str, where: str) -> None:

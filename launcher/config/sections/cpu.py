@@ -18,6 +18,8 @@ class CpuConfig(Section):
     """Maximum size in GB of the quantized weights kept on disk for a quick start. 0 keeps none and reads none."""
     threads: int | None = Field(None, gt=0, le=4096)
     """Number of threads. Default: every physical core that the process may use."""
+    kv_cache_dtype: Literal["auto", "bfloat16", "int8"] = "auto"
+    """Data type of the KV cache. `auto` is int8 with quantized weights, and otherwise the compute type."""
     kv_cache_gb: float | None = Field(None, gt=0, le=100_000)
     """Maximum size of the KV cache in GB. Default: 4, or one full context if larger, within the free memory."""
     max_batch_size: PositiveInt = 64
@@ -44,6 +46,8 @@ class CpuConfig(Section):
     def _keys_agree(self) -> Self:
         if self.quantization != "none" and self.kernels != "numba":
             raise ValueError(f"quantization: {self.quantization} needs kernels: numba")
+        if self.kv_cache_dtype != "auto" and self.kernels != "numba":
+            raise ValueError(f"kv_cache_dtype: {self.kv_cache_dtype} needs kernels: numba")
         if self.draft and self.kernels != "numba":
             raise ValueError("draft needs kernels: numba")
         if self.draft == self.quantization:

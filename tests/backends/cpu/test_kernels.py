@@ -147,7 +147,7 @@ def tiny_spec(tmp_path_factory):
     return ModelSpec.read(write_model(tmp_path_factory.mktemp("spec")))
 
 
-@pytest.mark.parametrize(("cache", "tolerance"), [("float32", 2e-5), ("bfloat16", 0.04)])
+@pytest.mark.parametrize(("cache", "tolerance"), [("float32", 2e-5), ("bfloat16", 0.04), ("int8", 0.1)])
 @given(
     length=st.integers(1, 150),
     size=st.sampled_from([8, 32, 80]),
@@ -155,10 +155,12 @@ def tiny_spec(tmp_path_factory):
     window=st.sampled_from([1, 33, 500]),
 )
 def test_attention(tiny_spec, cache, tolerance, length, size, group_size, window):
-    spec = tiny_spec.model_copy(update={"given_head_dim": size, "heads": 2 * group_size})
+    spec = tiny_spec.model_copy(update={"given_head_dim": size, "family_rotary_dim": size, "heads": 2 * group_size})
     normal = np.random.default_rng(length).standard_normal
     heads, gains = normal((length, 2 * group_size + 4, size)), 1 + normal((2, size)) / 10
-    kernels = InferenceKernels(spec, {}, Dtypes(cache, cache), threads=2)
+    if cache == "int8" and length > 32:  # as in Qwen, one dimension of the keys is far larger than the rest
+        gains[:, 1 :: size // 2] *= [[1 / 40], [40]]
+    kernels = InferenceKernels(spec, {}, Dtypes(cache, cache, cache), threads=2)
     step = kernels.prepare(Batch([Span([0] * length, 0, [5, 2, 7, 0, 3], logit_rows=0)]), kernels.new_cache(8))
 
     qkv = kernels.workspace.arena.zeros((length, heads[0].size), np.float32)

@@ -12,18 +12,19 @@ def make(folder, settings):
 
 
 @pytest.mark.parametrize(
-    ("settings", "storage", "arithmetic"),
+    ("settings", "storage_compute_cache"),
     [
-        ({}, "bfloat16", "bfloat16"),
-        ({"model.model_config.compute_dtype": "float32"}, "bfloat16", "float32"),
-        ({"cpu.quantization": "int8"}, "int8", "bfloat16"),
-        ({"cpu.quantization": "int4"}, "int4", "bfloat16"),
-        ({"cpu.kernels": "mindspore"}, "float32", "float32"),
+        ({}, "bfloat16 bfloat16 bfloat16"),
+        ({"model.model_config.compute_dtype": "float32"}, "bfloat16 float32 float32"),
+        ({"cpu.kv_cache_dtype": "int8"}, "bfloat16 bfloat16 int8"),
+        ({"cpu.quantization": "int8"}, "int8 bfloat16 int8"),
+        ({"cpu.quantization": "int8", "cpu.kv_cache_dtype": "bfloat16"}, "int8 bfloat16 bfloat16"),
+        ({"cpu.quantization": "int4"}, "int4 bfloat16 int8"),
+        ({"cpu.kernels": "mindspore"}, "float32 float32 float32"),
     ],
 )
-def test_types(tiny_model, settings, storage, arithmetic):
-    made = make(tiny_model, settings)
-    assert made.dtypes == (storage, arithmetic)
+def test_types(tiny_model, settings, storage_compute_cache):
+    assert list(make(tiny_model, settings).dtypes) == storage_compute_cache.split()
 
 
 def test_a_model_that_does_not_fit_is_refused_before_it_loads(tiny_model, monkeypatch):

@@ -1,7 +1,6 @@
 """Causal attention over the paged cache: two runs of tiles with a softmax between them.
 
-The cache is [block][slot][keys or values][group] squares of 32 tokens by 32 dimensions, with a slot for each head of
-each layer. A square is a panel: its columns are tokens in the keys, and dimensions in the values.
+The cache is [block][slot], with a slot for each head of each layer. kv_cache.py describes a slot.
 
 Rope pairs each dimension in the first half of a head with one in the second, so the groups alternate between the
 halves. A half that ends within a group is padded with zeros. Loading it reads on past its end, so every row of the
@@ -17,6 +16,17 @@ import numpy as np
 from numba import prange
 
 from launcher.backends.cpu.kernels.compiler import Array, kernel, routine, thread_range
+from launcher.backends.cpu.kernels.kv_cache import (
+    QUERY_LEVEL,
+    QUERY_SCALE,
+    SQUARE,
+    TOTAL,
+    block_scores,
+    finish_outputs,
+    write_query,
+    write_token,
+    write_weights,
+)
 from launcher.backends.cpu.kernels.linear import FEW_ROWS, LOG2_E
 from launcher.backends.cpu.kernels.tile import ROWS, STEP_BYTES, tile
 from launcher.backends.cpu.kernels.vector import (
@@ -24,20 +34,16 @@ from launcher.backends.cpu.kernels.vector import (
     address,
     between,
     exp2,
-    finite_or_zero,
     largest,
     load,
     maximum,
     prefetch,
     splat,
     store,
-    store_column,
-    store_row,
     take_ticket,
     total,
 )
 
-KEYS, VALUES = 0, 1
 POSITION, SPAN = 0, 1
 TOKENS_AHEAD = 3
 """How early a token's keys and values are prefetched."""
@@ -50,10 +56,12 @@ class AttentionInputs(NamedTuple):
     """Each token's position and span."""
     block_tables: Array
     """Each span's blocks."""
-    rotations: Array
-    """Each token's cosines and sines, padded to whole groups."""
     cache: Array
     first_slot: int
+    smoothing: Array
+    """For each KV head of an int8 cache, what to subtract from its keys, and what to multiply them by."""
+    rotations: Array
+    """Each token's cosines and sines, padded to whole groups."""
     gains: Array
     """The RMS norms of the queries and of the keys: two rows, which are empty if there are none."""
     eps: float
@@ -66,11 +74,13 @@ class AttentionInputs(NamedTuple):
 class AttentionScratch(NamedTuple):
     """Scratch arrays, each with a part for every thread."""
 
+    heads: Array
+    """Three rows, for heads on their way to the cache or to `queries`."""
     queries: Array
     scores: Array
     weights: Array
     outputs: Array
-    totals: Array
+    factors: Array
 
 
 @kernel
@@ -83,10 +93,10 @@ def attention(inputs: tuple, scratch: tuple, query_rows: Array, tiles: Array, ou
     """
     threads, ticket = len(scratch[0]), np.zeros(1, np.int64)
     if len(inputs[0]) <= FEW_ROWS:
-        _write_cache(AttentionInputs(*inputs), np.intp(0), np.intp(1))
+        _write_cache(AttentionInputs(*inputs), AttentionScratch(*scratch), np.intp(0), np.intp(1))
     else:
         for thread in prange(threads):
-            _write_cache(AttentionInputs(*inputs), np.intp(thread), threads)
+            _write_cache(AttentionInputs(*inputs), AttentionScratch(*scratch), np.intp(thread), threads)
     for thread in prange(threads):
         _run_tasks(
             AttentionInputs(*inputs), AttentionScratch(*scratch), np.intp(thread), query_rows, tiles, ticket, out
@@ -94,27 +104,26 @@ def attention(inputs: tuple, scratch: tuple, query_rows: Array, tiles: Array, ou
 
 
 @routine
-def _write_cache(inputs: AttentionInputs, thread: int, threads: int) -> None:
+def _write_cache(inputs: AttentionInputs, scratch: AttentionScratch, thread: int, threads: int) -> None:
     """Head by head, so that the squares being filled stay in the first-level cache."""
-    size, per_word = inputs.head_dim, 4 // inputs.cache.itemsize
+    size, heads, records = inputs.head_dim, scratch.heads[thread], scratch.queries[thread, :, 0]
     first, last = thread_range(len(inputs.qkv), thread, threads)
     for task in range(inputs.kv_heads * (last - first)):
         kv_head, token = task // (last - first), first + task % (last - first)
         span, position = inputs.places[token, SPAN], inputs.places[token, POSITION]
-        keys, values = inputs.cache[inputs.block_tables[span, position // WIDTH], inputs.first_slot + kv_head]
         key = token * inputs.qkv.shape[1] + (inputs.heads + kv_head) * size
         value = key + inputs.kv_heads * size
         prefetch(inputs.qkv, key + TOKENS_AHEAD * inputs.qkv.shape[1], size)
         prefetch(inputs.qkv, value + TOKENS_AHEAD * inputs.qkv.shape[1], size)
-        column, factor = position % WIDTH, _inverse_rms(inputs, key)
-        row = (column & -per_word) * WIDTH + (column & (per_word - 1))
+        factor = _inverse_rms(inputs, key)
         for start in range(0, size // 2, WIDTH):
             rotated, plain = _rotated(inputs, inputs.gains[1], token, key, start), _halves(inputs, value, start)
             for half in range(2):
                 # A block's next user weighs stale values by 0, which would not hide a NaN. The key takes it instead.
-                square = (2 * start + half * WIDTH) * WIDTH
-                store_column(keys, square + column * per_word, rotated[half] * factor + plain[half] * 0)
-                store_row(values, square + row, finite_or_zero(plain[half]))
+                store(heads[0], 2 * start + half * WIDTH, rotated[half] * factor + plain[half] * 0)
+                store(heads[1], 2 * start + half * WIDTH, plain[half])
+        slot = inputs.cache[inputs.block_tables[span, position // WIDTH], inputs.first_slot + kv_head]
+        write_token(slot, position % WIDTH, heads, inputs.smoothing[kv_head], records)
 
 
 @routine
@@ -174,17 +183,20 @@ def _attend(
     rows: int,
     out: Array,
 ) -> None:
-    queries, outputs = scratch.queries[thread], scratch.outputs[thread]
-    scores, weights, totals = scratch.scores[thread], scratch.weights[thread], scratch.totals[thread]
+    heads, queries, outputs = scratch.heads[thread], scratch.queries[thread], scratch.outputs[thread]
+    scores, weights, factors = scratch.scores[thread], scratch.weights[thread], scratch.factors[thread]
     heads_per_kv, size = inputs.heads // inputs.kv_heads, inputs.head_dim
     cache, slot = inputs.cache, inputs.first_slot + kv_head
+    scales = len(outputs) * SQUARE  # where a slot's keys end
+    values = cache.shape[2] - scales
 
     to_next_task = len(scratch.queries) * ROWS // heads_per_kv * inputs.qkv.shape[1]
     for row in range(rows):
         query, member = divmod(first_row + row, heads_per_kv)
         head = query_rows[query] * inputs.qkv.shape[1] + (kv_head * heads_per_kv + member) * size
         prefetch(inputs.qkv, head + to_next_task, size)
-        _read_query(inputs, query_rows[query], head, queries, row)
+        _read_query(inputs, query_rows[query], head, heads[0])
+        write_query(queries, row, heads, inputs.smoothing[kv_head], factors)
 
     earliest, latest = (
         inputs.places[query_rows[first_row // heads_per_kv]],
@@ -193,35 +205,39 @@ def _attend(
     first_block = max(0, earliest[POSITION] + 1 - inputs.window) // WIDTH
     blocks = inputs.block_tables[latest[SPAN], first_block : latest[POSITION] // WIDTH + 1]
     for index, block in enumerate(blocks):
-        ahead = cache[blocks[index + 1], slot, KEYS] if index + 1 < len(blocks) else cache[blocks[0], slot, VALUES]
-        tile(queries, cache[block, slot, KEYS], scores[index], rows, False, address(ahead), STEP_BYTES)
+        ahead = cache[blocks[index + 1], slot] if index + 1 < len(blocks) else cache[blocks[0], slot, values:]
+        prefetch(cache[block, slot], scales, values - scales)
+        tile(queries, cache[block, slot], scores[index], rows, False, address(ahead), STEP_BYTES)
 
     for row in range(rows):
         query, member = divmod(first_row + row, heads_per_kv)
         prefetch(out, query * out.shape[1] + (kv_head * heads_per_kv + member) * size, size)
         end = inputs.places[query_rows[query], POSITION] + 1 - first_block * WIDTH
-        totals[row] = _softmax(scores[: len(blocks)], row, end - inputs.window, end, weights)
+        _softmax(cache, blocks, slot * cache.shape[2] + scales, scores, row, end - inputs.window, end, weights, factors)
+        for group in range(len(outputs)):
+            store(outputs, (group * ROWS + row) * WIDTH, splat(0))
 
     for index, block in enumerate(blocks):
-        values, ahead = cache[block, slot, VALUES], cache[blocks[min(index + 1, len(blocks) - 1)], slot, VALUES]
-        for group in range(len(values)):
-            weight = weights[index : index + 1]
-            tile(weight, values[group], outputs[group], rows, index > 0, address(ahead[group]), STEP_BYTES)
+        weight, ahead = weights[index : index + 1], address(cache[blocks[min(index + 1, len(blocks) - 1)], slot])
+        for group in range(len(outputs)):
+            square = values + group * SQUARE
+            panel = cache[block, slot][square:]
+            tile(weight, panel, outputs[group], rows, True, ahead + square * cache.itemsize, STEP_BYTES)
 
     for row in range(rows):
         query, member = divmod(first_row + row, heads_per_kv)
         head = query * out.shape[1] + (kv_head * heads_per_kv + member) * size
-        _write_head(outputs, row, np.float32(1) / totals[row], out, head, size // 2)
+        finish_outputs(cache, outputs, row)
+        _write_head(outputs, row, np.float32(1) / factors[TOTAL, row], out, head, size // 2)
 
 
 @routine
-def _read_query(inputs: AttentionInputs, token: int, head: int, queries: Array, row: int) -> None:
+def _read_query(inputs: AttentionInputs, token: int, head: int, out: Array) -> None:
     factor = _inverse_rms(inputs, head) * np.float32(LOG2_E / math.sqrt(inputs.head_dim))
     for start in range(0, inputs.head_dim // 2, WIDTH):
         x, y = _rotated(inputs, inputs.gains[0], token, head, start)
-        place = 2 * start * ROWS + row * WIDTH
-        store(queries, place, x * factor)
-        store(queries, place + ROWS * WIDTH, y * factor)
+        store(out, 2 * start, x * factor)
+        store(out, 2 * start + WIDTH, y * factor)
 
 
 @routine
@@ -237,18 +253,30 @@ def _write_head(outputs: Array, row: int, factor: np.float32, out: Array, head: 
 
 
 @routine
-def _softmax(scores: Array, row: int, start: int, end: int, weights: Array) -> np.float32:
-    """Unnormalized weights and their total. Those outside start:end are exactly 0, and so change no sum."""
-    peaks, sums = splat(-np.inf), splat(0)
-    for block in range(len(scores)):
-        seen = load(scores, (block * ROWS + row) * WIDTH)
-        if block * WIDTH < start or (block + 1) * WIDTH > end:
-            seen = between(seen, start - block * WIDTH, end - block * WIDTH, -np.inf)
-            store(scores, (block * ROWS + row) * WIDTH, seen)
+def _softmax(
+    cache: Array,
+    blocks: Array,
+    scales: int,
+    scores: Array,
+    row: int,
+    start: int,
+    end: int,
+    weights: Array,
+    factors: Array,
+) -> None:
+    """A row's unnormalized weights, and their total. Those outside start:end are exactly 0, and so change no sum."""
+    peaks, sums, block_size = splat(-np.inf), splat(0), cache.shape[1] * cache.shape[2]
+    level, scale = factors[QUERY_LEVEL, row], factors[QUERY_SCALE, row]
+    for index, block in enumerate(blocks):
+        place = (index * ROWS + row) * WIDTH
+        seen = block_scores(cache, block * block_size + scales, load(scores, place), level, scale)
+        if index * WIDTH < start or (index + 1) * WIDTH > end:
+            seen = between(seen, start - index * WIDTH, end - index * WIDTH, -np.inf)
+        store(scores, place, seen)
         peaks = maximum(peaks, seen)
     peak = largest(peaks)
-    for block in range(len(scores)):
-        weight = exp2(load(scores, (block * ROWS + row) * WIDTH) - peak)
-        store(weights, (block * ROWS + row) * WIDTH, weight)
+    for index, block in enumerate(blocks):
+        weight = exp2(load(scores, (index * ROWS + row) * WIDTH) - peak)
+        write_weights(cache, block * block_size + scales, weight, weights, index * ROWS + row)
         sums = sums + weight
-    return total(sums)
+    factors[TOTAL, row] = total(sums)

@@ -29,7 +29,8 @@ def _kernel_folder() -> str:
 CACHE_FOLDER = _kernel_folder()
 
 
-routine = numba.njit(_nrt=False, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
+ROUTINE_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True, "forceinline": True}
+routine = numba.njit(no_cpython_wrapper=True, **ROUTINE_OPTIONS)
 """A part of a kernel. It cannot allocate, so its array views need no reference counts, and it is always inlined."""
 
 

@@ -7,6 +7,9 @@ floats or 64 integers.
 A CPU with short sums adds up each half of an int8 record in 16 bits. Two words for each half follow the record: what
 the short sums start from, which cancels the weights' offset, and what to multiply them by as they are widened.
 
+A record of uint8 activations, for attention's weights, is half a group followed by a float. Their one record meets
+signed int8 weights, and the products are multiplied by that float and added to the sums.
+
 An int4 panel is [group] bytes. Eight steps hold the codes of a group's first half in their low four bits, and those of
 its second half in the high ones. A multiplier for each column follows, then an offset for each.
 """
@@ -45,6 +48,7 @@ EXTRA_BYTES = 16
 """After a record, for short sums."""
 HALF_STEPS = INTEGER_GROUP // 8
 """The steps of int8 weights in half a group."""
+SCALED_RECORD = WIDTH + 4
 CODE_BYTES = HALF_STEPS * STEP_BYTES
 INT4_GROUP_BYTES = CODE_BYTES + 2 * WIDTH
 
@@ -153,11 +157,14 @@ class _Tile:
         self.inputs, self.panel, self.out, self.groups, _, self.resume, self.ahead, self.pace = b.function.args
         self.integers, self.int4 = weights in ("int8", "uint8", "int32"), weights == "uint8"
         instructions = {"float32": multiply_add, "uint16": cpu.bfloat16, "int32": cpu.int16, "int8": cpu.int8}
-        self.multiply: Any = instructions[inputs]
+        self.scaled = inputs == "uint8"
+        self.multiply: Any = instructions["int8" if self.scaled else inputs]
         self.widened = inputs == "float32" and weights != "float32"
         self.steps = 32 if weights in ("float32", "int32") else 16
         self.short = inputs == "int8" and cpu.short_sums
         self.record = 32 if inputs in ("float32", "int32") else 16 + EXTRA_BYTES // 4 * self.short  # in words
+        if self.scaled:
+            self.record = SCALED_RECORD // 4
         # The shorter side of the tile stays in registers beside the sums, while the longer one streams through two
         # more. Where those do not all fit, the panel's halves take turns.
         vectors = WIDTH // cpu.lanes
@@ -179,6 +186,9 @@ class _Tile:
         for place, register in self.sums.items():
             zeros = ir.Constant(register.allocated_type, None)
             b.store(zeros if self.integers else b.select(self.resume, b.load(results[place], align=4), zeros), register)
+        if self.scaled:
+            self._scaled_record(first, results)
+            return
         if self.short or self.int4:
             with cgutils.for_range(b, b.mul(self.groups, I64(2))) as half:
                 self._half_group(first, half.index)
@@ -188,6 +198,18 @@ class _Tile:
         for place, register in self.sums.items():
             sums = b.load(register)
             b.store(b.sitofp(sums, self.floats) if self.integers else sums, results[place], align=4)
+
+    def _scaled_record(self, first: ir.Value, results: dict[tuple[int, int], ir.Value]) -> None:
+        b = self.b
+        self._steps(self.inputs, first, I64(0), HALF_STEPS)
+        scales: dict[int, ir.Value] = {}
+        for (row, column), register in sorted(self.sums.items()):
+            sums, result = b.load(register), results[row, column]
+            if self.cpu.short_sums:
+                sums = short_pairs(b, like(sums, 0), sums, like(sums, 0x00010001))
+            if row not in scales:
+                scales[row] = self._word(self.inputs, row, HALF_STEPS)
+            b.store(multiply_add(b, b.load(result, align=4), b.sitofp(sums, self.floats), scales[row]), result, align=4)
 
     def _half_group(self, first: ir.Value, number: ir.Value) -> None:
         """Short sums take the registers, while the long ones wait."""
@@ -233,7 +255,8 @@ class _Tile:
                     operands[column] = self._widen(loaded, half) if self.widened else loaded
                 if row not in words:
                     words[row] = self._word(inputs, row, half)
-                b.store(self.multiply(b, b.load(register), operands[column], words[row]), register)
+                factors = (words[row], operands[column]) if self.scaled else (operands[column], words[row])
+                b.store(self.multiply(b, b.load(register), *factors), register)  # x86 takes the first as unsigned
 
     def _widen(self, words: ir.Value, half: int) -> ir.Value:
         """The first or the second 16-bit float of each word."""

@@ -58,9 +58,31 @@ def load(_: Any, array: Any, start: Any) -> Any:
             return b.bitcast(b.shl(b.zext(stored, WORDS), ir.Constant(WORDS, [16] * WIDTH)), FLOATS)
         if array.dtype == types.int16:
             return b.fpext(b.bitcast(stored, ir.VectorType(ir.HalfType(), WIDTH)), FLOATS)
-        return stored
+        return b.sitofp(stored, FLOATS) if array.dtype == types.int8 else stored
 
     return vector(array, types.intp), emit
+
+
+@intrinsic
+def load_floats(_: Any, array: Any, start: Any) -> Any:
+    """The floats that lie in an array of another type, from its element `start` on."""
+
+    def emit(context: Any, b: ir.IRBuilder, _: Any, arguments: Any) -> ir.Value:
+        first = b.gep(data_of(context, b, array, arguments[0]), [arguments[1]])
+        return b.load(b.bitcast(first, FLOATS.as_pointer()), align=1)
+
+    return vector(array, types.intp), emit
+
+
+@intrinsic
+def store_float(_: Any, array: Any, start: Any, value: Any) -> Any:
+    """Write one float into an array of another type."""
+
+    def emit(context: Any, b: ir.IRBuilder, _: Any, arguments: Any) -> None:
+        first = b.gep(data_of(context, b, array, arguments[0]), [arguments[1]])
+        b.store(arguments[2], b.bitcast(first, F32.as_pointer()), align=1)
+
+    return types.void(array, types.intp, types.float32), emit
 
 
 @intrinsic
@@ -91,7 +113,7 @@ def store_column(_: Any, panel: Any, start: Any, values: Any) -> Any:
 
 @intrinsic
 def store_row(_: Any, panel: Any, start: Any, values: Any) -> Any:
-    """Like `store`, but each value goes to the next word. The other half of a word stays as it is."""
+    """Like `store`, but each value goes to the next word. The rest of a word stays as it is."""
 
     def emit(context: Any, b: ir.IRBuilder, _: Any, arguments: Any) -> None:
         first = b.gep(data_of(context, b, panel, arguments[0]), [arguments[1]])
@@ -118,8 +140,8 @@ def between(_: Any, values: Any, start: Any, end: Any, filler: Any) -> Any:
 
 
 def _narrow(b: ir.IRBuilder, x: ir.Value, dtype: Any) -> ir.Value:
-    if dtype in (types.int8, types.int32):
-        return b.trunc(b.fptosi(_rounded(b, x), WORDS), ir.VectorType(I8 if dtype == types.int8 else I16, WIDTH))
+    if dtype in (types.int8, types.uint8, types.int32):
+        return b.trunc(b.fptosi(_rounded(b, x), WORDS), ir.VectorType(I16 if dtype == types.int32 else I8, WIDTH))
     if dtype == types.int16:  # an infinity left in the KV cache would spoil the block for its next user
         return b.fptrunc(_clamp(b, x, -FLOAT16_MAX, FLOAT16_MAX), ir.VectorType(ir.HalfType(), WIDTH))
     if dtype == types.uint16 and CPU.bfloat16:
@@ -187,6 +209,13 @@ def _fold(b: ir.IRBuilder, x: ir.Value, combine: Callable[..., ir.Value]) -> ir.
     return b.extract_element(x, I32(0))
 
 
+def _larger_short_sum(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """The sum of the even pairs of lanes or that of the odd pairs, whichever is larger."""
+    while (half := x.type.count // 2) > 2:
+        x = b.fadd(_part(b, x, 0, half), _part(b, x, half, half))
+    return _larger(b, *(_fold(b, _part(b, x, start, 2), ir.IRBuilder.fadd) for start in (0, 2)))
+
+
 def _operation(result: Any, build: Callable[..., ir.Value]) -> Any:
     """A function of one or two vectors. A number in a vector's place is given to every lane."""
 
@@ -218,6 +247,7 @@ maximum = _operation(vector, _larger)
 minimum = _operation(vector, _smaller)
 total = _operation(types.float32, lambda b, x: _fold(b, x, ir.IRBuilder.fadd))
 largest = _operation(types.float32, lambda b, x: _fold(b, x, _larger))
+larger_short_sum = _operation(types.float32, _larger_short_sum)
 
 
 def _define_operator(symbol: Any, build: Callable[..., ir.Value]) -> None:
