@@ -2,8 +2,10 @@
 
 import ctypes
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Self
 
 import numba
@@ -21,6 +23,7 @@ from launcher.backends.cpu.plan import QUANTIZED
 from launcher.backends.cpu.runtime import ONE_PASS_AT_A_TIME
 from launcher.checkpoint.rounding import round_weights
 from launcher.checkpoint.weights import dtype_named
+from launcher.models.layers import Activation
 
 RECORDS = {
     "float32": (WIDTH, np.float32, WIDTH),
@@ -32,8 +35,8 @@ RECORDS = {
 OMP_PAUSE_SOFT = 1
 NARROW = "bfloat16" if CPU.bfloat16 else "int16" if CPU.int16 else None
 """The 16-bit type that this CPU multiplies faster than float32."""
-SAMPLED_ROWS = 512
-"""About this many rows of a matrix give the size of its columns."""
+SAMPLED_ROWS, SAMPLED_MATRICES = 512, 4
+"""About this many rows of a matrix, and this many matrices of a stack, give the size of its columns."""
 MIN_RMS = 0.03
 """Of an input or a column, over their mean. An input that was quiet in calibration may not be so in other text."""
 
@@ -106,10 +109,19 @@ class Workspace:
         return scratch
 
 
+@dataclass(frozen=True)
+class Stack:
+    """Matrices of one shape, such as those of a layer's experts. Only one is in memory at a time."""
+
+    count: int
+    shape: tuple[int, int]
+    read: Callable[[int], np.ndarray]
+
+
 class Matrix:
     def __init__(
         self,
-        parts: Sequence[np.ndarray],
+        parts: Sequence[np.ndarray | Stack],
         storage: str,
         workspace: Workspace,
         *,
@@ -118,6 +130,7 @@ class Matrix:
         biases: Sequence[np.ndarray] = (),
         norm: tuple[np.ndarray, float] | None = None,
         gated: bool = False,
+        activation: Activation = "silu",
         input_rms: np.ndarray | None = None,
     ) -> None:
         """Join `parts`, each outputs by inputs, and keep them as `storage`: int4, int8 or a float type.
@@ -125,33 +138,45 @@ class Matrix:
         With `narrow`, which is for bfloat16, both factors are rounded to the CPU's NARROW type, if it has one.
         `norm` is a gain and an epsilon. `name` seeds the rounding of weights that are wider than `storage`.
         `input_rms` is the usual size of each input, after the norm. int4 is more exact where that is large.
+        Stacks give the panels of one joined matrix after another, for the experts' kernel.
         """
-        weights = _join(parts, gated)
-        weights = _pad(weights, len(weights), padded(weights.shape[1]))
-        inputs = weights.shape[1]
 
-        affine = workspace.arena.zeros((2, len(weights)), np.float32)
+        @lru_cache(1)
+        def joined(number: int) -> np.ndarray:
+            weights = _join([part.read(number) if isinstance(part, Stack) else part for part in parts], gated)
+            return _pad(weights, len(weights), padded(weights.shape[1]))
+
+        count, (rows, inputs) = parts[0].count if isinstance(parts[0], Stack) else 1, joined(0).shape
+        affine = workspace.arena.zeros((2, count, rows), np.float32)
         affine[0] = 1
         if biases:
             affine[1] = _join([bias[:, None] for bias in biases], gated)[:, 0]
         values, eps = norm or (np.ones(parts[0].shape[1] if storage == "int4" else 0), 0.0)
         gain = workspace.arena.zeros((inputs,), np.float32)[: len(values)]
         gain[:] = values
+        input_scales = np.ones(inputs, np.float32)
+        if storage == "int4" and input_rms is not None:
+            sampled = range(0, count, -(-count // SAMPLED_MATRICES))
+            sample = np.concatenate([joined(number)[:: rows // SAMPLED_ROWS | 1] for number in sampled])
+            input_scales = _input_scales(sample, input_rms)
+            gain /= input_scales[: len(gain)]
 
         activations = "int8" if storage in QUANTIZED else NARROW if narrow and NARROW else "float32"
-        if storage == "int4":
-            scales = _input_scales(weights, input_rms)
-            gain /= scales[: len(gain)]
-            panels = _int4_panels(weights, scales, affine[0], workspace)
-        elif activations in ("int8", "int16"):
-            groups = (len(weights), inputs // INTEGER_GROUP, INTEGER_GROUP)
-            integers = np.empty(groups, activations).view(RECORDS[activations][1])
-            quantize(_for_kernels(weights), workspace.spare_rows(inputs), integers, affine[0])
-            panels = _panels(integers.reshape(len(weights), -1), workspace)
-        else:
-            panels = _panels(round_weights(weights, dtype_named(storage), name), workspace)
-        self.workspace, self.outputs = workspace, len(weights) // (1 + gated)
-        self._packed = tuple(Packed(panels, affine, gain, norm is not None, eps, gated))
+        panels = _empty_panels(count * rows, inputs, storage, activations, workspace)
+        for number, (own, scales) in enumerate(zip(np.split(panels, count), affine[0], strict=True)):
+            if storage == "int4":
+                spare = workspace.spare_rows(2 * inputs).reshape(-1, 2, inputs)
+                quantize_int4(_for_kernels(joined(number)), input_scales, spare, own.view(np.int8), scales)
+            elif activations in ("int8", "int16"):
+                groups = (rows, inputs // INTEGER_GROUP, INTEGER_GROUP)
+                integers = np.empty(groups, activations).view(RECORDS[activations][1])
+                quantize(_for_kernels(joined(number)), workspace.spare_rows(inputs), integers, scales)
+                _pack(integers.reshape(rows, -1), own)
+            else:
+                _pack(round_weights(joined(number), dtype_named(storage), f"{name}{number or ''}"), own)
+        self.workspace, self.outputs = workspace, rows // (1 + gated)
+        gelu = activation == "gelu_tanh"
+        self._packed = tuple(Packed(panels, affine.reshape(2, -1), gain, norm is not None, eps, gated, gelu))
         self._activations = (inputs, activations)
 
     @property
@@ -170,32 +195,32 @@ class Matrix:
         linear(x, self._packed, self.workspace.linear_scratch(self._activations, len(x)), add, out)
         return out
 
-
-def _panels(weights: np.ndarray, workspace: Workspace) -> np.ndarray:
-    words = _read_only(weights.view(np.int32))
-    panels = workspace.arena.zeros((len(words) // WIDTH, words.shape[1], WIDTH), np.int32)
-    pack(words, panels)
-    return panels.view(kernel_dtype(weights.dtype))
+    def operands(self, rows: int) -> tuple[tuple, tuple]:
+        """Its Packed and a LinearScratch for this many rows, for another kernel than `linear`."""
+        return self._packed, self.workspace.linear_scratch(self._activations, rows)
 
 
-def _int4_panels(weights: np.ndarray, input_scales: np.ndarray, scales: np.ndarray, workspace: Workspace) -> np.ndarray:
-    outputs, inputs = weights.shape
-    panels = workspace.arena.zeros((outputs // WIDTH, inputs // INTEGER_GROUP, INT4_GROUP_BYTES), np.int8)
-    spare = workspace.spare_rows(2 * inputs).reshape(-1, 2, inputs)
-    quantize_int4(_for_kernels(weights), input_scales, spare, panels, scales)
-    return panels.view(np.uint8)
+def _empty_panels(rows: int, inputs: int, storage: str, activations: str, workspace: Workspace) -> np.ndarray:
+    if storage == "int4":
+        return workspace.arena.zeros((rows // WIDTH, inputs // INTEGER_GROUP, INT4_GROUP_BYTES), np.uint8)
+    if activations in ("int8", "int16"):
+        size, element = np.dtype(activations).itemsize, np.dtype(RECORDS[activations][1])
+    else:
+        size, element = dtype_named(storage).itemsize, kernel_dtype(dtype_named(storage))
+    return workspace.arena.zeros((rows // WIDTH, inputs * size // 4, WIDTH), np.int32).view(element)
 
 
-def _input_scales(weights: np.ndarray, input_rms: np.ndarray | None) -> np.ndarray:
+def _pack(weights: np.ndarray, panels: np.ndarray) -> None:
+    pack(_read_only(weights.view(np.int32)), panels.view(np.int32))
+
+
+def _input_scales(sample: np.ndarray, input_rms: np.ndarray) -> np.ndarray:
     """What to multiply each column by, and divide its input by, as in activation-aware quantization (AWQ).
 
     The rotation spreads a group's error evenly, so the error of a product goes with the length of the scaled weights
     times that of the scaled inputs. That is least when each column is as large as its input.
     """
-    if input_rms is None:
-        return np.ones(weights.shape[1], np.float32)
-    columns = column_rms(weights[:: len(weights) // SAMPLED_ROWS | 1])
-    return np.sqrt(_relative(pad_rows(input_rms)) / _relative(columns)).astype(np.float32)
+    return np.sqrt(_relative(pad_rows(input_rms)) / _relative(column_rms(sample))).astype(np.float32)
 
 
 def column_rms(rows: np.ndarray) -> np.ndarray:

@@ -22,6 +22,8 @@ from launcher.backends.cpu.kernels.vector import (
 )
 
 LOG2_E = math.log2(math.e)
+GELU_SLOPE, GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
+"""GELU's tanh approximation is x * sigmoid(slope * (x + cubic * x**3))."""
 FEW_ROWS = 8
 """Up to here, waking the other threads costs more than a pass over the rows."""
 READ_AHEAD = 4096
@@ -42,6 +44,8 @@ class Packed(NamedTuple):
     eps: float
     gated: bool
     """Whether the panels alternate between gate and up."""
+    gelu: bool
+    """Whether the gate's activation is GELU, and not SiLU."""
 
 
 class LinearScratch(NamedTuple):
@@ -74,7 +78,7 @@ def linear(x: Array, matrix: tuple, scratch: tuple, add: bool, out: Array) -> No
         for thread in prange(threads):
             _stage(x, Packed(*matrix), LinearScratch(*scratch), np.intp(thread), threads)
     for thread in prange(threads):
-        _multiply(Packed(*matrix), LinearScratch(*scratch), add, out, np.intp(thread), threads)
+        _multiply(Packed(*matrix), LinearScratch(*scratch), add, out, np.intp(thread))
 
 
 @routine
@@ -87,76 +91,113 @@ def inverse_rms(padded: Array, size: int, eps: float) -> np.float32:
 
 @routine
 def _stage(x: Array, matrix: Packed, scratch: LinearScratch, thread: int, threads: int) -> None:
-    gain, spare = matrix.gain, scratch.row[thread]
     first, last = thread_range(len(x), thread, threads)
     for row in range(first, last):
-        values, records = x[row], scratch.inputs[row // ROWS, :, row % ROWS]
-        if len(gain):
-            factor = inverse_rms(values, len(gain), matrix.eps) if matrix.has_norm else np.float32(1)
-            for start in range(0, len(values), WIDTH):
-                store(spare, start, load(values, start) * factor * load(gain, start))
-            values = spare
-        if len(records) * INTEGER_GROUP == len(values):
-            scale, level = quantize_row(values, spare, records, INPUTS)
-            scratch.rescaling[row, 0], scratch.rescaling[row, 1] = level, scale
-        else:
-            for group in range(len(records)):
-                store(records[group], 0, load(values, group * WIDTH))
-            scratch.rescaling[row, 0], scratch.rescaling[row, 1] = 0, 1
+        stage_row(x[row], matrix, scratch, thread, row)
 
 
 @routine
-def _multiply(matrix: Packed, scratch: LinearScratch, add: bool, out: Array, thread: int, threads: int) -> None:
-    """A thread takes its own panels through one band of rows after another, so that both stay in its cache.
+def stage_row(values: Array, matrix: Packed, scratch: LinearScratch, thread: int, row: int) -> None:
+    """Normalize and round one row of activations, into this row of the tiles."""
+    gain, spare, records = matrix.gain, scratch.row[thread], scratch.inputs[row // ROWS, :, row % ROWS]
+    if len(gain):
+        factor = inverse_rms(values, len(gain), matrix.eps) if matrix.has_norm else np.float32(1)
+        for start in range(0, len(values), WIDTH):
+            store(spare, start, load(values, start) * factor * load(gain, start))
+        values = spare
+    if len(records) * INTEGER_GROUP == len(values):
+        scale, level = quantize_row(values, spare, records, INPUTS)
+        scratch.rescaling[row, 0], scratch.rescaling[row, 1] = level, scale
+    else:
+        for group in range(len(records)):
+            store(records[group], 0, load(values, group * WIDTH))
+        scratch.rescaling[row, 0], scratch.rescaling[row, 1] = 0, 1
+
+
+@routine
+def _multiply(matrix: Packed, scratch: LinearScratch, add: bool, out: Array, thread: int) -> None:
+    """A thread takes its own panels through one band of rows after another, so that both stay in its cache."""
+    parts, tiles = 1 + matrix.gated, (len(out) + ROWS - 1) // ROWS
+    bands = 1 + tiles // band_tiles(scratch)
+    while True:
+        column, band = take_task(scratch.tickets, thread, len(matrix.panels) // parts, bands)
+        if column < 0:
+            break
+        start, end = thread_range(tiles, band, bands)
+        rows = start * ROWS, min(end * ROWS, len(out))
+        for panel in range(column * parts, (column + 1) * parts):
+            ahead = read_ahead(matrix, panel, rows)
+            multiply_panel(matrix, scratch, thread, panel, rows, ahead, add, out, column * WIDTH, None)
+
+
+@routine
+def band_tiles(scratch: LinearScratch) -> int:
+    return max(BAND_ROWS // ROWS, BAND_BYTES // scratch.inputs.strides[0])
+
+
+@routine
+def take_task(tickets: Array, thread: int, items: int, rounds: int) -> tuple[int, int]:
+    """An item and a round, or -1 twice when none is left. A thread goes through its own items once in each round.
 
     Then it helps the next few threads with theirs, since cores are seldom equally fast or equally free.
     """
-    parts, tiles = 1 + matrix.gated, (len(out) + ROWS - 1) // ROWS
-    bands = 1 + tiles // max(BAND_ROWS // ROWS, BAND_BYTES // scratch.inputs.strides[0])
-    for turn in range(min(threads, 1 + STEAL_FROM)):
-        owner = (thread + turn) % threads
-        first, last = thread_range(len(matrix.panels) // parts, owner, threads)
-        while True:
-            task = take_ticket(scratch.tickets[owner])
-            if task >= bands * (last - first):
-                break
-            band, column = divmod(task, last - first)
-            start, end = thread_range(tiles, band, bands)
-            for panel in range((first + column) * parts, (first + column + 1) * parts):
-                _multiply_panel(matrix, scratch, thread, add, out, panel, start, end)
+    for turn in range(min(len(tickets), 1 + STEAL_FROM)):
+        owner = (thread + turn) % len(tickets)
+        first, last = thread_range(items, owner, len(tickets))
+        task = take_ticket(tickets[owner])
+        if task < rounds * (last - first):
+            return first + task % (last - first), task // (last - first)
+    return -1, -1
 
 
 @routine
-def _multiply_panel(
-    matrix: Packed, scratch: LinearScratch, thread: int, add: bool, out: Array, panel: int, start: int, end: int
-) -> None:
-    """The tiles from start to end share the work of fetching the next panel, and of unpacking this one.
+def read_ahead(matrix: Packed, panel: int, rows: tuple[int, int]) -> int:
+    """Where to prefetch from, if the next panel in memory is the next to be multiplied."""
+    return address(matrix.panels[panel]) + (READ_AHEAD if rows[1] - rows[0] <= ROWS else matrix.panels.strides[0])
 
-    A lone tile unpacks int4 in its registers.
+
+@routine
+def multiply_panel(
+    matrix: Packed,
+    scratch: LinearScratch,
+    thread: int,
+    panel: int,
+    rows: tuple[int, int],
+    ahead: int,
+    add: bool,
+    out: Array,
+    column: int,
+    out_rows: Array | None,
+) -> None:
+    """Multiply a range of the staged rows, which starts on a tile. `out_rows` says where each goes, if not in order.
+
+    The tiles share the work of prefetching a panel's bytes from `ahead` on, and of unpacking this one. A lone tile
+    unpacks int4 in its registers.
     """
-    weights, size, tiles = matrix.panels[panel], matrix.panels.strides[0], end - start
-    column, is_up = panel // (1 + matrix.gated) * WIDTH, matrix.gated and panel % 2 == 1
+    weights, size, tiles = matrix.panels[panel], matrix.panels.strides[0], (rows[1] - rows[0] + ROWS - 1) // ROWS
+    is_up = matrix.gated and panel % 2 == 1
     sums, unpacked = scratch.sums[thread], unpack(weights, scratch.unpacked[thread], tiles > 1)
     pace = -(-size // (len(unpacked) * max(tiles, 1)))
-    for number in range(start, end):
-        first, rows = number * ROWS, min(ROWS, len(out) - number * ROWS)
-        for row in range(first, first + rows):
-            prefetch(out, row * out.shape[1] + column, WIDTH)
+    for number in range(tiles):
+        first = rows[0] + number * ROWS
+        inputs, count = scratch.inputs[first // ROWS], min(ROWS, rows[1] - first)
+        for row in range(first, first + count):
+            prefetch(out, (row if out_rows is None else out_rows[row]) * out.shape[1] + column, WIDTH)
         if tiles == 1:
-            tile(scratch.inputs[number], weights, sums, rows, False, address(weights) + READ_AHEAD, pace)
+            tile(inputs, weights, sums, count, False, ahead, pace)
         else:
-            ahead = address(weights) + size + (number - start) * size // tiles
-            tile(scratch.inputs[number], unpacked, sums, rows, False, ahead, pace)
+            tile(inputs, unpacked, sums, count, False, ahead + number * size // tiles, pace)
         scale, bias = load(matrix.affine[0], panel * WIDTH), load(matrix.affine[1], panel * WIDTH)
-        for row in range(rows):
-            level, factor = scratch.rescaling[first + row, 0], scratch.rescaling[first + row, 1]
-            place = (first + row) * out.shape[1] + column
-            result = (load(sums, row * WIDTH) - level) * factor * scale + bias
+        for row in range(first, first + count):
+            level, factor = scratch.rescaling[row, 0], scratch.rescaling[row, 1]
+            place = (row if out_rows is None else out_rows[row]) * out.shape[1] + column
+            result = (load(sums, (row - first) * WIDTH) - level) * factor * scale + bias
             if add:
                 result = result + load(out, place)
             elif is_up:
                 gate = load(out, place)
-                result = result * gate / (exp2(gate * -LOG2_E) + 1)
+                logit = (gate * gate * GELU_CUBIC + 1) * gate * GELU_SLOPE if matrix.gelu else gate
+                result = result * gate / (exp2(logit * -LOG2_E) + 1)
             store(out, place, result)
 
 
