@@ -37,7 +37,9 @@ class CodeGenerator(compiler.CodeGenerator):
         elif variable in self._namespaces:
             kind, value = f"Namespace and {name!r} in obj.values", f"obj.values[{name!r}]"
         else:
-            kind, value = "dict", f"(obj[{name!r}] if {name!r} in obj else missing_key({name!r}))"
+            is_lenient = self.environment.undefined is jinja2.Undefined
+            absent = f"missing_key({name!r})" if is_lenient else f"undefined(obj=obj, name={name!r})"
+            kind, value = "dict", f"(obj[{name!r}] if {name!r} in obj else {absent})"
         self._write_choice(value, node.node, kind, f"environment.getattr(obj, {name!r})", frame)
 
     def visit_Getitem(self, node: nodes.Getitem, frame: compiler.Frame) -> None:

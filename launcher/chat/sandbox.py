@@ -3,30 +3,32 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from itertools import islice, repeat
+from operator import length_hint
 from time import monotonic
 from typing import Any
 
 from jinja2 import Template, nodes, pass_context
 from jinja2.compiler import Frame
-from jinja2.ext import Extension
 from jinja2.runtime import Context, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import missing
 from jinja2.visitor import NodeTransformer
 
 from launcher.chat.codegen import RUNTIME, CodeGenerator, Namespace
-from launcher.errors import InputError
 
 MAX_SECONDS = 10
 FREE_CHARACTERS = 1_000_000
 """What a rendering may build besides its copies of the variables."""
 PIECES_PER_COUNT = 32
 _MISSING = repeat(missing).__next__
-FIX_TEMPLATE = "fix the model's template, or download it again"
 EXPANDING = {"replace", "join", "indent", "center", "ljust", "rjust", "zfill", "expandtabs", "batch", "slice"}
 """Methods and filters whose result can be their subject times an argument, so their size is checked in advance."""
 NOT_GROWING = {"length", "trim", "first", "last", "default", "items", "list", "safe", "selectattr", "rejectattr"}
 """Common filters whose result need not be counted."""
+
+
+class LimitError(Exception):
+    """Says which limit a template passed, such as "runs for more than 10 s"."""
 
 
 class _Context(Context):
@@ -38,12 +40,11 @@ class _Context(Context):
     def require(self, characters: int) -> None:
         if characters > self.characters_left and self.limit == FREE_CHARACTERS:
             # Measured only now, since few renderings get this far. Some templates copy all the text at each message.
-            allowance = (100 + 4 * len(self.parent["messages"])) * len(str(self.parent))
+            allowance = (100 + 4 * length_hint(self.parent.get("messages"))) * len(str(self.parent))
             self.limit += allowance
             self.characters_left += allowance
         if characters > self.characters_left:
-            cause = f"the chat template builds more than {self.limit:,} characters from one conversation"
-            raise InputError(cause, fix=FIX_TEMPLATE)
+            raise LimitError(f"builds more than {self.limit:,} characters")
 
     def derived(self, locals: dict[str, Any] | None = None) -> Context:
         context: Any = super().derived(locals)
@@ -63,10 +64,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
     context_class = _Context
     intercepted_binops = frozenset({"*", "**"})
 
-    def __init__(self, extension: type[Extension], **filters: Callable[..., Any]) -> None:
-        extensions: list[Any] = ["jinja2.ext.loopcontrols", extension]
+    def __init__(self, filters: dict[str, Callable[..., Any]], **options: Any) -> None:
         # The optimizer would run filters while compiling, outside the limits.
-        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions, optimized=False)
+        super().__init__(optimized=False, **options)
         self.filters |= {name: _checked(name, self.filters[name]) for name in EXPANDING & self.filters.keys()}
         self.filters |= filters | {"count_text": _count_text}
         self.tests["string"] = str.__instancecheck__  # Jinja's own test, without a Python frame
@@ -175,8 +175,8 @@ def _count_text(context: _Context, value: Any) -> Any:
     return value
 
 
-def _too_slow() -> InputError:
-    return InputError(f"the chat template runs for more than {MAX_SECONDS} s on one conversation", fix=FIX_TEMPLATE)
+def _too_slow() -> LimitError:
+    return LimitError(f"runs for more than {MAX_SECONDS} s")
 
 
 def _checked(name: str, function: Callable[..., Any]) -> Callable[..., Any]:

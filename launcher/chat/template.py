@@ -10,7 +10,7 @@ from jinja2 import TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 
-from launcher.chat.sandbox import FIX_TEMPLATE, Sandbox, render
+from launcher.chat.sandbox import LimitError, Sandbox, render
 from launcher.errors import InputError
 from launcher.vocab.literal import MARK, unescape
 
@@ -22,6 +22,7 @@ PLAIN = (
     "{% endif %}{% endfor %}{% if add_generation_prompt %}{{ '### Response:\n' }}{% endif %}"
 )
 """The format for a model with no template of its own."""
+FIX_TEMPLATE = "fix the model's template, or download it again"
 MAX_SOURCE_CHARACTERS = 200_000
 GENERATION_MARK = "generation_mark"
 """A variable whose text is written before and after each `{% generation %}` block."""
@@ -45,7 +46,12 @@ class Template:
             raise InputError(f"longer than {MAX_SOURCE_CHARACTERS:,} characters", "chat_template", FIX_TEMPLATE)
         self.source = "\n".join(sources.values())
         self.bos = str(variables.get("start_of_text", variables.get("bos_token")) or "")
-        sandbox = Sandbox(_GenerationTag, tojson=to_json, mark_generation=_mark_generation)
+        sandbox = Sandbox(
+            {"tojson": to_json, "mark_generation": _mark_generation},
+            extensions=["jinja2.ext.loopcontrols", _GenerationTag],
+            trim_blocks=True,
+            lstrip_blocks=True,
+        )
         functions = {"raise_exception": _raise_exception, "strftime_now": now.strftime}
         self._variables = {**sandbox.globals, **functions, "documents": None, **variables}
         try:
@@ -71,6 +77,8 @@ class Template:
             return render(self._with_tools if tools else self._default, given)
         except InputError:
             raise
+        except LimitError as error:
+            raise InputError(f"the chat template {error} on one conversation", fix=FIX_TEMPLATE) from None
         except Exception as error:  # a template is a program, and can fail as any program can
             cause = f"the chat template fails on this conversation: {type(error).__name__}: {error}"
             raise RenderError(cause) from None

@@ -266,3 +266,17 @@ def test_the_first_worker_of_a_replica_answers_and_the_others_follow(run, monkey
     assert [row["prompt"] for row in rows()] == list("abcde")
     assert run("Hi", worker=(1, 2))[:2] == (0, "")
     assert "3 workers cannot form replicas of 2" in run(file, worker=(0, 3))[2]
+
+
+@pytest.mark.parametrize(
+    ("template", "status", "message"),
+    [
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}{{ text }}", 1, "runs for"),
+        ("{{ text * 10**10 }}", 1, "builds more than"),
+        ("{{ text }}{{ {'a': 1}.b }}", 2, "no attribute 'b'"),
+    ],
+)
+def test_a_template_that_runs_away_or_misses_a_field_ends_the_job(run, monkeypatch, template, status, message):
+    monkeypatch.setattr("launcher.chat.sandbox.MAX_SECONDS", 0.5)
+    ended, _, err = run("Hello", "--prompt_template", template)
+    assert (ended, message in err) == (status, True), err

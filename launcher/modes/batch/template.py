@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from jinja2 import StrictUndefined, TemplateSyntaxError, UndefinedError, meta, nodes
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from launcher.chat.sandbox import LimitError, Sandbox, render
 from launcher.data.prompts import is_blank
-from launcher.errors import InputError, suggest
+from launcher.errors import InputError, JobError, suggest
 
 ROW = "row"
 """The variable that holds the whole row, for columns whose names are not identifiers: {{ row["Order no."] }}."""
@@ -16,13 +16,13 @@ ROW = "row"
 
 class PromptTemplate:
     def __init__(self, text: str, where: str) -> None:
-        environment = ImmutableSandboxedEnvironment(undefined=StrictUndefined, finalize=_as_text)
-        environment.filters["tojson"] = _to_json  # Jinja's own escapes Chinese and HTML
+        # Jinja's own tojson escapes Chinese and HTML.
+        environment = Sandbox({"tojson": _to_json}, undefined=StrictUndefined, finalize=_as_text)
         self._functions, environment.globals = dict(environment.globals), {}  # so that `range` may be a column
         self._where = where
         try:
             tree = environment.parse(text)
-            self._template = environment.from_string(tree)
+            self._template = environment.limited_template(environment.parse(text))  # it rewrites its tree
         except TemplateSyntaxError as error:
             fix = 'write a column as {{ name }}, or as {{ row["any name"] }} if it has spaces or punctuation'
             raise InputError(f"line {error.lineno} is not valid Jinja: {error.message}", where, fix) from None
@@ -46,7 +46,9 @@ class PromptTemplate:
     def render(self, columns: Mapping[str, Any]) -> str:
         row = {name: "" if is_blank(value) else value for name, value in columns.items()}
         try:
-            prompt = self._template.render({**self._functions, ROW: row, **row})
+            prompt = render(self._template, {**self._functions, ROW: row, **row})
+        except LimitError as error:  # it ends the job, which could otherwise spend that long on every row
+            raise JobError(f"{self._where}: the template {error} on one row. Simplify its loops") from None
         except UndefinedError as error:
             fix = "fill in the column, or write {{ name | default('') }}"
             raise InputError(f"prompt_template needs a column that this row lacks: {error.message}", fix=fix) from None
