@@ -140,6 +140,10 @@ class ChatFormat:
         """An llguidance Lark grammar: any reasoning, then an answer that matches the Lark expression `body`."""
         return self._replies.answer_grammar(prompt, body, or_tools, parallel)
 
+    def auto_grammar(self, prompt: ChatPrompt, parallel: bool = True) -> str | None:
+        """An llguidance Lark grammar: any answer whose calls fit their tools. None if no call would be parsed."""
+        return self._replies.auto_grammar(prompt, parallel)
+
     def render_samples(
         self, conversations: Sequence[Conversation], multi_turn: MultiTurn = "exact"
     ) -> list[Rendered | InputError]:

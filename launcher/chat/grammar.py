@@ -49,13 +49,20 @@ class Grammar:
 
     def text_until(self, closing: str, *conditions: str) -> str:
         """Text that matches all the conditions and does not hold the closing marker, and then `closing`."""
-        marker = _regex_literal(closing.strip())
+        marker = regex_literal(closing.strip())
         body = " & ".join([*(conditions or [ANY_TEXT]), f"~/(?s:.*){marker}(?s:.*)/"])
         # The lexer does not backtrack, so the plain text that follows has to be part of the same terminal.
         plain = self._tokens.pattern.split(closing)[0]
         name = f"TEXT_{len(self._rules)}"
         self._rules.append(f"{name}: ({body}) {quoted(plain) if plain else ''}")
         return f"{name} {self.literal(closing[len(plain) :])}"
+
+    def text_without(self, markers: Iterable[str], starts: Iterable[str]) -> str:
+        """Text, which may be empty, that holds none of the markers and begins with none of the regexes `starts`."""
+        banned = [f"(?s:.*){regex_literal(marker)}" for marker in markers] + [rf"\s*{start}" for start in starts]
+        name = f"TEXT_{len(self._rules)}"
+        self._rules.append(f"{name}: /(?s:.+)/ & ~/({'|'.join(banned)})(?s:.*)/")
+        return f"{name}?"
 
     def reasoning(self, markers: ReasoningMarkers, state: ReasoningState) -> str:
         """Whatever reasoning the prompt allows before the answer."""
@@ -85,5 +92,5 @@ def one_of(expressions: Iterable[str]) -> str:
     return f"({' | '.join(expressions)})"
 
 
-def _regex_literal(text: str) -> str:
+def regex_literal(text: str) -> str:
     return re.sub(r"[\x00-/:-@\[-`{-\x7f]", lambda found: f"\\x{ord(found[0]):02x}", text)

@@ -69,6 +69,16 @@ class ReplyFormat:
             answer = one_of([answer, self._calls(grammar, prompt, None, parallel)])
         return self._after_reasoning(grammar, prompt, answer)
 
+    def auto_grammar(self, prompt: ChatPrompt, parallel: bool) -> str | None:
+        if (parser := self.tool_parser) is None:
+            return None
+        grammar, prefix = self._new_grammar(), self._answer_prefix(prompt)
+        starts = parser.unmarked_starts(schemas(prompt.tools))
+        text = f"{grammar.optional(prefix)} {grammar.text_without(parser.openers, starts)}"
+        calls = grammar.rule(self._calls(grammar, prompt, None, parallel))
+        answer = one_of([text, calls]) if parser.may_open_answer else f"{text} {calls}?"
+        return self._after_reasoning(grammar, prompt, answer)
+
     @cached_property
     def tool_parser(self) -> ToolCallParser | None:
         written = self._written_call

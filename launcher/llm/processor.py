@@ -192,13 +192,14 @@ class InputProcessor:
                 settings.constraint_key,
                 self.chat.answer_grammar(prompt, rule, or_tools=may_call, parallel=parallel),
             )
+        elif choice == "auto" and _has_strict_tool(prompt) and (auto := self.chat.auto_grammar(prompt, parallel)):
+            key, grammar = "tools", auto
         else:
             return None
         for other in ("ignore_eos", "min_new_tokens"):
             if settings.given.get(other):
-                raise InputError(
-                    f"cannot be combined with {key}, which decides where the answer ends", other, "remove it"
-                )
+                cause = f"cannot be combined with the constraint of {key}, which decides where the answer ends"
+                raise InputError(cause, other, "remove it")
         return self._compile(grammar, key)
 
     def _compile(self, grammar: str, key: str) -> Callable[[], Constraint]:
@@ -231,6 +232,11 @@ def _constraint_rule(settings: RequestSettings) -> str | None:
     if key == "choices":  # one regular expression, since a rule can have only so many alternatives
         value = "|".join("".join(c if c.isalnum() else f"\\x{{{ord(c):x}}}" for c in choice) for choice in value)
     return f"/{regex_to_lark(value)}/"
+
+
+def _has_strict_tool(prompt: ChatPrompt) -> bool:
+    functions = (tool.get("function") for tool in prompt.tools)
+    return any(isinstance(function, dict) and function.get("strict") for function in functions)
 
 
 def _is_pair(item: Any) -> bool:

@@ -118,6 +118,19 @@ def test_the_grammar_takes_what_the_template_writes(name, form, calls):
     assert accepts(form, form.tool_grammar(prompt, "find"), ids) == ([call.name for call in calls] == ["find"])
 
 
+def test_the_auto_grammar_takes_any_text_and_only_calls_that_fit(name, form):
+    prompt, fitting = exchange(form, [ToolCall("find", {"count": 1})])
+    grammar, prefix = form.auto_grammar(prompt), form.encoder.encode(form._replies._answer_prefix(prompt))
+    assert accepts(form, grammar, fitting)
+    assert not accepts(form, grammar, exchange(form, [ToolCall("find", {"count": "many"})])[1])
+    is_text = name == "glm-4"  # where only the name of a tool tells a call from text
+    assert accepts(form, grammar, exchange(form, [ToolCall("lose", {})])[1]) == is_text
+    grammar = form.auto_grammar(prompt._replace(reasoning="closed"))
+    assert accepts(form, grammar, [*prefix, *form.encoder.encode('1 < 2, 龘 [x] {"name": 1}\n')])
+    if name in ("hermes", "xml", "brackets", "qwen2.5", "qwen3-coder", "mistral-3.2"):
+        assert accepts(form, grammar, [*form.encoder.encode("Let me look.\n"), *fitting])
+
+
 def test_whatever_the_grammar_allows_parses_and_fits_the_schema(form):
     tools = (tool("measure", STRICT), tool("ping"))
     prompt = exchange(form, [ToolCall("ping", {})], tools)[0]._replace(reasoning="closed")

@@ -4,6 +4,7 @@ from typing import Literal
 import openai
 import pydantic
 import pytest
+from tokenizers import Tokenizer
 
 from launcher import LLM
 from tests.llm.scripted import saying
@@ -180,6 +181,19 @@ def test_a_required_call_follows_its_schema_whatever_the_model_would_say(client)
         calls = [one.message.tool_calls[0] for one in chat(client, max_tokens=99, n=16, seed=0, **options).choices]
         assert {call.function.name for call in calls} == names
         assert {json.loads(call.function.arguments)["port"] for call in calls} <= {"青岛", "Oslo"}
+
+
+def test_a_strict_tool_is_enforced_when_the_model_chooses_to_call(serve, tmp_path):
+    tokenizer = Tokenizer.from_file(file := str(write_tokenizer(tmp_path / "tiny", HERMES) / "tokenizer.json"))
+    tokenizer.add_tokens(["<tool_call>"])
+    tokenizer.save(file)
+    client = serve(LLM(write_model(tmp_path / "tiny", max_position_embeddings=1024)))
+    eager = {str(tokenizer.token_to_id("<tool_call>")): 100}
+    options = {"logit_bias": eager, "parallel_tool_calls": False, "max_tokens": 99}
+    strict = [{**tool, "function": {**tool["function"], "strict": True}} for tool in TOOLS]
+    assert not chat(client, tools=TOOLS, **options).choices[0].message.tool_calls
+    (call,) = chat(client, tools=strict, **options).choices[0].message.tool_calls
+    assert json.loads(call.function.arguments)["port"] in ("青岛", "Oslo")
 
 
 def test_a_completion_names_the_chat_parameter_that_it_refuses(client):

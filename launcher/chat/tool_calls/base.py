@@ -43,6 +43,10 @@ class ToolCallParser(ABC):
     def call_grammar(self, grammar: Grammar, name: str, schema: Schema) -> str:
         """An expression for one call of this tool."""
 
+    def unmarked_starts(self, tools: Tools) -> list[str]:
+        """Regexes, in llguidance's syntax, for how a call that opens the answer with no marker begins."""
+        return []
+
     def calls_grammar(self, grammar: Grammar, tools: Tools, parallel: bool) -> str:
         """An expression for an answer that calls these tools and says nothing else."""
         call = grammar.rule(one_of(self.call_grammar(grammar, name, schema) for name, schema in tools.items()))

@@ -4,7 +4,7 @@ import re
 
 import regex
 
-from launcher.chat.grammar import Grammar
+from launcher.chat.grammar import Grammar, regex_literal
 from launcher.chat.tool_calls.base import Head, Parsed, Schema, ToolCallParser, Tools, expect, make_call, read_json
 from launcher.chat.tool_calls.tagged import arguments_grammar, read_arguments
 
@@ -48,6 +48,9 @@ class Glm4(ToolCallParser):
             raise ValueError("not one of the tools")
         arguments, end = read_json(head.string, head.end() - 1)
         return [make_call(head[1], arguments)], end
+
+    def unmarked_starts(self, tools: Tools) -> list[str]:
+        return [regex_literal(name + "\n{") for name in tools]
 
     def call_grammar(self, grammar: Grammar, name: str, schema: Schema) -> str:
         first_line = grammar.literal(name + "\n")

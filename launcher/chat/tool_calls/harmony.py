@@ -19,6 +19,9 @@ class Harmony(ToolCallParser):
         arguments, end = read_json(head.string, head.end())
         return [make_call(head[1], arguments)], end
 
+    def unmarked_starts(self, tools: Tools) -> list[str]:
+        return [r"to=functions\."]
+
     def call_grammar(self, grammar: Grammar, name: str, schema: Schema) -> str:
         heads = (
             f" to=functions.{name}<|channel|>commentary json<|message|>",

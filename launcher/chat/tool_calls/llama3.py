@@ -20,6 +20,9 @@ class Llama3(ToolCallParser):
             raise ValueError("not one of the tools")
         return [call], end
 
+    def unmarked_starts(self, tools: Tools) -> list[str]:
+        return [r'\{\s*"(name|type)"']
+
     def call_grammar(self, grammar: Grammar, name: str, schema: Schema) -> str:
         before = f'{{"name": {quoted(name)}, "parameters": '
         return f'{quoted(before)} {grammar.json(schema)} "}}"'
