@@ -5,8 +5,8 @@ from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
+from launcher.models.experts import DeepSeekMoEKeys
 from launcher.models.family import Family
-from launcher.models.keys import DeepSeekMoEKeys
 from launcher.models.layers import LayerSpec, Shapes, linear, norms
 
 
@@ -59,7 +59,7 @@ FAMILY = Family(
     "DeepseekV3ForCausalLM",
     layer,
     keys=DeepSeekV3Keys,
-    defaults={"max_position_embeddings": 4096},
+    defaults={"max_position_embeddings": 4096, "n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5},
     cpu=False,
     mindformers="deepseek_v3",
 )

@@ -1,7 +1,7 @@
 """GLM-4.5 and 4.6: DeepSeek's mixture of experts, with rope on half of each head."""
 
+from launcher.models.experts import DeepSeekMoEKeys
 from launcher.models.family import Family
-from launcher.models.keys import DeepSeekMoEKeys
 from launcher.models.layers import AttentionSpec, LayerSpec
 
 

@@ -1,10 +1,13 @@
 """Qwen3-MoE: Qwen3's attention, with a mixture of experts."""
 
-from pydantic import AliasChoices, Field, PositiveInt
+from typing import Self
 
+from pydantic import AliasChoices, Field, PositiveInt, model_validator
+
+from launcher.models.experts import ExpertCount, MoESpec, check_top_k
 from launcher.models.family import Family
-from launcher.models.keys import ExpertCount, Keys
-from launcher.models.layers import AttentionSpec, LayerSpec, MoESpec, SwiGLUSpec
+from launcher.models.keys import Keys
+from launcher.models.layers import AttentionSpec, LayerSpec, SwiGLUSpec
 
 
 class Qwen3MoeKeys(Keys):
@@ -13,6 +16,12 @@ class Qwen3MoeKeys(Keys):
     moe_intermediate_size: PositiveInt
     decoder_sparse_step: PositiveInt = 1
     mlp_only_layers: tuple[int, ...] | None = None
+    norm_topk_prob: bool = False
+
+    @model_validator(mode="after")
+    def _enough_experts(self) -> Self:
+        check_top_k(self.num_experts_per_tok, self.num_experts)
+        return self
 
 
 def layer(keys: Qwen3MoeKeys, index: int) -> LayerSpec:
@@ -23,7 +32,8 @@ def layer(keys: Qwen3MoeKeys, index: int) -> LayerSpec:
     if index in (keys.mlp_only_layers or ()) or (index + 1) % keys.decoder_sparse_step:
         return LayerSpec(attention, SwiGLUSpec(keys.intermediate_size))
     expert = SwiGLUSpec(keys.moe_intermediate_size)
-    return LayerSpec(attention, MoESpec(keys.num_experts, keys.num_experts_per_tok, expert))
+    mlp = MoESpec(keys.num_experts, keys.num_experts_per_tok, expert, normalize=keys.norm_topk_prob)
+    return LayerSpec(attention, mlp)
 
 
 FAMILY = Family(
