@@ -19,6 +19,7 @@ class Family:
     architecture: str
     layer: Callable[[Any, int], LayerSpec]
     """Describes the layer with this index, given an instance of `keys`."""
+    other_architectures: tuple[str, ...] = ()
     keys: type[Keys] = Keys
     defaults: dict[str, Any] = field(default_factory=dict)
     """What transformers assumes for keys that config.json leaves out."""
@@ -29,6 +30,7 @@ class Family:
     """The values of `hidden_act` that its MLP computes."""
     partial_rope: bool = False
     """Whether it follows `partial_rotary_factor`."""
+    longrope: bool = False
     zero_centered_norms: bool = False
     """Whether its RMS norms multiply by 1 + weight."""
     scaled_embedding: bool = False

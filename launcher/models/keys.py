@@ -33,6 +33,7 @@ class Keys(BaseModel):
     hidden_act: str = "silu"
     attention_bias: bool = False
     attention_dropout: float | None = Field(0.0, ge=0, lt=1)
+    resid_pdrop: float | None = Field(0.0, validation_alias=AliasChoices("resid_pdrop", "hidden_dropout"), ge=0, lt=1)
     mlp_bias: bool = False
     rope: Rope = Field(alias="rope_parameters")
     sliding_window: PositiveInt | None = None
@@ -52,6 +53,9 @@ class Keys(BaseModel):
             raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
         if self.head_dim % 2 or self.rotary_dim % 2 or not self.rotary_dim:
             raise ValueError(f"head_dim comes to {self.head_dim}, but rope rotates dimensions in pairs")
+        for factors in (self.rope.short_factor, self.rope.long_factor):
+            if factors and 2 * len(factors) != self.rotary_dim:
+                raise ValueError(f"short_factor and long_factor must each have {self.rotary_dim // 2} entries")
         if self.layer_types and len(self.layer_types) != self.layers:
             raise ValueError("layer_types does not have num_hidden_layers entries")
         return self
@@ -69,10 +73,12 @@ class Keys(BaseModel):
         """How many of a head's dimensions rope rotates."""
         return int(self.head_dim * self.rope.partial_rotary_factor)
 
+    def slides(self, layer: int, default: bool) -> bool:
+        """`layer_types` says which layers have a sliding window. Without it, `default` does."""
+        return self.layer_types[layer] == "sliding_attention" if self.layer_types else default
+
     def window(self, layer: int, default: bool = True) -> int | None:
-        """The layer's sliding window. `layer_types` says which layers have one; without it, `default` does."""
-        slides = self.layer_types[layer] == "sliding_attention" if self.layer_types else default
-        return self.sliding_window if slides else None
+        return self.sliding_window if self.slides(layer, default) else None
 
 
 class DeepSeekMoEKeys(Keys):

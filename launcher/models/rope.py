@@ -1,6 +1,7 @@
 """Rotary position embeddings: the frequency at which each pair of a head's dimensions rotates."""
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, Self
 
@@ -14,6 +15,7 @@ _KEYS_BY_TYPE = {
     "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
     "yarn": {"factor", "beta_fast", "beta_slow", "truncate", "finetuned"}
     | {"attention_factor", "attn_factor", "mscale", "mscale_all_dim", "extrapolation_factor"},
+    "longrope": {"factor", "short_factor", "long_factor", "attention_factor"},
 }
 
 
@@ -22,7 +24,7 @@ class Rope(BaseModel):
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, extra="forbid", defer_build=True)
 
-    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    rope_type: Literal["default", "linear", "llama3", "yarn", "longrope"] = "default"
     rope_theta: float = Field(10000.0, gt=1, le=1e30)
     partial_rotary_factor: float = Field(1.0, gt=0, le=1)
     factor: float = Field(1.0, gt=0, le=1e6)
@@ -33,7 +35,7 @@ class Rope(BaseModel):
     beta_slow: PositiveFloat = 1.0
     truncate: bool = True
     attention_factor: PositiveFloat | None = None
-    """Replaces YaRN's gain, as in transformers."""
+    """Replaces the gain of YaRN or longrope, as in transformers."""
     attn_factor: PositiveFloat = 1.0
     """Multiplies YaRN's gain, as in vLLM."""
     extrapolation_factor: float = Field(1.0, ge=1, le=1)
@@ -41,11 +43,16 @@ class Rope(BaseModel):
     """Only dynamic YaRN depends on it."""
     mscale: float | None = Field(None, ge=0)
     mscale_all_dim: float | None = Field(None, ge=0)
+    short_factor: tuple[PositiveFloat, ...] = ()
+    long_factor: tuple[PositiveFloat, ...] = ()
+    """longrope slows each pair by a factor from one of these two lists. The length of the whole text decides which."""
 
     @model_validator(mode="after")
     def _every_key_has_an_effect(self) -> Self:
         if self.rope_type != "default" and "factor" not in self.model_fields_set:
             raise ValueError(f"{self.rope_type} scaling needs a factor")
+        if self.short_context and not (self.short_factor and self.long_factor and self.short_context > 1):
+            raise ValueError("longrope needs short_factor, long_factor and original_max_position_embeddings")
         for key in sorted(self.model_fields_set - _COMMON_KEYS - _KEYS_BY_TYPE[self.rope_type]):
             if getattr(self, key) != Rope.model_fields[key].default:
                 raise ValueError(f"{key} has no meaning with rope_type {self.rope_type}")
@@ -57,13 +64,23 @@ class Rope(BaseModel):
             raise ValueError("low_freq_factor must be less than high_freq_factor")
         return self
 
-    def frequencies(self, head_dim: int) -> np.ndarray:
+    @property
+    def short_context(self) -> int | None:
+        """With longrope, a text of more tokens than this is long, and all its positions rotate differently."""
+        return self.original_max_position_embeddings if self.rope_type == "longrope" else None
+
+    def is_long(self, length: int) -> bool:
+        return length > (self.short_context or length)
+
+    def frequencies(self, head_dim: int, is_long: bool = False) -> np.ndarray:
         """Radians per position. Scaling slows each pair by `factor`, wholly, partly or not at all."""
         pairs = np.arange(head_dim // 2)
         plain = self.rope_theta ** (-2 * pairs / head_dim)
         match self.rope_type:
             case "default":
                 slowed = np.zeros(len(pairs))
+            case "longrope":
+                return (plain / np.array(self.long_factor if is_long else self.short_factor)).astype(np.float32)
             case "linear":
                 slowed = np.ones(len(pairs))
             case "llama3":
@@ -82,16 +99,18 @@ class Rope(BaseModel):
 
     def rotations(self, positions: np.ndarray, frequencies: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Cosines and sines, a row for each position. The angles are rounded to float32, as they were in training."""
-        angles = np.outer(positions.astype(np.float32), frequencies).astype(np.float64)
+        angles = (positions.astype(np.float32)[:, None] * frequencies).astype(np.float64)
         return (np.cos(angles) * self.gain).astype(np.float32), (np.sin(angles) * self.gain).astype(np.float32)
 
     @property
     def gain(self) -> float:
-        """What the cosines and sines are multiplied by. YaRN sharpens attention as it stretches the context."""
-        if self.rope_type != "yarn":
+        """What the cosines and sines are multiplied by. It sharpens attention as the context is stretched."""
+        if self.rope_type not in ("yarn", "longrope"):
             return 1.0
         if self.attention_factor:
             return self.attention_factor
+        if self.short_context:
+            return math.sqrt(1 + math.log(max(self.factor, 1), self.short_context))
         stretch = 0.1 * math.log(max(self.factor, 1))
         if self.mscale and self.mscale_all_dim:
             return self.attn_factor * (1 + stretch * self.mscale) / (1 + stretch * self.mscale_all_dim)
@@ -109,12 +128,19 @@ class Rotary(NamedTuple):
     rotary_dim: int
     head_dim: int
 
-    def rotations(self, positions: np.ndarray, lengths: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+    def rotations(
+        self, positions: np.ndarray, is_long: Sequence[bool] | np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Cosines and sines, with a row for each position and a column for each of a head's pairs, rotating or not.
 
-        `lengths` has the length of each position's sequence.
+        `is_long` says for each position whether its text is, for longrope.
         """
-        cos, sin = self.rope.rotations(positions, _frequencies(self.rope, self.rotary_dim))
+        frequencies = _frequencies(self.rope, self.rotary_dim)
+        if self.rope.short_context and is_long is not None:
+            frequencies = np.where(
+                np.array(is_long)[:, None], _frequencies(self.rope, self.rotary_dim, True), frequencies
+            )
+        cos, sin = self.rope.rotations(positions, frequencies)
         if still := (self.head_dim - self.rotary_dim) // 2:
             zeros = np.zeros((len(positions), still), np.float32)
             return np.concatenate([cos, zeros + 1], 1), np.concatenate([sin, zeros], 1)
@@ -140,7 +166,12 @@ def rope_settings(settings: dict[str, Any]) -> object:
     if added.get("rope_type", saved.get("rope_type")) != saved.get("rope_type"):
         saved = {key: value for key, value in saved.items() if key in _COMMON_KEYS}
     top_level = {key: settings[key] for key in _COMMON_KEYS - {"rope_type"} if settings.get(key) is not None}
-    return {"original_max_position_embeddings": settings["max_position_embeddings"]} | top_level | saved | added
+    context = settings["max_position_embeddings"]
+    keys = {"original_max_position_embeddings": context} | top_level | saved | added
+    if keys.get("rope_type") == "longrope" and "factor" not in keys:
+        original = keys["original_max_position_embeddings"]
+        keys["factor"] = context / original if all(type(n) is int and 0 < n < 2**31 for n in (context, original)) else 1
+    return keys
 
 
 def _with_rope_type(keys: dict[str, Any]) -> dict[str, Any]:

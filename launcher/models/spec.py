@@ -137,17 +137,19 @@ def family_of(settings: dict[str, Any], path: Path, target: Target | None = "CPU
     """The registry's entry for a config.json, if `target` supports it."""
     model_type, architectures = settings.get("model_type"), settings.get("architectures")
     family = registry.FAMILIES.get(str(model_type))
-    if family and architectures not in (None, [], [family.architecture]):
+    known = [[name] for name in (family.architecture, *family.other_architectures)] if family else []
+    if architectures not in (None, [], *known):
         family = None
     if family is None or (target and not family.supports(target)):
         cause = f"{_TARGET_NAMES[target]} cannot run model_type {model_type} with architectures {architectures}"
         raise InputError(cause, path, _other_ways(family, target))
     for key in ("quantization_config", "compression_config", "quantization"):
         if quantization := settings.get(key):
-            if key == "quantization_config" and is_block_fp8(quantization) and target != "Ascend":
+            if key == "quantization_config" and is_block_fp8(quantization) and target not in ("Ascend", "GGUF"):
                 continue
             method = quantization.get("quant_method", "unnamed") if isinstance(quantization, dict) else quantization
-            fix = "use the original model, whose name has no -AWQ, -GPTQ, -FP8 or -4bit, or a bfloat16 conversion"
+            marks = "-AWQ, -GPTQ" + ", -FP8" * (target in ("Ascend", "GGUF"))
+            fix = f"use the original model, whose name has no {marks} or -4bit, or a bfloat16 conversion"
             if target == "CPU":
                 fix += "; for inference, cpu.quantization: int8 or int4 makes it smaller as it loads"
             raise InputError(f"this is a quantized checkpoint ({key}: {method})", path, fix)
@@ -183,6 +185,8 @@ def _unsupported(settings: dict[str, Any], spec: ModelSpec, family: Family) -> d
         found["hidden_act"] = spec.hidden_act
     if spec.rope.partial_rotary_factor != 1 and not family.partial_rope:
         found["partial_rotary_factor"] = spec.rope.partial_rotary_factor
+    if any(rope.short_context for rope in spec.ropes) and not family.longrope:
+        found["rope_type"] = "longrope"
     if spec.sliding_window and "sliding_window" not in family.defaults:
         if spec.use_sliding_window:
             found["use_sliding_window"] = True

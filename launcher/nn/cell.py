@@ -1,6 +1,6 @@
 """The base of our Cells, and the ways to transform a network of them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import mindspore
@@ -19,6 +19,10 @@ class Cell(nn.Cell):
 
     def __init__(self) -> None:
         super().__init__(auto_prefix=False)
+
+    def read_weight(self, name: str, weights: Mapping[str, np.ndarray]) -> np.ndarray | None:
+        """The values of one of `weight_names`, given its full name."""
+        return weights.get(name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._run_construct(*args, **kwargs) if self.eager else super().__call__(*args, **kwargs)

@@ -14,7 +14,7 @@ from launcher.models.spec import EMBEDDING, OUTPUT, ModelSpec
 from launcher.nn.cell import Cell, tensor
 from launcher.nn.gated_delta import GatedDeltaNet
 from launcher.nn.layers import MLP, Attention, Embedding, Linear, RMSNorm, SwiGLU
-from launcher.nn.masks import batch_mask
+from launcher.nn.masks import batch_mask, sample_lengths
 
 PART_CELLS: dict[type, Callable[[Any, ModelSpec], Cell]] = {
     AttentionSpec: Attention,
@@ -53,6 +53,8 @@ class Decoder(Cell):
         self.norm = RMSNorm(spec.norm_eps, spec.norm_offset)
         axes = (len(spec.ropes), 1, 1, 1, -1)
         self.inv_freq = tensor(np.reshape([rope.frequencies(spec.rotary_dim) for rope in spec.ropes], axes))
+        self.short_context = spec.rope.short_context or 0
+        self.long_inv_freq = tensor(spec.rope.frequencies(spec.rotary_dim, is_long=True))
         self.rope_gain = tensor(np.reshape([rope.gain for rope in spec.ropes], axes))
 
     def construct(
@@ -64,13 +66,21 @@ class Decoder(Cell):
     ) -> Tensor:
         if input_ids.ndim != 2:
             raise ValueError("input_ids must be [batch, length]")
-        cos, sin = self.rotary_emb(ops.arange(input_ids.shape[1])[None] if position_ids is None else position_ids)
-        mask = batch_mask(input_ids, attention_mask, position_ids, actual_seq_len)
+        mask, is_long = batch_mask(input_ids, attention_mask, position_ids, actual_seq_len), None
+        if self.short_context:
+            is_long = sample_lengths(input_ids, attention_mask, position_ids, mask) > self.short_context
+        cos, sin = self.rotary_emb(
+            ops.arange(input_ids.shape[1])[None] if position_ids is None else position_ids, is_long
+        )
         return self.norm(self.run_layers(input_ids, (cos, sin, mask)))
 
-    def rotary_emb(self, position_ids: Tensor) -> tuple[Tensor, Tensor]:
-        """Cosines and sines, as [rope, batch, length, 1, pair]."""
-        angles = position_ids.astype(mindspore.float32)[:, :, None, None] * self.inv_freq
+    def rotary_emb(self, position_ids: Tensor, is_long: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Cosines and sines, as [rope, batch, length, 1, pair]. `is_long` is for longrope, by token."""
+        inv_freq = self.inv_freq
+        if self.short_context and is_long is not None:
+            long = is_long.astype(mindspore.float32)[:, :, None, None]
+            inv_freq = long * self.long_inv_freq + (1 - long) * inv_freq
+        angles = position_ids.astype(mindspore.float32)[:, :, None, None] * inv_freq
         return ops.cos(angles) * self.rope_gain, ops.sin(angles) * self.rope_gain
 
     def run_layers(self, input_ids: Any, context: Any) -> Any:
@@ -112,8 +122,8 @@ def load_weights(network: CausalLM, spec: ModelSpec, weights: Mapping[str, np.nd
             name = f"{path}.{attribute}"
             if name == OUTPUT and _is_tied(spec, weights):
                 cell.weight = loaded[EMBEDDING]
-            elif name in weights:
-                loaded[name] = Parameter(tensor(weights[name]), name, requires_grad=trainable)
+            elif (values := cell.read_weight(name, weights)) is not None:
+                loaded[name] = Parameter(tensor(values), name, requires_grad=trainable)
                 setattr(cell, attribute, loaded[name])
 
 

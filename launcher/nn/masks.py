@@ -19,6 +19,25 @@ def batch_mask(
     return ops.logical_and(visible_keys(attention_mask), same_sample(samples))
 
 
+def sample_lengths(
+    input_ids: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, mask: Tensor | None
+) -> Tensor:
+    """For each token, how many tokens its sample has or, with `position_ids`, how many positions it reaches.
+
+    `mask` is the result of `batch_mask`.
+    """
+    same = (
+        ops.ones_like(input_ids)[:, None].astype(mindspore.int32)
+        if mask is None
+        else mask[:, 0].astype(mindspore.int32)
+    )
+    if attention_mask is not None and is_dense(attention_mask):  # it may also be causal
+        same = ops.maximum(same, same.swapaxes(1, 2))
+    if position_ids is None:
+        return same.sum(-1)
+    return ops.amax(same * (position_ids.astype(mindspore.int32)[:, None] + 1), -1)
+
+
 def same_sample(samples: Tensor) -> Tensor:
     return samples[:, None, :, None] == samples[:, None, None, :]
 

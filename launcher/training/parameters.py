@@ -1,5 +1,6 @@
 """The adapter that a job starts from, and its values as the one vector that the optimizer updates."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +10,9 @@ from launcher.config import Config
 from launcher.errors import InputError, raise_together
 from launcher.models.spec import ModelSpec
 
-FUSED_WITH = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
-"""The projections that MindFormers keeps in one matrix with another."""
+FUSED_TARGETS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+FUSED_IN = {member: matrix for matrix, members in FUSED_TARGETS.items() for member in members}
+"""The projections that MindFormers, and some families, keep in one matrix."""
 
 
 def starting_adapter(config: Config, spec: ModelSpec) -> Adapter:
@@ -18,16 +20,21 @@ def starting_adapter(config: Config, spec: ModelSpec) -> Adapter:
     lora = config.lora
     assert lora
     if not config.adapter_dir:
+        _refuse_part_of_a_matrix(config, spec, lora.target_modules)
         return Adapter.new(spec, lora, config.seed)
     adapter = Adapter.read(Path(config.adapter_dir), spec)
     if adapter.matrices or adapter.unties or not adapter.pairs:
         cause = "training can continue only from LoRA matrices, with or without trainable tokens"
         fix = "run `mindlaunch export merged` with this adapter, and train a new one on the result"
         raise InputError(cause, config.where("adapter_dir"), fix)
+    kinds = {name.rpartition(".")[2] for name in adapter.pairs}
     comparisons: dict[str, tuple[set, set]] = {
         "rank": ({lora.rank}, {pair.rank for pair in adapter.pairs.values()}),
         "alpha": ({lora.alpha}, {pair.alpha for pair in adapter.pairs.values()}),
-        "target_modules": (set(lora.target_modules), {name.rpartition(".")[2] for name in adapter.pairs}),
+        "target_modules": (
+            set(lora.target_modules),
+            {name for kind in kinds for name in FUSED_TARGETS.get(kind, [kind])},
+        ),
     }
     found = {
         key: ", ".join(map(str, sorted(actual)))
@@ -40,6 +47,16 @@ def starting_adapter(config: Config, spec: ModelSpec) -> Adapter:
     fix = "remove this key, or remove adapter_dir to train a new adapter"
     raise_together([InputError(f"{cause} {has}", config.where(f"lora.{key}"), fix) for key, has in found.items()])
     return adapter
+
+
+def _refuse_part_of_a_matrix(config: Config, spec: ModelSpec, targets: Collection[str]) -> None:
+    """PEFT's format has no place for LoRA on some of a matrix's rows."""
+    modules, problems = {name.split(".")[-2] for name in spec.tensor_shapes()}, []
+    for matrix, members in FUSED_TARGETS.items():
+        if matrix in modules and 0 < len(set(members) & set(targets)) < len(members):
+            cause = f"{spec.family} keeps {', '.join(members)} in one matrix, which is adapted as a whole"
+            problems.append(InputError(cause, config.where("lora.target_modules"), f"write {matrix} in their place"))
+    raise_together(problems)
 
 
 class AdapterVector:
@@ -72,5 +89,5 @@ def _shared_a(adapter: Adapter) -> list[tuple[np.ndarray, np.ndarray]]:
     shared = []
     for name, pair in adapter.pairs.items():
         parent, _, projection = name.rpartition(".")
-        shared.append((pair.a, firsts.setdefault((parent, FUSED_WITH.get(projection, projection)), pair.a)))
+        shared.append((pair.a, firsts.setdefault((parent, FUSED_IN.get(projection, projection)), pair.a)))
     return shared

@@ -3,7 +3,6 @@ import json
 import pytest
 
 from launcher import InputError
-from launcher.models.registry import FAMILIES
 from launcher.models.spec import ModelSpec
 from tests.models import ROOT, TINY, tensor_shapes
 from tests.references.record_decoder import MODELS
@@ -100,7 +99,7 @@ def test_a_model_with_dual_chunk_attention_runs_within_its_first_chunk(tmp_path)
 SAVED_BY_TRANSFORMERS = json.loads((ROOT / "tests/backends/ascend/families.json").read_text())
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", SAVED_BY_TRANSFORMERS)
 def test_every_family_has_the_tensors_and_the_rope_of_transformers(name, tmp_path):
     saved = SAVED_BY_TRANSFORMERS[name]
     published = {key: value for key, value in saved["config"].items() if (name, key) != ("deepseek_v3", "head_dim")}
@@ -111,7 +110,7 @@ def test_every_family_has_the_tensors_and_the_rope_of_transformers(name, tmp_pat
 
 def test_another_device_is_suggested_only_where_it_runs_the_family(tmp_path):
     with pytest.raises(InputError, match="or run on Ascend"):
-        ModelSpec.parse(SAVED_BY_TRANSFORMERS["qwen3_moe"]["config"], tmp_path)
+        ModelSpec.parse(SAVED_BY_TRANSFORMERS["deepseek_v3"]["config"], tmp_path)
     with pytest.raises(InputError) as unknown:
-        read(tmp_path, model_type="gemma3_text", architectures=["Gemma3ForCausalLM"])
+        read(tmp_path, model_type="gpt2", architectures=["GPT2LMHeadModel"])
     assert "Ascend" not in unknown.value.fix

@@ -1,4 +1,4 @@
-"""Our handlers inside a stock MindFormers run. See docs/training-data.md for the two lines that switch it on.
+"""Our handlers inside a stock MindFormers run. See docs/from-mindformers.md for the two lines that switch it on.
 
 MindFormers copies this file elsewhere and imports the copy, so it has no relative imports.
 

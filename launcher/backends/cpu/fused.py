@@ -56,7 +56,14 @@ class Block:
     post_norm: np.ndarray | None
 
     def projection(self, name: str, rows: np.ndarray | slice = slice(None)) -> Projection:
-        return Projection(f"{self.name}.{name}", attrgetter(name)(self.cell), self.weights, rows=rows)
+        return Projection(f"{self.name}.{name}", attrgetter(name)(self.cell), self.weights, rows=as_slice(rows))
+
+
+def as_slice(indices: np.ndarray | slice) -> np.ndarray | slice:
+    """Consecutive indices as a slice, which selects without copying."""
+    if isinstance(indices, np.ndarray) and (np.diff(indices) == 1).all():
+        return slice(indices[0], indices[-1] + 1)
+    return indices
 
 
 class Kernels(Protocol):

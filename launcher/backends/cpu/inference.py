@@ -9,6 +9,7 @@ import numpy as np
 from mindspore import Tensor
 
 from launcher.backends.cpu.fused import Projection
+from launcher.backends.cpu.kernels.post_norm import add_normed
 from launcher.backends.cpu.kernels.tile import ROWS
 from launcher.backends.cpu.matrix import NARROW, Matrix, Workspace, column_rms, pad_rows, padded, using_threads
 from launcher.backends.cpu.paged_attention import Attention, PagedAttention, Step
@@ -30,14 +31,16 @@ SMOOTHING = "the KV cache's smoothing"
 class Embedding(Cell):
     """Rows are read from the checkpoint's file, so the table takes no memory."""
 
-    def __init__(self, table: Lookup | np.ndarray, workspace: Workspace) -> None:
+    def __init__(self, table: Lookup | np.ndarray, scale: float, workspace: Workspace) -> None:
         super().__init__()
-        self.table, self.workspace = table, workspace
+        self.table, self.scale, self.workspace = table, scale, workspace
 
     def construct(self, tokens: np.ndarray) -> np.ndarray:
         size = self.table.shape[1]
         x = self.workspace.scratch.rows("embedding", len(tokens), (padded(size),))
         x[:, :size], x[:, size:] = self.table[tokens], 0
+        if self.scale != 1:
+            x *= self.scale
         return x
 
 
@@ -55,6 +58,18 @@ class Linear(Cell):
         if residual is not None:
             return matrix.apply(x, residual, add=True)
         return matrix.apply(x, matrix.workspace.scratch.rows((self.role, matrix.outputs), len(x), (matrix.outputs,)))
+
+    __call__ = construct
+
+
+class PostNorm(Cell):
+    def __init__(self, gain: np.ndarray, eps: float) -> None:
+        super().__init__()
+        self.settings = (pad_rows(gain), len(gain), eps)
+
+    def construct(self, x: np.ndarray, residual: np.ndarray) -> np.ndarray:
+        add_normed(x, *self.settings, residual)
+        return residual
 
     __call__ = construct
 
@@ -103,7 +118,7 @@ class InferenceKernels:
             paged.smoothing[:], paged.needs_calibration = self.saved[SMOOTHING][0], False
 
     def embedding(self, reference: Cell) -> Embedding:
-        return Embedding(self.weights.lookup(EMBEDDING), self.workspace)
+        return Embedding(self.weights.lookup(EMBEDDING), self.spec.embedding_scale, self.workspace)
 
     def linear(
         self,
@@ -119,11 +134,13 @@ class InferenceKernels:
             if norm is not None:
                 with np.errstate(all="ignore"):
                     x = x / np.sqrt((x * x).mean(1, keepdims=True) + self.spec.norm_eps) * norm.astype(np.float32)
-            return self._matrix(parts, norm, gated, column_rms(x))
+            return self._matrix(parts, norm, gated, activation, column_rms(x))
 
         waits = self._storage(name) == "int4" and not self.saved
         self.needs_calibration |= waits
-        return Linear(calibrate if waits else self._matrix(parts, norm, gated), role=name.rpartition(".")[2])
+        return Linear(
+            calibrate if waits else self._matrix(parts, norm, gated, activation), role=name.rpartition(".")[2]
+        )
 
     def tensor_linear(self, part: Projection) -> TensorLinear:
         """It is not calibrated, since the calibration tokens may never reach it."""
@@ -141,6 +158,9 @@ class InferenceKernels:
     def attention(self, index: int, spec: AttentionSpec, qk_norms: np.ndarray) -> Attention:
         return self._paged.cell(index, spec, qk_norms)
 
+    def post_norm(self, gain: np.ndarray) -> PostNorm:
+        return PostNorm(gain, self.spec.norm_eps)
+
     def add_unfused_block(self, x: np.ndarray, block: Callable[[Tensor], Tensor]) -> np.ndarray:
         size = self.spec.hidden_size
         x[:, :size] += block(tensor(x[:, :size].copy())).asnumpy()
@@ -155,6 +175,7 @@ class InferenceKernels:
         parts: Sequence[Projection],
         norm: np.ndarray | None = None,
         gated: bool = False,
+        activation: Activation = "silu",
         input_rms: np.ndarray | None = None,
     ) -> Matrix:
         name = parts[0].name
@@ -170,6 +191,7 @@ class InferenceKernels:
             biases=[part.bias for part in parts if part.bias is not None],
             norm=None if norm is None else (norm, self.spec.norm_eps),
             gated=gated,
+            activation=activation,
             input_rms=input_rms,
         )
         self.made[key] = matrix.state

@@ -1,22 +1,28 @@
-"""GLM4: norms after attention and after the MLP, one matrix for gate and up, and rope on half of each head."""
+"""GLM4: one matrix for gate and up, and rope on half of each head. `glm4` adds a norm after attention and the MLP."""
+
+from dataclasses import replace
 
 from launcher.models.family import Family
 from launcher.models.keys import Keys
 from launcher.models.layers import AttentionSpec, LayerSpec, NormNames, SwiGLUSpec
 
-NORMS = NormNames(after_attention="post_self_attn_layernorm", after_mlp="post_mlp_layernorm")
+POST_NORMS = NormNames(after_attention="post_self_attn_layernorm", after_mlp="post_mlp_layernorm")
 
 
-def layer(keys: Keys, index: int) -> LayerSpec:
+def glm_layer(keys: Keys, index: int) -> LayerSpec:
     bias = keys.attention_bias
     attention = AttentionSpec(keys.heads, keys.kv_heads, keys.head_dim, qkv_bias=bias, interleaved_rope=True)
-    return LayerSpec(attention, SwiGLUSpec(keys.intermediate_size, fused=True), NORMS)
+    return LayerSpec(attention, SwiGLUSpec(keys.intermediate_size, fused=True))
 
 
-FAMILY = Family(
-    "glm4",
-    "Glm4ForCausalLM",
-    layer,
+def glm4_layer(keys: Keys, index: int) -> LayerSpec:
+    return replace(glm_layer(keys, index), norm_names=POST_NORMS)
+
+
+GLM = Family(
+    "glm",
+    "GlmForCausalLM",
+    glm_layer,
     defaults={
         "max_position_embeddings": 131072,
         "num_key_value_heads": 2,
@@ -26,6 +32,5 @@ FAMILY = Family(
         "partial_rotary_factor": 0.5,
     },
     partial_rope=True,
-    cpu=False,
-    mindformers="glm4",
 )
+GLM4 = replace(GLM, model_type="glm4", architecture="Glm4ForCausalLM", layer=glm4_layer, mindformers="glm4")

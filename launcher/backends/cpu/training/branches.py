@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from launcher.backends.cpu.fused import as_slice
 from launcher.backends.cpu.kernels.vector import WIDTH
 from launcher.backends.cpu.matrix import Matrix, Workspace, kernel_dtype, pad_rows, padded
 from launcher.backends.cpu.training.kernels import rows
@@ -59,18 +60,18 @@ class Norm:
 class LoRABranch:
     """The LoRA of fused projections, as x @ a.T @ b: `a` stacks their A, and `b` has their scaled B on its diagonal."""
 
-    def __init__(self, cells: Mapping[int, LoRALinear], inputs: int, outputs: int, buffers: RowBuffers) -> None:
-        """`cells` has each adapted projection under the index of its first output."""
-        self.parameters = [matrix for cell in cells.values() for matrix in (cell.lora_A, cell.lora_B)]
+    def __init__(self, cells: Mapping[LoRALinear, np.ndarray], inputs: int, outputs: int, buffers: RowBuffers) -> None:
+        """`cells` gives, for each adapted projection, the place of each of its outputs among all of them."""
+        self.parameters = [matrix for cell in cells for matrix in (cell.lora_A, cell.lora_B)]
         self._places, rank = [], 0
-        for start, cell in cells.items():
-            width, own_rank = cell.lora_B.shape
+        for cell, places in cells.items():
+            own_rank = cell.lora_B.shape[1]
             ranks, rank = slice(rank, rank + own_rank), rank + own_rank
             # These arrays share the Parameters' memory.
             matrices = cell.lora_A.asnumpy(), cell.lora_B.asnumpy()
-            self._places.append((*matrices, np.float32(cell.scale), ranks, slice(start, start + width)))
+            self._places.append((*matrices, np.float32(cell.scale), ranks, as_slice(places)))
         self._a, self._b = np.zeros((rank, padded(inputs)), np.float32), np.zeros((rank, padded(outputs)), np.float32)
-        self._inputs, self._buffers, self._dropout = inputs, buffers, next(iter(cells.values())).dropout
+        self._inputs, self._buffers, self._dropout = inputs, buffers, next(iter(cells)).dropout
         self._inner = buffers.private(rank + -rank % WIDTH)
         self._mask: np.ndarray | None = None
 

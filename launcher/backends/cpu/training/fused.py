@@ -22,6 +22,7 @@ from launcher.backends.cpu.training.kernels.attention import AttentionScratch, a
 from launcher.backends.cpu.training.plan import TrainingPlan
 from launcher.checkpoint.weights import Lookup, Weights
 from launcher.models.layers import Activation, AttentionSpec
+from launcher.models.rope import Rotary
 from launcher.models.spec import EMBEDDING, ModelSpec
 from launcher.nn.cell import Cell
 from launcher.nn.lora import LoRALinear, TokenEmbedding, TrainableTokens
@@ -31,23 +32,23 @@ from launcher.training.samples import MicroBatch
 class Step:
     """What every layer needs to know about a micro-batch. Not a tuple, whose arrays MindSpore would print."""
 
-    def __init__(self, batch: MicroBatch, rotations: np.ndarray) -> None:
+    def __init__(self, batch: MicroBatch, rotations: dict[Rotary, np.ndarray]) -> None:
         self.batch, self.rotations, self.logit_rows = batch, rotations, batch.logit_rows.tolist()
 
 
 class Embedding(Cell):
-    def __init__(self, table: Lookup) -> None:
+    def __init__(self, table: Lookup, scale: float) -> None:
         super().__init__()
-        self.table = table
+        self.table, self.scale = table, np.float32(scale)
 
     def construct(self, input_ids: np.ndarray) -> Tensor:
-        return Tensor.from_numpy(pad_rows(self.table[input_ids]))
+        return Tensor.from_numpy(pad_rows(self.table[input_ids]) * self.scale)
 
 
 class TrainableEmbedding(Cell):
-    def __init__(self, table: Lookup, tokens: TrainableTokens) -> None:
+    def __init__(self, table: Lookup, scale: float, tokens: TrainableTokens) -> None:
         super().__init__()
-        self.table, self.tokens = table, tokens
+        self.table, self.scale, self.tokens = table, np.float32(scale), tokens
         self.row_of_id = np.full(table.shape[0], -1)
         self.row_of_id[tokens.ids] = np.arange(len(tokens.ids))
 
@@ -58,22 +59,28 @@ class TrainableEmbedding(Cell):
     def construct(self, trained: Tensor) -> Tensor:
         x, row = pad_rows(self.table[self.input_ids]), self.row_of_id[self.input_ids]
         x[row >= 0, : trained.shape[1]] = trained.asnumpy()[row[row >= 0]]
-        return Tensor.from_numpy(x)
+        return Tensor.from_numpy(x * self.scale)
 
     def bprop(self, trained: Tensor, out: Tensor, grad_out: Tensor) -> tuple[Tensor]:
         gradient, row = np.zeros(trained.shape, np.float32), self.row_of_id[self.input_ids]
         np.add.at(gradient, row[row >= 0], grad_out.asnumpy()[row >= 0, : trained.shape[1]])
-        return (Tensor.from_numpy(gradient),)
+        return (Tensor.from_numpy(gradient * self.scale),)
 
 
 class Linear(Cell):
     def __init__(
-        self, buffers: RowBuffers, matrix: FrozenMatrix, lora: LoRABranch | None, norm: Norm | None, gated: bool
+        self,
+        buffers: RowBuffers,
+        matrix: FrozenMatrix,
+        lora: LoRABranch | None,
+        norm: Norm | None,
+        gate: Activation | None,
     ) -> None:
         super().__init__()
         self.row_buffers, self.matrix, self.lora, self.norm = buffers, matrix, lora, norm
         self.sums = buffers.private(matrix.forward.outputs)
-        self.gated = buffers.private(matrix.forward.outputs // 2) if gated else None
+        self.gated = buffers.private(matrix.forward.outputs // 2) if gate else None
+        self.gelu = gate == "gelu_tanh"
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return super().__call__(x, residual, *(self.lora.parameters if self.lora else ()))
@@ -88,14 +95,14 @@ class Linear(Cell):
             self.lora.forward(inputs, out)
         if self.gated is None:
             return Tensor.from_numpy(out)
-        rows.gate(out, self.gated[: len(out)])
+        rows.gate(out, self.gelu, self.gated[: len(out)])
         return Tensor.from_numpy(self.gated[: len(out)])
 
     def bprop(self, x: Tensor, residual: Tensor | None, *rest: Tensor) -> tuple[Tensor | None, ...]:
         grad_out = rest[-1]
         grad_sums, (count, width) = grad_out.asnumpy(), self.x.shape
         if self.gated is not None:
-            rows.gate_backward(self.sums[:count], grad_sums)
+            rows.gate_backward(self.sums[:count], self.gelu, grad_sums)
             grad_sums = self.sums[:count]
         # The gradient of a normed input is added to that of the residual, and MindSpore may keep either for the sum.
         grad_x = np.empty_like(self.x) if self.norm else self.row_buffers.shared("gradient", width)[:count]
@@ -109,15 +116,32 @@ class Linear(Cell):
         return self.norm.forward(self.x) if self.norm else self.x
 
 
-class Attention(Cell):
-    def __init__(self, settings: tuple, scratch: tuple, out: np.ndarray) -> None:
+class PostNorm(Cell):
+    """Adds the RMS norm of a block's output to the residual."""
+
+    def __init__(self, norm: Norm, out: np.ndarray) -> None:
         super().__init__()
-        self.settings, self.scratch, self.out = settings, scratch, out
+        self.norm, self.out = norm, out
+
+    def construct(self, x: Tensor, residual: Tensor) -> Tensor:
+        self.x = x.asnumpy()
+        return Tensor.from_numpy(np.add(self.norm.forward(self.x), residual.asnumpy(), out=self.out[: len(self.x)]))
+
+    def bprop(self, x: Tensor, residual: Tensor, out: Tensor, grad_out: Tensor) -> tuple[Tensor, Tensor]:
+        grad_x = grad_out.asnumpy().copy()
+        self.norm.backward(self.x, grad_x)
+        return Tensor.from_numpy(grad_x), grad_out
+
+
+class Attention(Cell):
+    def __init__(self, rope: Rotary, settings: tuple, scratch: tuple, out: np.ndarray) -> None:
+        super().__init__()
+        self.rope, self.settings, self.scratch, self.out = rope, settings, scratch, out
         self.inputs: tuple = ()
 
     def construct(self, qkv: Tensor, step: Step, logit_rows_only: bool) -> Tensor:
         out = self.out[: len(step.batch.tokens)]
-        self.inputs = (qkv.asnumpy(), step.batch.bounds, step.rotations, *self.settings)
+        self.inputs = (qkv.asnumpy(), step.batch.bounds, step.rotations[self.rope], *self.settings)
         attention(self.inputs, self.scratch, out)
         return Tensor.from_numpy(out[step.batch.logit_rows] if logit_rows_only else out)
 
@@ -135,7 +159,7 @@ class TrainingKernels:
         self.spec, self.weights, self.plan = spec, weights, plan
         self.workspace = Workspace(plan.threads)
         self.buffers = RowBuffers(self.workspace, plan.capacity)
-        self._frequencies = spec.rope.frequencies(spec.head_dim)
+        self._ropes = {spec.rotary(layer.attention) for layer in spec.layer_specs}
         self._head_width = head = spec.head_dim + -spec.head_dim % WIDTH
         # With an odd number of vectors in a row, a column spreads over the sets of the CPU's caches.
         positions = (-(-plan.capacity // WIDTH) | 1) * WIDTH
@@ -150,13 +174,14 @@ class TrainingKernels:
 
     def prepare(self, batch: MicroBatch) -> Step:
         assert len(batch.tokens) <= self.plan.capacity
-        return Step(batch, np.stack(self.spec.rope.rotations(batch.positions, self._frequencies), 1))
+        is_long = np.repeat([self.spec.rope.is_long(length) for length in batch.lengths], batch.lengths)
+        return Step(batch, {rope: np.stack(rope.rotations(batch.positions, is_long), 1) for rope in self._ropes})
 
     def embedding(self, reference: Cell) -> Cell:
-        table = self.weights.lookup(EMBEDDING)
-        return (
-            TrainableEmbedding(table, reference.tokens) if isinstance(reference, TokenEmbedding) else Embedding(table)
-        )
+        table, scale = self.weights.lookup(EMBEDDING), self.spec.embedding_scale
+        if isinstance(reference, TokenEmbedding):
+            return TrainableEmbedding(table, scale, reference.tokens)
+        return Embedding(table, scale)
 
     def linear(
         self,
@@ -170,21 +195,28 @@ class TrainingKernels:
         *starts, outputs = accumulate(widths, initial=0)
         inputs, dtypes = parts[0].weight.shape[1], {part.weight.dtype for part in parts}
         weight = np.zeros((outputs, inputs), dtypes.pop() if len(dtypes) == 1 else np.float32)
-        bias, adapted = np.zeros(outputs, np.float32), {}
+        bias = np.zeros(outputs, np.float32)
+        adapted: dict[LoRALinear, np.ndarray] = {}
         for part, start in zip(parts, starts, strict=True):
             place = slice(start, start + len(part.weight))
             weight[place], bias[place] = part.weight, 0 if part.bias is None else part.bias
             if isinstance(part.cell, LoRALinear):
-                adapted[start] = part.cell
+                places = adapted.setdefault(part.cell, np.zeros(part.cell.lora_B.shape[0], np.int64))
+                places[part.rows] = np.arange(place.start, place.stop)
         lora = LoRABranch(adapted, inputs, outputs, self.buffers) if adapted else None
         matrix = self.frozen(parts[0].name, weight, [bias])
-        return Linear(self.buffers, matrix, lora, None if norm is None else self.norm(norm), gated)
+        return Linear(
+            self.buffers, matrix, lora, None if norm is None else self.norm(norm), activation if gated else None
+        )
+
+    def post_norm(self, gain: np.ndarray) -> PostNorm:
+        return PostNorm(self.norm(gain), self.buffers.private(padded(len(gain))))
 
     def attention(self, index: int, spec: AttentionSpec, qk_norms: np.ndarray) -> Attention:
         gains = pad_rows(qk_norms, self._head_width) if qk_norms.size else qk_norms
         settings = (gains, self.spec.norm_eps, spec.heads, spec.kv_heads, spec.window or self.plan.capacity)
         out = self.buffers.private(padded(spec.heads * spec.head_dim))
-        return Attention(settings, tuple(self._attention_scratch), out)
+        return Attention(self.spec.rotary(spec), settings, tuple(self._attention_scratch), out)
 
     def add_unfused_block(self, x: Tensor, block: Callable[[Any], Any]) -> Tensor:
         size = self.spec.hidden_size

@@ -43,7 +43,7 @@ class CrossEntropyHead(Cell):
         if tokens:
             weight[tokens.ids] = 0  # their logits come from the trainable rows alone
         self.tokens, self.vocab_size, self.threads = tokens, len(weight), kernels.plan.threads
-        self.norm = kernels.norm(kernels.weights["model.norm.weight"])
+        self.norm = kernels.norm(kernels.spec.norm_gain(kernels.weights["model.norm.weight"]))
         width = min(VOCABULARY_SLICE, padded(len(weight)))
         slices = (weight[start : start + width] for start in range(0, len(weight), width))
         self.slices = [kernels.frozen("lm_head", np.pad(part, [(0, width - len(part)), (0, 0)])) for part in slices]

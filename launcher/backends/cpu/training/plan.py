@@ -53,9 +53,12 @@ class TrainingPlan:
 
     @classmethod
     def make(cls, config: Config, spec: ModelSpec, weights: Weights, adapter: Adapter, longest: int) -> Self:
-        if spec.attention_dropout:
-            cause = f"attention_dropout is {spec.attention_dropout}, and a CPU run has no dropout in attention"
-            raise InputError(cause, model_folder(config) / "config.json", "set it to 0 in a copy of the model's folder")
+        dropouts = {"attention_dropout": spec.attention_dropout, "resid_pdrop or hidden_dropout": spec.resid_pdrop}
+        for key, rate in dropouts.items():
+            if rate:
+                cause = f"{key} is {rate}, and a CPU run has dropout only in the adapter"
+                fix = "set it to 0 in a copy of the model's folder"
+                raise InputError(cause, model_folder(config) / "config.json", fix)
         cpu, capacity = config.cpu, max(longest, config.cpu.max_step_tokens)
         dtypes = Dtypes.choose(config, spec, weights, merges=False)
         plan = cls(cpu.kernels, dtypes, cpu.threads or usable_cores(), cpu.max_step_tokens, capacity)
@@ -77,6 +80,7 @@ class TrainingPlan:
 
     def _activation_bytes(self, spec: ModelSpec) -> int:
         layer = 2 * (spec.hidden_size + (spec.heads + spec.kv_heads) * spec.head_dim) + 3 * spec.intermediate_size
+        layer += 2 * spec.hidden_size * bool(spec.layer_specs[0].norm_names.after_mlp)
         if self.kernels == "numba":
             return 4 * (self.capacity * (spec.layers + 2) * layer + LOSS_ROWS * spec.vocab_size)
         # MindSpore's operators keep every intermediate result, including attention's scores and all the logits.

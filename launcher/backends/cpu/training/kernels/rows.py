@@ -1,12 +1,13 @@
 """What happens to each token by itself: RMS norm, the gate and the loss, each with its gradient."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numba import prange
 
 from launcher.backends.cpu.kernels.compiler import Array, kernel, routine
-from launcher.backends.cpu.kernels.linear import LOG2_E, inverse_rms
+from launcher.backends.cpu.kernels.linear import GELU_CUBIC, GELU_SLOPE, LOG2_E, inverse_rms
 from launcher.backends.cpu.kernels.vector import WIDTH, exp2, largest, load, maximum, splat, store, total
 
 
@@ -41,33 +42,41 @@ def norm_backward(x: Array, gain: Array, size: int, eps: float, gradient: Array)
 
 
 @kernel
-def gate(halves: Array, out: Array) -> None:
-    """silu(first half) * second half."""
+def gate(halves: Array, gelu: bool, out: Array) -> None:
+    """The SiLU or the GELU of the first half, times the second half."""
     for row in prange(len(out)):
-        _gate_row(halves[row], out[row])
+        _gate_row(halves[row], gelu, out[row])
 
 
 @routine
-def _gate_row(halves: Array, out: Array) -> None:
+def _logit(x: Any, gelu: bool) -> Any:
+    """Both activations are x * sigmoid(logit)."""
+    return (x * x * GELU_CUBIC + 1) * x * GELU_SLOPE if gelu else x
+
+
+@routine
+def _gate_row(halves: Array, gelu: bool, out: Array) -> None:
     for start in range(0, len(out), WIDTH):
         first, second = load(halves, start), load(halves, len(out) + start)
-        store(out, start, first * second / (exp2(first * -LOG2_E) + 1))
+        store(out, start, first * second / (exp2(_logit(first, gelu) * -LOG2_E) + 1))
 
 
 @kernel
-def gate_backward(halves: Array, gradient: Array) -> None:
+def gate_backward(halves: Array, gelu: bool, gradient: Array) -> None:
     """Replace the halves with their gradients."""
     for row in prange(len(gradient)):
-        _gate_row_backward(halves[row], gradient[row])
+        _gate_row_backward(halves[row], gelu, gradient[row])
 
 
 @routine
-def _gate_row_backward(halves: Array, gradient: Array) -> None:
+def _gate_row_backward(halves: Array, gelu: bool, gradient: Array) -> None:
     for start in range(0, len(gradient), WIDTH):
         first, second = load(halves, start), load(halves, len(gradient) + start)
-        sigmoid = splat(1) / (exp2(first * -LOG2_E) + 1)
+        logit = _logit(first, gelu)
+        slope = logit * 3 - first * (2 * GELU_SLOPE) if gelu else first  # x times the logit's derivative
+        sigmoid = splat(1) / (exp2(logit * -LOG2_E) + 1)
         passed = load(gradient, start) * sigmoid
-        store(halves, start, passed * second * (first - first * sigmoid + 1))
+        store(halves, start, passed * second * (slope - slope * sigmoid + 1))
         store(halves, len(gradient) + start, passed * first)
 
 
