@@ -8,6 +8,8 @@ from typing import Any
 
 BLOCK_SIZE = 32
 """Tokens in a block, on a CPU."""
+FIRST_EVICTABLE = 16
+"""The blocks that old prefixes may keep, until one that was evicted is asked for again."""
 
 
 def blocks_for(tokens: int, block_size: int = BLOCK_SIZE) -> int:
@@ -24,8 +26,10 @@ class BlockPool:
 
     def __init__(self, size: int, is_preallocated: bool = False) -> None:
         self.size = size
-        # Where memory is taken as it is used, old prefixes get an eighth of it, so that a long job's memory stays flat.
-        self._max_evictable = size if is_preallocated else size // 8
+        # Where memory is taken as it is used, new pages are slow. Old prefixes get few, and at most an eighth of all.
+        self._most_evictable = size if is_preallocated else size // 8
+        self._max_evictable = size if is_preallocated else min(FIRST_EVICTABLE, size // 8)
+        self._evicted: OrderedDict[bytes, None] = OrderedDict()  # the prefixes that the larger share would still hold
         self._references: dict[int, int] = {}
         self._untouched = iter(range(size))
         self._empty: list[int] = []
@@ -51,6 +55,9 @@ class BlockPool:
             key = self._keys.pop(block)
             del self._by_key[key]
             self.scores.pop(key, None)
+            self._evicted[key] = None
+            if len(self._evicted) > self._most_evictable:
+                self._evicted.popitem(last=False)
         self._references[block] = 1
         return block
 
@@ -65,6 +72,8 @@ class BlockPool:
                     self._empty.append(block)
 
     def publish(self, block: int, key: bytes) -> None:
+        if key in self._evicted:
+            self._max_evictable = self._most_evictable
         if self._by_key.setdefault(key, block) == block:
             self._keys[block] = key
 

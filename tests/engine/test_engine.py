@@ -124,15 +124,15 @@ def test_ids_without_text_are_never_chosen():
     assert set(answer) == set(range(10))
 
 
-def test_old_prefixes_take_an_eighth_of_the_cache():
+@pytest.mark.parametrize(("prefixes", "blocks"), [(5000, 17), (50, 50), (110, 101)])
+def test_old_prefixes_take_more_pages_only_if_they_return_and_at_most_an_eighth(prefixes, blocks):
     pool, used = BlockPool(800), set()
     for number in range(5000):
-        used.add(block := pool.allocate())
-        pool.publish(block, str(number).encode())
+        key = str(number % prefixes).encode()
+        used.add(block := pool.share(key) if key in pool else pool.allocate())
+        pool.publish(block, key)
         pool.release([block])
-    assert len(used) == 101
-    assert b"4999" in pool
-    assert b"0" not in pool
+    assert len(used) == blocks
 
 
 @pytest.mark.parametrize("score_from", [None, 1])
