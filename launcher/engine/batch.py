@@ -35,8 +35,11 @@ class Segment(NamedTuple):
 class Batch:
     """Spans laid end to end, with a row for each token."""
 
-    def __init__(self, spans: Sequence[Span], segments: Sequence[Segment] = ()) -> None:
-        self.spans, self._segments = spans, segments
+    def __init__(
+        self, spans: Sequence[Span], segments: Sequence[Segment] = (), top_k: int = 0, vocab_limit: int | None = None
+    ) -> None:
+        """With `top_k`, only that many of each row's largest logits below `vocab_limit` have to be exact."""
+        self.spans, self._segments, self.top_k, self.vocab_limit = spans, segments, top_k, vocab_limit
         tokens: list[int] = []
         positions: list[int] = []
         logit_rows: list[int] = []

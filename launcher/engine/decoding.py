@@ -24,6 +24,12 @@ class Candidates(NamedTuple):
 Row = np.ndarray | Candidates
 
 
+def exact_logits(states: Iterable["DecodingState"]) -> int:
+    """How many of each row's largest logits these requests read between them, or 0 for all."""
+    counts = [state.exact_logits for state in states]
+    return max(counts, default=0) if all(counts) else 0
+
+
 class DecodingState:
     """Turns rows of logits into scores and tokens, and decides when the request ends."""
 
@@ -43,6 +49,9 @@ class DecodingState:
         self.sampler, self._vocab_limit = Sampler(request, vocab_limit), vocab_limit
         self.can_use_candidates = self.sampler.can_use_candidates and not request.sampling.top_logprobs
         """Whether choosing a token can usually do without the whole row of logits."""
+        needs_all = request.constraint or request.sampling.logprobs or self.is_scoring
+        self.exact_logits = 0 if needs_all else self.sampler.exact_logits
+        """How many of a row's largest logits it reads, or 0 for all."""
         self._constraint = request.constraint() if request.constraint else None
         if self._constraint:
             self.forced.extend(self._constraint.forced_tokens())

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from launcher.engine.batch import Batch, Model, Span
+from launcher.engine.decoding import exact_logits
 from launcher.engine.sampler import log_normalizers
 from launcher.engine.scheduler import Scheduler, Sequence
 from launcher.engine.speculation import RATE_WINDOW
@@ -71,7 +72,8 @@ class Drafter:
                 self._catch_up(sequence, span.start)
             sequence.draft_cached = span.start + depth + 1
             inputs.append(Span(span.tokens[-1:], span.start + depth, sequence.blocks, logit_rows=1))
-        logits, levels = self._draft.model.forward(Batch(inputs)), []
+        batch = Batch(inputs, top_k=exact_logits(sequence.state for sequence in ready))
+        logits, levels = self._draft.model.forward(batch), []
         assert isinstance(logits, np.ndarray)
         for sequence, row in zip(ready, logits, strict=True):
             try:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cache, partial
 
 from launcher.engine.batch import Batch, Model, Span, TopLogits
-from launcher.engine.decoding import Candidates, DecodingState, Row
+from launcher.engine.decoding import Candidates, DecodingState, Row, exact_logits
 from launcher.engine.draft_model import Drafter, DraftModel
 from launcher.engine.scheduler import Limits, Scheduler, Sequence
 from launcher.engine.speculation import AcceptanceRates, NgramProposer
@@ -47,7 +47,8 @@ class Engine:
                 return []
             if self._drafter:
                 self._drafter.extend(spans, self.scheduler)
-            logits = self.model.forward(Batch(list(spans.values()), self.scheduler.segments))
+            top_k = exact_logits(sequence.state for sequence, span in spans.items() if span.logit_rows)
+            logits = self.model.forward(Batch(list(spans.values()), self.scheduler.segments, top_k, self._vocab_limit))
             rows = _rows(logits, spans) if isinstance(logits, TopLogits) else list(logits)
             events, end = [], 0
             for sequence, span in spans.items():

@@ -37,6 +37,8 @@ class Sampler:
         self._bias = np.fromiter(settings.logit_bias, np.int64), biases
         penalties = [settings.repetition_penalty - 1, settings.presence_penalty, settings.frequency_penalty]
         self._adjusts = bool(any(penalties) or settings.logit_bias or settings.min_new_tokens)
+        self.exact_logits = 0 if self._adjusts else self._top_k
+        """How many of a row's largest logits decide the token, or 0 for all."""
         self.can_use_candidates = 0 < self._top_k <= SMALL_TOP_K and min(penalties) >= 0 and not (biases > 0).any()
         """Whether only the best few tokens matter, and no setting can lift another among them."""
 
@@ -87,17 +89,17 @@ class Sampler:
         return self._upcoming[ahead] if self._random else 0
 
     def _choose(self, logits: np.ndarray, uniform: float) -> int:
-        token = int(logits.argmax())
-        if not math.isfinite(logits[token]):
+        ids = largest(logits, min(self._top_k, len(logits))) if self._random and self._top_k else None
+        if ids is not None:
+            logits = logits[ids]
+        best = int(logits.argmax())
+        if not math.isfinite(logits[best]):
             raise JobError(NOT_FINITE)
-        if not self._random:
-            return token
-        if not self._top_k:
-            return self._draw(logits, logits[token], uniform)
-        ids = largest(logits, min(self._top_k, len(logits)))
+        if ids is None:
+            return self._draw(logits, logits[best], uniform) if self._random else best
         if self._top_k > SMALL_TOP_K:
-            return int(ids[self._draw(logits[ids], logits[token], uniform)])
-        return self._draw_few(list(zip(ids.tolist(), logits[ids].tolist(), strict=True)), uniform)
+            return int(ids[self._draw(logits, logits[best], uniform)])
+        return self._draw_few(list(zip(ids.tolist(), logits.tolist(), strict=True)), uniform)
 
     def _adjust(self, logits: np.ndarray) -> None:
         settings = self._settings
@@ -162,17 +164,18 @@ def log_normalizers(logits: np.ndarray) -> np.ndarray:
 
 
 def largest(values: np.ndarray, count: int) -> np.ndarray:
-    """The indices of the `count` largest values and of any that tie with them, in rising order of index."""
+    """The indices of the `count` largest values, of any that tie with them and of any NaN, in rising order."""
     if count * 4 > STRIPES or len(values) < STRIPES:
-        return np.flatnonzero(values >= _nth_largest(values, count))
-    # The maxima of interleaved stripes take one vector pass, and their nth largest is a floor for the nth of all.
-    maxima = values[: len(values) // STRIPES * STRIPES].reshape(-1, STRIPES).max(axis=0)
-    candidates = np.flatnonzero(values >= _nth_largest(maxima, count))
-    return candidates[values[candidates] >= _nth_largest(values[candidates], count)]
+        return _among_largest(values, count)
+    # The maxima of interleaved stripes take one vector pass, and only the best stripes can hold the largest values.
+    whole = len(values) // STRIPES * STRIPES
+    stripes = _among_largest(values[:whole].reshape(-1, STRIPES).max(axis=0), count)
+    candidates = np.append(np.arange(0, whole, STRIPES)[:, None] + stripes, np.arange(whole, len(values)))
+    return candidates[_among_largest(values[candidates], count)]
 
 
-def _nth_largest(values: np.ndarray, count: int) -> float:
-    return np.partition(values, -count)[-count]
+def _among_largest(values: np.ndarray, count: int) -> np.ndarray:
+    return np.flatnonzero(~(values < np.partition(values, -count)[-count]))
 
 
 def _nucleus(weights: np.ndarray, top_p: float) -> np.ndarray:

@@ -42,7 +42,7 @@ class ResizedVocabulary:
     def forward(self, batch: Batch) -> np.ndarray:
         last = self._own_size - 1
         spans = [span._replace(tokens=[min(token, last) for token in span.tokens]) for span in batch.spans]
-        logits = np.asarray(self._model.forward(Batch(spans)))[:, : self._size]
+        logits = np.asarray(self._model.forward(Batch(spans, top_k=batch.top_k)))[:, : self._size]
         return np.pad(logits, [(0, 0), (0, self._size - logits.shape[1])], constant_values=NEVER)
 
 
