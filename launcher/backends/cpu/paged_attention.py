@@ -144,7 +144,8 @@ class Attention(Cell):
         self.gains = shared.workspace.arena.zeros(qk_norms.shape, np.float32)
         self.gains[:] = qk_norms
         window = min(spec.window or MAX_WINDOW, MAX_WINDOW)
-        self.settings = (self.gains, shared.spec.norm_eps, spec.head_dim, spec.heads, spec.kv_heads, window)
+        sizes = (spec.head_dim, spec.heads, spec.kv_heads, window)
+        self.settings = (self.gains, shared.spec.norm_eps, *sizes, spec.output_gate)
         self.row_shape = (padded(spec.heads * spec.head_dim),)
 
     def construct(self, qkv: np.ndarray, step: Step, logit_rows_only: bool) -> np.ndarray:

@@ -51,7 +51,7 @@ TOKENS_AHEAD = 3
 
 class AttentionInputs(NamedTuple):
     qkv: Array
-    """A row for each token: the heads of its queries, then of its keys, then of its values."""
+    """A row for each token: the heads of its queries, then of its keys, then of its values, then of any gates."""
     places: Array
     """Each token's position and span."""
     block_tables: Array
@@ -69,6 +69,8 @@ class AttentionInputs(NamedTuple):
     heads: int
     kv_heads: int
     window: int
+    output_gate: bool
+    """Whether the sigmoid of a gate multiplies each output."""
 
 
 class AttentionScratch(NamedTuple):
@@ -228,6 +230,9 @@ def _attend(
         query, member = divmod(first_row + row, heads_per_kv)
         head = query * out.shape[1] + (kv_head * heads_per_kv + member) * size
         finish_outputs(cache, outputs, row)
+        if inputs.output_gate:
+            gates = inputs.heads + 2 * inputs.kv_heads + kv_head * heads_per_kv + member
+            _gate(inputs, query_rows[query] * inputs.qkv.shape[1] + gates * size, outputs, row)
         _write_head(outputs, row, np.float32(1) / factors[TOTAL, row], out, head, size // 2)
 
 
@@ -238,6 +243,15 @@ def _read_query(inputs: AttentionInputs, token: int, head: int, out: Array) -> N
         x, y = _rotated(inputs, inputs.gains[0], token, head, start)
         store(out, 2 * start, x * factor)
         store(out, 2 * start + WIDTH, y * factor)
+
+
+@routine
+def _gate(inputs: AttentionInputs, head: int, outputs: Array, row: int) -> None:
+    for group in range(0, len(outputs), 2):
+        gates = _halves(inputs, head, group // 2 * WIDTH)
+        for half in range(2):
+            place = ((group + half) * ROWS + row) * WIDTH
+            store(outputs, place, load(outputs, place) / (exp2(gates[half] * -LOG2_E) + 1))
 
 
 @routine
