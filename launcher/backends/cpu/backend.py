@@ -35,7 +35,8 @@ def load(config: Config, vocab_limit: int | None = None) -> Engine:
         start_mindspore(plan.threads)
         from launcher.backends.cpu.reference_model import ReferenceModel
 
-        reference = ReferenceModel(spec, _merged(stored, adapter, plan.dtypes), plan.limits.blocks)
+        weights = _merged(stored, adapter, plan.dtypes)
+        reference = ReferenceModel(spec, weights, plan.limits.blocks, plan.limits.state_slots)
         log.info("Loaded %s in float32: MindSpore's own operators", spec.family)
         return Engine(reference, plan.limits, vocab_limit)
 

@@ -1,16 +1,19 @@
 """The decoder on the Numba kernels: for the engine, and for whole padded or packed batches."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 from mindspore import Tensor
 
 from launcher.backends.cpu.fused import Projection, fuse
+from launcher.backends.cpu.gated_delta import FusedGatedDeltaNet
 from launcher.backends.cpu.inference import InferenceKernels
 from launcher.backends.cpu.kernels.compiler import announcing_compilation
 from launcher.backends.cpu.matrix import release_threads, using_threads
 from launcher.engine.batch import Batch, Span
 from launcher.engine.blocks import blocks_for
+from launcher.models.gated_delta import GatedDeltaNetSpec
 from launcher.nn.cell import Cell, make_eager, swap_cells, tensor
 from launcher.nn.decoder import CausalLM, Decoder, load_weights, output_name
 from launcher.nn.layers import Linear
@@ -22,11 +25,11 @@ class KernelModel:
 
     def __init__(self, kernels: InferenceKernels, cache: np.ndarray, state_slots: int = 0) -> None:
         self._kernels, self._cache, self.free_rows = kernels, cache, kernels.free_rows
-        self.network, weights = CausalLM(kernels.spec), kernels.weights
+        self.network, norm = CausalLM(kernels.spec), kernels.spec.norm_gain(kernels.weights["model.norm.weight"])
         with announcing_compilation(), using_threads(kernels.workspace.threads):
             # The output matrix is the largest. It goes first, while it and its packed copy have the memory alone.
-            self.network.lm_head = kernels.linear([_output(self.network, kernels)], weights["model.norm.weight"])
-            _swap_in_kernels(self.network, kernels)
+            self.network.lm_head = kernels.linear([_output(self.network, kernels)], norm)
+            _swap_in_kernels(self.network, kernels, state_slots)
             self.forward(Batch([Span([0], 0, [0], logit_rows=1)]))  # compiles the other kernels now, not mid-answer
         release_threads()  # the engine's thread runs the passes from here on
 
@@ -109,13 +112,13 @@ def _output(network: CausalLM, kernels: InferenceKernels) -> Projection:
     return Projection("lm_head", network.lm_head, kernels.weights, output_name(kernels.weights))
 
 
-def _swap_in_kernels(network: CausalLM, kernels: InferenceKernels) -> None:
+def _swap_in_kernels(network: CausalLM, kernels: InferenceKernels, state_slots: int = 0) -> None:
     weights = kernels.weights
 
     def unfused(name: str, cell: Cell) -> Cell | None:
         return kernels.tensor_linear(Projection(name, cell, weights)) if isinstance(cell, Linear) else None
 
-    fuse(network, kernels)
+    fuse(network, kernels, {GatedDeltaNetSpec: partial(FusedGatedDeltaNet, state_slots=state_slots)})
     swap_cells(network, unfused)
     load_weights(network, kernels.spec, weights, trainable=False)
     make_eager(network)

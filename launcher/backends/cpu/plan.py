@@ -145,7 +145,7 @@ def _first_matrix(spec: ModelSpec) -> str:
 
 
 def _check_width(spec: ModelSpec, storage: str, where: str) -> None:
-    if max(spec.hidden_size, spec.intermediate_size, spec.heads * spec.head_dim) > MAX_INT8_WIDTH:
+    if max(shape[-1] for shape in spec.tensor_shapes().values()) > MAX_INT8_WIDTH:
         cause = f"{storage} takes layers up to {MAX_INT8_WIDTH:,} wide, and this model's are wider"
         raise InputError(cause, where, "set it to none")
 

@@ -26,7 +26,7 @@ class StatePlan(NamedTuple):
 
     @classmethod
     def make(cls, config: Config, spec: ModelSpec, spare: int) -> Self:
-        """The states take at most half of the `spare` bytes, and only as they are used."""
+        """The states take at most half of what `cpu.kv_cache_gb` leaves of the `spare` bytes, as they are used."""
         cpu, size = config.cpu, state_bytes(spec)
         if not size:
             return cls(0, cpu.max_batch_size, cpu.speculation, 0)
@@ -34,7 +34,7 @@ class StatePlan(NamedTuple):
         if cpu.speculation:
             level = logging.WARNING if "speculation" in cpu.model_fields_set else logging.INFO
             log.log(level, "cpu.speculation is off for %s: %s", spec.family, NO_UNDO)
-        affordable = max(spare // 2 // size, 1)
+        affordable = max((spare - int((cpu.kv_cache_gb or 0) * 1e9)) // 2 // size, 1)
         snapshots = min(affordable // 3, SNAPSHOT_BYTES // size, MAX_SNAPSHOTS) if cpu.prefix_caching else 0
         if cpu.prefix_caching and not snapshots:
             log.warning("cpu.prefix_caching is off: there is no memory for a snapshot of the recurrent state")
