@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from launcher.llm import LLM, Completion
     from launcher.tokenizer import build_tokenizer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "LLM",
     "Completion",
