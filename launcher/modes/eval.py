@@ -21,7 +21,7 @@ from launcher.workers import Worker
 log = logging.getLogger(__name__)
 
 RESULT, VERSION = "eval.json", 1
-KEYS = ("model", "cpu.kernels", "cpu.quantization", "finetune.eval_split")
+KEYS = ("model", "cpu.kernels", "cpu.quantization", "cpu.kv_cache_dtype", "finetune.eval_split")
 
 
 def run(config: Config) -> None:

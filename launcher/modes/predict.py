@@ -41,6 +41,7 @@ ANSWER_KEYS = (
     "model",
     "cpu.kernels",
     "cpu.quantization",
+    "cpu.kv_cache_dtype",
 )
 SCHEMA_KEY = "generation_config.json_schema"
 MOST_BAD_ROWS_HELD = 4096

@@ -1,4 +1,4 @@
-"""job.json: which job an output belongs to, and which files it wrote. docs/batch-jobs.md describes the format."""
+"""job.json: which job an output belongs to, and which files it wrote. docs/file-formats.md describes the format."""
 
 from pathlib import Path
 from typing import Annotated, Any

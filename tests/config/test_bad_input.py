@@ -1,4 +1,4 @@
-"""Each limit in docs/configuration.md, through the real command under caps on memory and time."""
+"""Each limit in docs/limits.md, through the real command under caps on memory and time."""
 
 import pytest
 

@@ -18,6 +18,8 @@ from launcher.jobs import finetune, predict, preprocess
 
 from launcher import load_config
 from launcher.backends.cpu.training import trainer
+from launcher.cluster import local, plan
+from launcher.cluster.submission import Failure
 from launcher.llm import Completion
 from tests.models import write_model
 
@@ -83,13 +85,30 @@ def stop_writing(path, batches, layout):
     raise KeyboardInterrupt
 
 
+def start_and_fail(job, cluster):
+    job.id = "1234"
+    job.log("worker-0").write_text("out of luck\n")
+    job.mark_failed(Failure("worker-0", "exited with status 1"))
+
+
+def record_submission():
+    """Its absolute paths are made relative, so that it can be copied anywhere."""
+    config = plan.freeze(load_config("preprocess.yaml", {"output_dir": "submitted", "cluster.python": "python"}))
+    with patch.object(local, "start", start_and_fail):
+        job = plan.submit(plan.plan(config), config)
+    for file in (job.config_file, job.folder / "submission.json"):
+        file.write_text(file.read_text().replace(str(Path.cwd()), "."))
+
+
 if __name__ == "__main__":
     Path(sys.argv[1], "model").mkdir(parents=True)
     os.chdir(sys.argv[1])
     for name, content in FILES.items():
         Path(name).write_text(json.dumps(content) + "\n")
-    with patch.object(predict, "_load", return_value=StoppedAfterTwo()), suppress(KeyboardInterrupt):
-        predict.run(load_config("predict.yaml"))
+    for keys in ({}, {"output_dir": "int8", "cpu.quantization": "int8"}):
+        with patch.object(predict, "_load", return_value=StoppedAfterTwo()), suppress(KeyboardInterrupt):
+            predict.run(load_config("predict.yaml", keys))
+    record_submission()
     preprocess.run(load_config("preprocess.yaml"))
     with patch.object(preprocess, "write_parquet", stop_writing), suppress(KeyboardInterrupt):
         preprocess.run(load_config("preprocess.yaml", {"output_dir": "unfinished"}))

@@ -10,10 +10,12 @@ import pytest
 from safetensors.numpy import load_file
 
 from launcher import InputError, build_dataset, load_config
+from launcher.backends.cpu.backend import load
 from launcher.cli.main import main
 from launcher.llm import Completion
 from launcher.modes import finetune, predict
 from launcher.store.output import check_claim, claim
+from tests.engine.toy import score
 from tests.models import ROOT
 
 
@@ -22,7 +24,7 @@ def stored(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / f"tests/references/stored-{request.param}", tmp_path / "stored"))
 
 
-@pytest.mark.parametrize("config", ["predict.yaml", "answers/results.resolved.yaml"])
+@pytest.mark.parametrize("config", ["predict.yaml", "answers/results.resolved.yaml", "int8/results.resolved.yaml"])
 def test_a_stopped_prediction_keeps_its_answers(config, monkeypatch):
     class Model:
         def complete(self, queries):
@@ -30,8 +32,39 @@ def test_a_stopped_prediction_keeps_its_answers(config, monkeypatch):
 
     monkeypatch.setattr(predict, "_load", lambda config: nullcontext(Model()))
     assert main(["run", "--config", config]) == 0
-    rows = map(json.loads, Path("answers/results.jsonl").read_text().splitlines())
+    rows = map(json.loads, Path(load_config(config).output_dir, "results.jsonl").read_text().splitlines())
     assert [(row["id"], row["text"]) for row in rows] == [(0, "stored"), (1, "stored"), (2, "new")]
+
+
+def test_another_kv_cache_dtype_makes_another_job(capsys):
+    assert main(["run", "--config", "int8/results.resolved.yaml", "--cpu.kv_cache_dtype", "bfloat16"]) == 2
+    assert "differs in cpu.kv_cache_dtype" in capsys.readouterr().err
+
+
+def test_a_submission_shows_its_state_and_log_and_its_config_runs(capsys):
+    main(["status", "submitted"])
+    assert "failed: worker-0 exited with status 1" in capsys.readouterr().out
+    assert main(["logs", "submitted"]) == 0
+    assert "out of luck" in capsys.readouterr().out
+    assert main(["run", "--config", "submitted/submissions/1/config.yaml"]) == 0
+    assert pq.read_table("submitted/train.parquet") == pq.read_table("finished/train.parquet")
+
+
+def test_an_adapter_merges_and_scores_as_its_merged_model_does():
+    assert main(["export", "merged", "--config", "trained/finetune.resolved.yaml", "--output", "merged"]) == 0
+    name = "model.layers.0.self_attn.o_proj"
+    base, merged = (load_file(f"{folder}/model.safetensors")[f"{name}.weight"] for folder in ("small", "merged"))
+    adapter = load_file("trained/adapter/adapter_model.safetensors")
+    a, b = (adapter[f"base_model.model.{name}.lora_{part}.weight"] for part in "AB")
+    settings = json.loads(Path("trained/adapter/adapter_config.json").read_text())
+    change = settings["lora_alpha"] / settings["r"] * b @ a
+    assert merged.astype("float32") - base.astype("float32") == pytest.approx(change, abs=abs(change).max() / 10)
+
+    def scores(folder, **keys):
+        return score(load(load_config(None, {"pretrained_model_dir": folder, **keys})), [[1, 2, 3, 1, 2]])[0]
+
+    assert scores("small", adapter_dir="trained/adapter") == pytest.approx(scores("merged"), abs=0.02)
+    assert scores("small") != pytest.approx(scores("merged"), abs=0.02)
 
 
 def test_finished_rows_are_known_and_can_be_trained_on(capsys):
