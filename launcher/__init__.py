@@ -1,5 +1,6 @@
 """Tokenizers, inference and training data for MindSpore, from one YAML file."""
 
+import warnings
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +25,9 @@ __all__ = [
     "load_config",
     "load_model",
 ]
+
+# MindSpore's build for Arm makes the CPU flush subnormal numbers to zero. That is harmless, but NumPy warns of it.
+warnings.filterwarnings("ignore", "The value of the smallest subnormal", UserWarning)
 
 # Each name is imported on first use: transformers and MindSpore take seconds, and most commands need neither.
 _MODULES = {
