@@ -10,6 +10,7 @@ import numba
 from llvmlite import ir
 from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
+from numpy.core._multiarray_umath import __cpu_features__
 
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 
@@ -83,6 +84,8 @@ def _byte_pairs(b: ir.IRBuilder, sums: ir.Value, weights: ir.Value, inputs: ir.V
 
 
 def _sdot(b: ir.IRBuilder, sums: ir.Value, weights: ir.Value, inputs: ir.Value) -> ir.Value:
+    # LLVM allows sdot only on the CPUs that it knows by name. llvmlite's own `add` refuses this attribute.
+    set.add(b.function.attributes, '"target-features"="+neon,+dotprod"')
     name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
     return call(b, name, sums.type, sums, recast(b, weights, I8, 4), recast(b, inputs, I8, 4))
 
@@ -136,7 +139,9 @@ def best_cpu(features: Collection[str]) -> Cpu:
 
 def _target_features() -> set[str]:
     """Those that Numba compiles for, which NUMBA_CPU_FEATURES can narrow."""
-    features = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+    features = numba.config.CPU_FEATURES
+    if features is None:  # LLVM does not detect sdot on Linux, and NumPy does
+        features = get_host_cpu_features() + ",+dotprod" * __cpu_features__.get("ASIMDDP", False)
     return {feature[1:] for feature in features.split(",") if feature.startswith("+")}
 
 
