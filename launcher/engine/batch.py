@@ -19,6 +19,8 @@ class Span(NamedTuple):
     """The sequence's cache blocks, in order, with room for these tokens."""
     logit_rows: int
     """How many of the last tokens need logits."""
+    is_long: bool = False
+    """Whether the whole sequence is past longrope's short context."""
 
 
 class Segment(NamedTuple):
@@ -50,6 +52,11 @@ class Batch:
         self.tokens = np.array(tokens, np.int64)
         self.positions = np.array(positions, np.int64)
         self.logit_rows = np.array(logit_rows, np.int64)
+
+    @property
+    def is_long(self) -> np.ndarray:
+        """`Span.is_long` for each row."""
+        return np.repeat([span.is_long for span in self.spans], [len(span.tokens) for span in self.spans])
 
     @property
     def segments(self) -> Sequence[Segment]:

@@ -71,7 +71,7 @@ class Drafter:
             if not self._draft.shares_cache:
                 self._catch_up(sequence, span.start)
             sequence.draft_cached = span.start + depth + 1
-            inputs.append(Span(span.tokens[-1:], span.start + depth, sequence.blocks, logit_rows=1))
+            inputs.append(Span(span.tokens[-1:], span.start + depth, sequence.blocks, 1, sequence.is_long))
         batch = Batch(inputs, top_k=exact_logits(sequence.state for sequence in ready))
         logits, levels = self._draft.model.forward(batch), []
         assert isinstance(logits, np.ndarray)
@@ -92,7 +92,7 @@ class Drafter:
         """Fill the draft's own KV cache with the tokens that it has not read."""
         for start in range(sequence.draft_cached, end, self._budget):
             tokens = sequence.state.tokens[start : min(start + self._budget, end)]
-            self._draft.model.forward(Batch([Span(tokens, start, sequence.blocks, logit_rows=0)]))
+            self._draft.model.forward(Batch([Span(tokens, start, sequence.blocks, 0, sequence.is_long)]))
 
 
 def _is_decoding(sequence: Sequence, span: Span) -> bool:

@@ -29,6 +29,8 @@ class Limits:
     """Whether the whole KV cache takes memory from the start, so that cached prefixes may as well fill it."""
     state_slots: int = 0
     """For a model with recurrent layers: a state for each of `max_num_seqs`, and any more for the prefix cache."""
+    short_context: int | None = None
+    """For longrope. Past this many tokens, a sequence has other keys at every position, so it is computed again."""
 
     def __post_init__(self) -> None:
         if self.state_slots and (self.speculation or self.state_slots < self.max_num_seqs):
@@ -48,13 +50,16 @@ class Sequence:
     """The prefix keys of the blocks that have been shared or published."""
     draft_cached: int = 0
     """The same as `cached`, for a draft model with a cache of its own."""
+    is_long: bool = False
+    """Whether its cached keys are those of a sequence past `Limits.short_context`."""
 
     def forget_blocks(self) -> None:
         self.blocks, self.keys, self.cached, self.draft_cached = [], [], 0, 0
 
     def next_key(self, block_size: int) -> bytes:
         start = len(self.keys) * block_size
-        return prefix_key(self.keys[-1] if self.keys else b"", self.state.tokens[start : start + block_size])
+        earlier = self.keys[-1] if self.keys else b"long" * self.is_long
+        return prefix_key(earlier, self.state.tokens[start : start + block_size])
 
     def score_label(self, end: int) -> tuple[int, int]:
         """What a block's scores depend on besides its key: the token that its last row scores, and top_logprobs."""
@@ -85,6 +90,7 @@ class Scheduler:
         while budget and score_budget and (len(spans) < len(self.running) or self._admit()):
             sequence = self.running[len(spans)]
             state = sequence.state
+            self._switch_if_long(sequence)
             count = min(len(state.tokens) - sequence.cached, budget)
             if state.is_scoring:
                 count = min(count, state.next_row + score_budget - sequence.cached)
@@ -143,6 +149,12 @@ class Scheduler:
         slots = limits.state_slots if limits.prefix_caching else min(limits.state_slots, limits.max_num_seqs)
         self._states = StatePool(slots, limits.max_num_seqs, self._block_size) if slots else None
 
+    def _switch_if_long(self, sequence: Sequence) -> None:
+        short = self._limits.short_context
+        if short and not sequence.is_long and len(sequence.state.tokens) > short:
+            self._release(sequence)
+            sequence.is_long = True
+
     def _holds_up_next(self, place: int) -> bool:
         """Whether this running sequence is in a long prefill, and the next in line would gain nothing by waiting."""
         sequence, limits = self.running[place], self._limits
@@ -159,6 +171,7 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self._limits.max_num_seqs:
             return False
         sequence = self.waiting[0]
+        self._switch_if_long(sequence)
         is_ready = not self._limits.prefix_caching or (self._reuse_prefix(sequence) and self._resume_state(sequence))
         # A spare block for each running sequence keeps the new one from being preempted at once.
         needed = blocks_for(len(sequence.state.tokens), self._block_size) - len(sequence.blocks) + len(self.running)
@@ -210,11 +223,13 @@ class Scheduler:
         if may_draft and (draft := self._draft(sequence, max(min(self._draft_room(sequence), spare), 0))):
             tokens, end = tokens + draft, end + len(draft)
             self._make_room(sequence, end)
-        return Span(tokens, sequence.cached, sequence.blocks, max(end - state.next_row, 0))
+        return Span(tokens, sequence.cached, sequence.blocks, max(end - state.next_row, 0), sequence.is_long)
 
     def _draft_room(self, sequence: Sequence) -> int:
-        """A draft never passes the answer's end, and never preempts another sequence."""
+        """A draft never passes the answer's end or longrope's short context, and never preempts another sequence."""
         slots = (len(sequence.blocks) + self.pool.free) * self._block_size
+        if self._limits.short_context and not sequence.is_long:
+            slots = min(slots, self._limits.short_context)
         return min(sequence.state.max_length - 1, slots) - len(sequence.state.tokens)
 
     def _draft(self, sequence: Sequence, limit: int) -> list[int]:

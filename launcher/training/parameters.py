@@ -7,10 +7,10 @@ import numpy as np
 
 from launcher.checkpoint.adapter import Adapter
 from launcher.config import Config
+from launcher.config.sections.training import FUSED_TARGETS
 from launcher.errors import InputError, raise_together
 from launcher.models.spec import ModelSpec
 
-FUSED_TARGETS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 FUSED_IN = {member: matrix for matrix, members in FUSED_TARGETS.items() for member in members}
 """The projections that MindFormers, and some families, keep in one matrix."""
 

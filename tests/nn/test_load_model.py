@@ -11,52 +11,16 @@ from safetensors.numpy import load_file, save_file
 
 from launcher import InputError, load_model
 from tests.models import TINY, mindspore_mode, tensor_shapes, write_model
+from tests.nn.batches import CALLS, OTHER_CALLS, PADDED, assert_scores, ints
 from tests.references import record_training
 from tests.references.record_decoder import FILE, MODELS, TOKENS
 
 REFERENCE = json.loads(FILE.read_text())
-WIDTH = 70
 ONE_OF_EACH_FAMILY = ["qwen3 yarn", "qwen2 upper window", "llama with biases and odd sizes", "mistral window"]
 
 
-def make_batch(*rows):
-    """A row is a list of sample lengths, in which a negative number is that much padding."""
-    ids = [[token for n in row for token in (TOKENS[:n] if n > 0 else [7] * -n)] for row in rows]
-    mask = [[int(n > 0) for n in row for _ in range(abs(n))] for row in rows]
-    positions = [[place for n in row for place in range(abs(n))] for row in rows]
-    ends = np.array([np.pad(np.cumsum(np.abs(row)), (0, 3 - len(row)), "edge") for row in rows])
-    samples = (np.arange(WIDTH)[:, None] >= ends[:, None]).sum(-1)
-    dense = (samples[:, :, None] != samples[:, None]) | ~np.tri(WIDTH, dtype=bool)
-    arguments = {
-        "mask": {"attention_mask": mask},
-        "mask and positions": {"attention_mask": mask, "position_ids": positions},
-        "positions": {"position_ids": positions},
-        "ends": {"actual_seq_len": ends, "position_ids": positions},
-        "ends through the batch": {"actual_seq_len": (ends + WIDTH * np.arange(len(rows))[:, None]).ravel()},
-        "dense mask": {"attention_mask": dense[:, None]},
-    }
-    return rows, ids, arguments
-
-
-PADDED = make_batch([70], [-25, 45], [38, -32])
-PACKED = make_batch([20, 45, -5], [1, 67, 2])
-CALLS = [(PADDED, "mask"), (PACKED, "ends"), (PACKED, "positions")]
-OTHER_CALLS = [(PADDED, "mask and positions"), (PACKED, "ends through the batch"), (PACKED, "dense mask")]
-
-
-def ints(values):
-    return Tensor(np.array(values, np.int32))
-
-
 def assert_matches(network, name, calls):
-    for (rows, ids, arguments), kind in calls:
-        logits = network(ints(ids), **{key: ints(value) for key, value in arguments[kind].items()}).asnumpy()
-        logprobs = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
-        for row, own in zip(rows, logprobs, strict=True):
-            for start, length in zip(np.cumsum([0, *np.abs(row)]), row, strict=False):
-                if length > 0:
-                    found = own[start + np.arange(length), TOKENS[1 : length + 1]]
-                    np.testing.assert_allclose(found, REFERENCE[name][:length], atol=1e-4, err_msg=kind)
+    assert_scores(network, calls, lambda _: REFERENCE[name])
 
 
 @pytest.mark.parametrize("kernels", ["mindspore", "numba"])

@@ -20,6 +20,7 @@ def loss_and_gradient(folder, samples, dropout=0.0, seed=(0,), dtype="float32", 
     samples = [Sample(*pair) for pair in samples]
     config = load_config(None, {"model.model_config.compute_dtype": dtype, "cpu": {"threads": 1} | cpu})
     spec, weights = ModelSpec.read(folder), Weights(folder)
+    weights.check(spec)
     adapter = Adapter.read(folder / "adapter", spec).with_tokens(tokens, spec, weights)
     objective = build_objective(spec, weights, adapter, TrainingPlan.make(config, spec, weights, adapter, longest=70))
     loss, gradient = objective.loss_and_gradient(adapter.flatten(), samples, dropout, seed)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from launcher.backends.cpu import backend
 from launcher.backends.cpu.draft import draft_spec, draft_weights
-from launcher.backends.cpu.plan import Plan
+from launcher.backends.cpu.plan import GB, QUANTIZED, Plan, weight_bytes
 from launcher.backends.cpu.training.plan import TrainingPlan, find_problems
 from launcher.backends.interface import Finding, Trained, TrainingRun, finding
 from launcher.checkpoint.adapter import Adapter
@@ -18,6 +18,8 @@ from launcher.training.parameters import starting_adapter
 
 def check(config: Config, *, has_weights: bool) -> Iterator[Finding]:
     yield finding("model", lambda: _check_model(config))
+    if not config.mode.trains:
+        yield finding("size", lambda: _describe_size(config))
     problems = find_problems(config) if config.mode.trains else []
     yield from (Finding("model", problem) for problem in problems)
     yield finding("weights", lambda: _check_weights(config, has_weights))
@@ -41,6 +43,14 @@ def _check_model(config: Config) -> str:
     spec = read_spec(config)
     parameters = sum(map(math.prod, spec.tensor_shapes().values()))
     return f"{spec.family}, {parameters / 1e6:,.1f} million parameters, a context of {spec.context_length:,}"
+
+
+def _describe_size(config: Config) -> str:
+    """It needs only config.json, so it can guide the choice before the weights are downloaded."""
+    spec = read_spec(config)
+    storages = (spec.dtype or "bfloat16", *QUANTIZED)
+    sizes = ", ".join(f"{weight_bytes(spec, storage, 'numba') / GB:,.1f} GB in {storage}" for storage in storages)
+    return f"the weights take {sizes}"
 
 
 def _check_weights(config: Config, has_weights: bool) -> str:

@@ -76,14 +76,17 @@ class KernelDecoder(Cell):
             raise ValueError(f"input_ids must be [batch, length] integers from 0 to {spec.vocab_size - 1}")
         is_token, samples = _find_samples(input_ids, attention_mask, position_ids, actual_seq_len)
         positions = np.arange(ids.shape[1]) if position_ids is None else position_ids.asnumpy()
+        positions = np.broadcast_to(positions, ids.shape)[is_token]
+        starts = np.flatnonzero(np.diff(samples[is_token])) + 1
 
         spans, block = [], 0
-        for tokens in np.split(ids[is_token], np.flatnonzero(np.diff(samples[is_token])) + 1):
+        for tokens, places in zip(np.split(ids[is_token], starts), np.split(positions, starts), strict=True):
             first, block = block, block + blocks_for(len(tokens))
-            spans.append(Span(tokens.tolist(), 0, range(first, block), logit_rows=len(tokens)))
+            is_long = spec.rope.is_long(len(tokens) if position_ids is None else int(places.max(initial=0)) + 1)
+            spans.append(Span(tokens.tolist(), 0, range(first, block), len(tokens), is_long))
         batch, hidden = Batch(spans), np.zeros((*ids.shape, spec.hidden_size), np.float32)
         if is_token.any():
-            step = self.kernels.prepare(batch, None, np.broadcast_to(positions, ids.shape)[is_token])
+            step = self.kernels.prepare(batch, None, positions)
             hidden[is_token] = self.run_layers(batch.tokens, step)[:, : spec.hidden_size]
         return self.norm(tensor(hidden))
 

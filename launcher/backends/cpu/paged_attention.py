@@ -107,7 +107,8 @@ class PagedAttention:
     def rotations(self, rope: Rotary, step: Step) -> np.ndarray:
         positions, half = step.rope_positions, self.spec.head_dim // 2
         table = self.workspace.scratch.rows(("rotations", len(step.rotations)), len(positions), (2, self.width // 2))
-        table[:, 0, :half], table[:, 1, :half] = rope.rotations(positions)
+        is_long = step.batch.is_long if rope.rope.short_context else None
+        table[:, 0, :half], table[:, 1, :half] = rope.rotations(positions, is_long)
         step.rotations[rope] = table
         return table
 

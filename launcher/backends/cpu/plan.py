@@ -110,6 +110,7 @@ class Plan:
             prefix_caching=cpu.prefix_caching,
             speculation=states.speculation,
             state_slots=states.slots,
+            short_context=spec.rope.short_context,
         )
         return cls(dtypes, cpu.threads or usable_cores(), limits, draft)
 

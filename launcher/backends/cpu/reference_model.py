@@ -91,7 +91,7 @@ class ReferenceModel:
 
     def _logits(self, batch: Batch) -> np.ndarray:
         decoder = self.network.model
-        cos, sin = decoder.rotary_emb(Tensor(batch.positions[None]))
+        cos, sin = decoder.rotary_emb(Tensor(batch.positions[None]), Tensor(batch.is_long[None]))
         x = decoder.run_layers(Tensor(batch.tokens[None]), (cos, sin, batch))
         if not len(batch.logit_rows):
             return np.empty((0, self._vocab_size), np.float32)

@@ -16,8 +16,13 @@ from pydantic import (
 from launcher.config.sections.base import OneOrMore, Section
 from launcher.errors import InputError, suggest
 
-Target = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-TARGETS: tuple[Target, ...] = get_args(Target)
+Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+Target = Literal[Projection, "qkv_proj", "gate_up_proj"]
+TARGETS: tuple[Target, ...] = get_args(Projection)
+FUSED_TARGETS: dict[str, tuple[Target, ...]] = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+}
 Fraction = Annotated[float, Field(ge=0, le=1)]
 FractionBelowOne = Annotated[float, Field(ge=0, lt=1)]
 MAX_RANK = 1024
@@ -42,7 +47,7 @@ class Lora(Section):
     dropout: FractionBelowOne = 0.0
     """Dropout probability for the adapter's inputs."""
     target_modules: OneOrMore[Target] = Field(TARGETS, min_length=1)
-    """The projections to adapt, in every layer. `all-linear` means all seven."""
+    """The projections to adapt, in every layer. `all-linear` means all seven, and a fused name its parts."""
     share_a: bool = False
     """Use one A for q_proj, k_proj and v_proj, and one for gate_proj and up_proj, as Ascend always does."""
 
@@ -52,6 +57,11 @@ class Lora(Section):
         if isinstance(names, str):
             return TARGETS if names == "all-linear" else [name.strip() for name in names.split(",")]
         return names
+
+    @field_validator("target_modules")
+    @classmethod
+    def _split_fused(cls, names: tuple[Target, ...]) -> tuple[Target, ...]:
+        return tuple(part for name in names for part in FUSED_TARGETS.get(name, (name,)))
 
 
 class RunnerConfig(Section):
