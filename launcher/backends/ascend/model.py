@@ -76,9 +76,11 @@ class Model:
         if settings.get("hidden_act") in ("swiglu", "fusedswiglu"):  # MindFormers' names for the same gate
             settings["hidden_act"] = "silu"
         # A class that the user registers owns its keys, and MindFormers' own classes have defaults for what a YAML file
-        # leaves out. Only a family that the CPU runs too can be checked from such a description.
+        # leaves out. Only Llama, Mistral, Qwen2 and Qwen3 can be checked from such a description.
         known_family = FAMILIES.get(str(settings.get("model_type")))
-        if "auto_register" in given or (from_scratch and not (known_family and known_family.cpu)):
+        if "auto_register" in given or (
+            from_scratch and not (known_family and known_family.mindformers in ("qwen2", "qwen3"))
+        ):
             length = given.get("seq_length") or settings.get("max_position_embeddings", 4096)
             return cls({"torch_dtype": None} | settings, length)
         family = family_of(settings, path, "Ascend")
