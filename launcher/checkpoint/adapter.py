@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from safetensors.numpy import save
 
-from launcher.checkpoint.embedding import with_mean_rows
+from launcher.checkpoint.embedding import VOCABULARY_TENSOR, with_mean_rows
 from launcher.checkpoint.peft_config import ADAPTER_CONFIG, MERGE_WITH_PEFT, SAVE_AGAIN, PeftConfig, layer_number
 from launcher.checkpoint.rounding import round_weights
 from launcher.checkpoint.tensor_file import write_tensors
@@ -233,8 +233,13 @@ def saved_rows(adapter_dir: str | Path | None) -> int:
     if not (adapter_dir and Path(adapter_dir, TENSORS).is_file()):
         return 0
     shapes = Weights(Path(adapter_dir, TENSORS)).shapes
-    keys = {_key(name, f"{wrapper}weight") for name in (EMBEDDING, OUTPUT) for wrapper in MATRIX_WRAPPERS}
-    return max((shape[0] for key, shape in shapes.items() if key in keys and shape), default=0)
+    matrices = (
+        shape
+        for key, shape in shapes.items()
+        for wrapper in MATRIX_WRAPPERS
+        if VOCABULARY_TENSOR.fullmatch(key.replace(f".{wrapper}weight", ".weight"))
+    )
+    return max((shape[0] for shape in matrices if shape), default=0)
 
 
 class _Reader:
@@ -282,7 +287,8 @@ class _Reader:
     def tokens(self, rows: int) -> dict[str, TokenRows]:
         tokens: dict[str, TokenRows] = {}
         for name in (EMBEDDING, OUTPUT):
-            ids, key = self._config.token_ids(name.removesuffix(".weight")), _key(name, TOKEN_ROWS)
+            module, key = self._layout.adapter_name(name).removesuffix(".weight"), _key(name, TOKEN_ROWS)
+            ids = self._config.token_ids(module, is_embedding=name == EMBEDDING)
             if name == OUTPUT and self._spec.tied and EMBEDDING in tokens and ids in ([], list(tokens[EMBEDDING].ids)):
                 self._unread.discard(key)  # PEFT ties these to the embedding's
             elif ids and max(ids) >= rows:

@@ -46,7 +46,8 @@ def _checkpoint_spec(config: Config, target: Target | None) -> ModelSpec:
     folder = model_folder(config)
     published = read_settings(folder)
     spec = ModelSpec.parse(published, folder / "config.json", target)
-    actual = _implied(spec) | {key: value for key, value in published.items() if value is not None}
+    given = [*spec.traits.translate(published).items(), *published.items()]
+    actual = _implied(spec) | {key: value for key, value in given if value is not None}
     problems = []
     for name, value in config.to_dict().get("model", {}).get("model_config", {}).items():
         key = PUBLISHED_NAME.get(name)
@@ -68,7 +69,7 @@ def _implied(spec: ModelSpec) -> dict[str, Any]:
         "num_key_value_heads": spec.kv_heads,
         "rms_norm_eps": spec.norm_eps,
         "tie_word_embeddings": spec.tied,
-        "hidden_act": "silu",
+        "hidden_act": spec.hidden_act,
         "normalization": "RMSNorm",
         "attention_bias": False,
         "mlp_bias": False,

@@ -115,11 +115,12 @@ class PeftConfig(BaseModel):
         layers = layers if isinstance(layers, list) else [layers]
         return None if layer_number(module) in layers else "layers_to_transform"
 
-    def token_ids(self, module: str) -> list[int]:
+    def token_ids(self, module: str, is_embedding: bool) -> list[int]:
         """The trainable tokens of the embedding or the output layer. A plain list is the embedding's."""
         indices = self.trainable_token_indices or {}
-        by_module = {"embed_tokens": indices} if isinstance(indices, list) else indices
-        return next((ids for name, ids in by_module.items() if module.endswith(name)), [])
+        if isinstance(indices, list):
+            return indices if is_embedding else []
+        return next((ids for name, ids in indices.items() if module.endswith(name)), [])
 
     @property
     def use_its_model(self) -> str:
