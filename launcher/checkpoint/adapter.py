@@ -1,5 +1,6 @@
 """LoRA adapters in PEFT's format, and weights with one merged in."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -20,6 +21,7 @@ from launcher.models.layers import Shapes
 from launcher.models.layout import Layout
 from launcher.models.spec import EMBEDDING, OUTPUT, ModelSpec
 
+PROJECTION = re.compile(r"_proj(_[a-z]+)?\.weight$")
 SETTINGS, TENSORS = ADAPTER_CONFIG, "adapter_model.safetensors"
 PREFIX = "base_model.model."
 TOKEN_ROWS = "token_adapter.trainable_tokens_delta"
@@ -327,7 +329,7 @@ def _layout(spec: ModelSpec) -> Layout:
 
 def _projections(spec: ModelSpec) -> Shapes:
     shapes = spec.tensor_shapes().items()
-    return {name.removesuffix(".weight"): shape for name, shape in shapes if name.endswith("_proj.weight")}
+    return {name.removesuffix(".weight"): shape for name, shape in shapes if PROJECTION.search(name)}
 
 
 def _key(module: str, tensor: str) -> str:

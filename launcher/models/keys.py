@@ -1,17 +1,14 @@
 """The keys of config.json, as several families share them. A family subclasses these to add its own."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import AliasChoices, AliasPath, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import AliasChoices, AliasPath, BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
-from launcher.models.layers import MoESpec, SwiGLUSpec
 from launcher.models.rope import Rope
 
 MAX_LAYERS = 1024
-MAX_EXPERTS = 1024
 
 Dtype = Literal["bfloat16", "float16", "float32"]
-ExpertCount = Annotated[int, Field(gt=0, le=MAX_EXPERTS)]
 
 
 class Keys(BaseModel):
@@ -79,22 +76,3 @@ class Keys(BaseModel):
 
     def window(self, layer: int, default: bool = True) -> int | None:
         return self.sliding_window if self.slides(layer, default) else None
-
-
-class DeepSeekMoEKeys(Keys):
-    """DeepSeek's mixture of experts, which other families have adopted."""
-
-    n_routed_experts: ExpertCount
-    n_shared_experts: PositiveInt
-    num_experts_per_tok: PositiveInt = 8
-    moe_intermediate_size: PositiveInt
-    first_k_dense_replace: NonNegativeInt
-    moe_layer_freq: Literal[1] = 1
-    topk_method: Literal["noaux_tc"] = "noaux_tc"
-
-    def mlp(self, layer: int) -> SwiGLUSpec | MoESpec:
-        if layer < self.first_k_dense_replace:
-            return SwiGLUSpec(self.intermediate_size)
-        expert = SwiGLUSpec(self.moe_intermediate_size)
-        shared = SwiGLUSpec(self.moe_intermediate_size * self.n_shared_experts)
-        return MoESpec(self.n_routed_experts, self.num_experts_per_tok, expert, shared, router_bias=True)

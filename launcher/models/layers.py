@@ -87,27 +87,6 @@ class SwiGLUSpec:
 
 
 @dataclass(frozen=True)
-class MoESpec:
-    """A mixture of experts: a router picks `top_k` of them for each token."""
-
-    experts: int
-    top_k: int
-    expert: SwiGLUSpec
-    shared_expert: SwiGLUSpec | None = None
-    router_bias: bool = False
-
-    def shapes(self, hidden_size: int) -> Shapes:
-        shapes = linear("gate", hidden_size, self.experts)
-        if self.router_bias:
-            shapes["gate.e_score_correction_bias"] = (self.experts,)
-        for number in range(self.experts):
-            shapes |= prefixed(f"experts.{number}", self.expert.shapes(hidden_size))
-        if self.shared_expert:
-            shapes |= prefixed("shared_experts", self.shared_expert.shapes(hidden_size))
-        return shapes
-
-
-@dataclass(frozen=True)
 class NormNames:
     """A layer's RMS norms. One after a part normalizes its output, before that joins the residual stream."""
 

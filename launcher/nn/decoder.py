@@ -8,10 +8,12 @@ import mindspore
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
+from launcher.models.experts import MoESpec
 from launcher.models.gated_delta import GatedDeltaNetSpec
 from launcher.models.layers import AttentionSpec, LayerSpec, SwiGLUSpec
 from launcher.models.spec import EMBEDDING, OUTPUT, ModelSpec
 from launcher.nn.cell import Cell, tensor
+from launcher.nn.experts import MoE
 from launcher.nn.gated_delta import GatedDeltaNet
 from launcher.nn.layers import MLP, Attention, Embedding, Linear, RMSNorm, SwiGLU
 from launcher.nn.masks import batch_mask, sample_lengths
@@ -20,6 +22,7 @@ PART_CELLS: dict[type, Callable[[Any, ModelSpec], Cell]] = {
     AttentionSpec: Attention,
     GatedDeltaNetSpec: GatedDeltaNet,
     SwiGLUSpec: SwiGLU,
+    MoESpec: MoE,
 }
 """The Cell for each kind of attention and of MLP."""
 

@@ -28,6 +28,6 @@ FAMILY = Family(
         "partial_rotary_factor": 0.5,
     },
     partial_rope=True,
-    cpu=False,
+    trains=False,
     mindformers="glm4_moe",
 )
