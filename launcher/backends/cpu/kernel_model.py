@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from mindspore import Tensor
 
+from launcher.backends.cpu.experts import FusedMoE
 from launcher.backends.cpu.fused import Projection, fuse
 from launcher.backends.cpu.gated_delta import FusedGatedDeltaNet
 from launcher.backends.cpu.inference import InferenceKernels
@@ -13,6 +14,7 @@ from launcher.backends.cpu.kernels.compiler import announcing_compilation
 from launcher.backends.cpu.matrix import release_threads, using_threads
 from launcher.engine.batch import Batch, Span
 from launcher.engine.blocks import blocks_for
+from launcher.models.experts import MoESpec
 from launcher.models.gated_delta import GatedDeltaNetSpec
 from launcher.nn.cell import Cell, make_eager, swap_cells, tensor
 from launcher.nn.decoder import CausalLM, Decoder, load_weights, output_name
@@ -121,7 +123,7 @@ def _swap_in_kernels(network: CausalLM, kernels: InferenceKernels, state_slots: 
     def unfused(name: str, cell: Cell) -> Cell | None:
         return kernels.tensor_linear(Projection(name, cell, weights)) if isinstance(cell, Linear) else None
 
-    fuse(network, kernels, {GatedDeltaNetSpec: partial(FusedGatedDeltaNet, state_slots=state_slots)})
+    fuse(network, kernels, {MoESpec: FusedMoE, GatedDeltaNetSpec: partial(FusedGatedDeltaNet, state_slots=state_slots)})
     swap_cells(network, unfused)
     load_weights(network, kernels.spec, weights, trainable=False)
     make_eager(network)
