@@ -98,6 +98,7 @@ def _adapter(config: Config, spec: ModelSpec) -> Adapter | None:
 
 
 def _merged(weights: Weights, adapter: Adapter | None, dtypes: Dtypes) -> Weights | Merged:
+    weights.dequantize_for(dtypes.storage)
     return weights if adapter is None else Merged(weights, adapter, dtypes.storage)
 
 

@@ -52,9 +52,9 @@ class Dtypes(NamedTuple):
         if is_quantized:
             _check_width(spec, config.cpu.quantization, config.where("cpu.quantization"))
             return cls(config.cpu.quantization, compute, cache)
-        # Widening is exact, so float32 arithmetic leaves 16-bit weights as they are, unless an adapter is merged in.
-        is_merged = merges and config.adapter_dir
-        return cls(stored if compute == "float32" and not is_merged else compute, compute, cache)
+        # Widening is exact, so float32 arithmetic leaves 16-bit weights as they are, unless we compute them.
+        is_computed = weights.is_fp8 or (merges and config.adapter_dir)
+        return cls(stored if compute == "float32" and not is_computed else compute, compute, cache)
 
 
 class DraftPlan(NamedTuple):
