@@ -1,14 +1,16 @@
 """Reading a vocabulary in each of its formats into a `tokenizers.Tokenizer`."""
 
 import binascii
+import codecs
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import orjson
 from tokenizers import Tokenizer, models
 
 from launcher.errors import InputError
-from launcher.files import DOWNLOAD_AGAIN, read_json, read_text
+from launcher.files import DOWNLOAD_AGAIN, read_bytes, read_json, read_text
 from launcher.vocab.bpe import merges_by_rank
 from launcher.vocab.families import FAMILIES, Family, recognise
 from launcher.vocab.files import COPY_TOKENIZER, check_file
@@ -75,9 +77,10 @@ def _is_tiktoken(path: Path) -> bool:
 
 
 def _read_tokenizer_json(path: Path) -> Vocabulary:
-    text = read_text(path)
+    content = read_bytes(path).removeprefix(codecs.BOM_UTF8)
     try:
-        backend = Tokenizer.from_str(text)
+        content = _with_joined_merges(content)
+        backend = Tokenizer.from_buffer(content)
         backend.no_padding()
         letter, _ = (backend.encode(probe) for probe in ("a", "龘"))  # a step that is wrong fails only when it is used
     except (KeyboardInterrupt, MemoryError):
@@ -89,6 +92,16 @@ def _read_tokenizer_json(path: Path) -> Vocabulary:
     if all(letter.special_tokens_mask):
         raise InputError("the vocabulary is empty, or cannot encode the letter a", path, COPY_TOKENIZER)
     return Vocabulary(backend, path, "tokenizer.json", recognise(backend))
+
+
+def _with_joined_merges(content: bytes) -> bytes:
+    """With each merge as one text, where that older form can hold them all. Pairs take a third more memory to load."""
+    described = orjson.loads(content)
+    model = described.get("model") or {}
+    pairs = model.get("merges") or ()
+    model["merges"] = lines = [" ".join(pair) for pair in pairs if type(pair) is list and len(pair) == 2]
+    fits = len(lines) == len(pairs) and all(line.count(" ") == 1 and not line.startswith("#version") for line in lines)
+    return orjson.dumps(described) if lines and fits else content
 
 
 def _read_vocab_and_merges(path: Path) -> Vocabulary:
