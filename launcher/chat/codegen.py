@@ -13,7 +13,11 @@ import jinja2
 from jinja2 import compiler, nodes, utils
 from jinja2.runtime import Context, LoopContext
 
-LOOP_ATTRIBUTES = frozenset({"index", "index0", "first", "last", "length", "previtem", "nextitem"})
+LOOP_ATTRIBUTES = {
+    **{name: f"obj.{name}" for name in ("index", "index0", "length", "previtem", "nextitem")},
+    "first": "obj.index0 == 0",
+    "last": "obj.index0 + 1 == obj._length",
+}
 SAFE_METHODS = {
     **dict.fromkeys(["startswith", "endswith", "strip", "lstrip", "rstrip", "split", "rsplit"], "str"),
     **dict.fromkeys(["get", "items", "keys", "values"], "dict"),
@@ -33,9 +37,9 @@ class CodeGenerator(compiler.CodeGenerator):
             return
         # The variable's name only suggests which type to test for.
         if variable == "loop" and name in LOOP_ATTRIBUTES:
-            kind, value = "ListLoop", f"obj.{name}"
+            kind, value = "ListLoop", LOOP_ATTRIBUTES[name]
         elif variable in self._namespaces:
-            kind, value = f"Namespace and {name!r} in obj.values", f"obj.values[{name!r}]"
+            kind, value = f"Namespace and {name!r} in (values := obj.values)", f"values[{name!r}]"
         else:
             is_lenient = self.environment.undefined is jinja2.Undefined
             absent = f"missing_key({name!r})" if is_lenient else f"undefined(obj=obj, name={name!r})"
@@ -48,6 +52,9 @@ class CodeGenerator(compiler.CodeGenerator):
             return
         kind = f"dict and {key!r} in obj"
         self._write_choice(f"obj[{key!r}]", node.node, kind, f"environment.getitem(obj, {key!r})", frame)
+
+    def visit_NSRef(self, node: nodes.NSRef, frame: compiler.Frame) -> None:
+        self.writeline(f"{frame.symbols.ref(node.name)}.values[{node.attr!r}]")
 
     def visit_Call(self, node: nodes.Call, frame: compiler.Frame, forward_caller: bool = False) -> None:
         method, is_simple = node.node, not (forward_caller or node.kwargs or node.dyn_args or node.dyn_kwargs)
@@ -63,19 +70,19 @@ class CodeGenerator(compiler.CodeGenerator):
         self.write(")")
 
     def _write_choice(self, fast: str, obj: nodes.Node, kind: str, checked: str, frame: compiler.Frame) -> None:
-        self.write(f"({fast} if (obj := ")
+        self.write(f"({fast} if type(obj := ")
         self.visit(obj, frame)
-        self.write(f").__class__ is {kind} else {checked})")
+        self.write(f") is {kind} else {checked})")
 
 
 class ListLoop(LoopContext):
     """Jinja's `loop` for a list, which needs no looking ahead."""
 
     _iterable: list[Any]
+    _recurse, depth0 = None, 0
 
     def __init__(self, items: list[Any], undefined: type[jinja2.Undefined]) -> None:
         self._iterable, self._length, self._undefined = items, len(items), undefined
-        self._recurse, self.depth0 = None, 0
 
     def __iter__(self) -> Iterator[tuple[Any, "ListLoop"]]:  # type: ignore[override]
         for self.index0, item in enumerate(self._iterable):  # noqa: B020
@@ -109,9 +116,6 @@ class Namespace(utils.Namespace):
         if name not in self.values:
             raise AttributeError(name)
         return self.values[name]
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        self.values[name] = value
 
     def __repr__(self) -> str:
         return "<Namespace>"  # printing nested ones could take exponential time

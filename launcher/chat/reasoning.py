@@ -1,9 +1,9 @@
 """The markers around a model's reasoning, and splitting a streamed reply at them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal
 
 from launcher.vocab.literal import start_of_partial
@@ -29,8 +29,7 @@ class ReasoningMarkers:
 
     def at_end_of(self, prompt: str) -> str:
         """The markers with which a prompt opens the reasoning or closes an empty one. "" if it does neither."""
-        found = self._in_prompt.search(prompt, max(0, len(prompt) - len(self.opening + self.closing) - 16))
-        return found[0] if found else ""
+        return self._at_end(prompt[-len(self.opening) - len(self.closing) - 16 :])
 
     def state_after(self, prompt: str) -> ReasoningState:
         markers = self.at_end_of(prompt)
@@ -47,9 +46,11 @@ class ReasoningMarkers:
         return re.compile(rf"\s*(?:{re.escape(self.start)}\s*){may_stand_alone}{re.escape(self.end)}\s*")
 
     @cached_property
-    def _in_prompt(self) -> re.Pattern[str]:
+    def _at_end(self) -> Callable[[str], str]:
+        """Cached, since nearly all prompts end alike."""
         empty_block = self._empty_block.pattern.removeprefix(r"\s*")
-        return re.compile(rf"(?:{re.escape(self.start)}\s*|{empty_block})\Z")
+        pattern = re.compile(rf"(?:{re.escape(self.start)}\s*|{empty_block})\Z")
+        return lru_cache(maxsize=64)(lambda end: found[0] if (found := pattern.search(end)) else "")
 
 
 COMMON_MARKERS = (ReasoningMarkers("<think>\n", "\n</think>\n\n"), ReasoningMarkers("[THINK]", "[/THINK]"))

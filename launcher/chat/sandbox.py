@@ -85,6 +85,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
+        if type(obj) is list and type(argument) is int and 0 <= argument < len(obj):
+            return obj[argument]
         return self.getattr(obj, str(argument)) if type(obj) is Namespace else super().getitem(obj, argument)
 
     def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -116,9 +118,11 @@ def render(template: Template, variables: dict[str, Any]) -> str:
     context.vars = defaultdict(_MISSING, variables)
     context.resolve_or_missing = context.vars.__getitem__  # type: ignore[method-assign,assignment]
     pieces, text = template.root_render_func(context), []
-    while batch := list(islice(pieces, PIECES_PER_COUNT)):
+    while True:
+        batch = list(islice(pieces, PIECES_PER_COUNT))
         text.append(_count_text(context, "".join(batch)))
-    return "".join(text)
+        if len(batch) < PIECES_PER_COUNT:
+            return "".join(text)
 
 
 class _AddCounting(NodeTransformer):

@@ -2,13 +2,14 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
-from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2 import TemplateError, TemplateSyntaxError, nodes, pass_context
 from jinja2.ext import Extension
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 
 from launcher.chat.sandbox import LimitError, Sandbox, render
 from launcher.errors import InputError
@@ -26,6 +27,8 @@ FIX_TEMPLATE = "fix the model's template, or download it again"
 MAX_SOURCE_CHARACTERS = 200_000
 GENERATION_MARK = "generation_mark"
 """A variable whose text is written before and after each `{% generation %}` block."""
+JSON_CACHE = "json cache"
+"""A variable that no template can name."""
 
 Variables = Mapping[str, Any]
 _NOT_ASCII = re.compile(f"{MARK}[\udc00-\udcff]+|[\x7f-\ud7ff\ue000-\U0010ffff]+")
@@ -47,13 +50,13 @@ class Template:
         self.source = "\n".join(sources.values())
         self.bos = str(variables.get("start_of_text", variables.get("bos_token")) or "")
         sandbox = Sandbox(
-            {"tojson": to_json, "mark_generation": _mark_generation},
+            {"tojson": _tojson_filter, "mark_generation": _mark_generation},
             extensions=["jinja2.ext.loopcontrols", _GenerationTag],
             trim_blocks=True,
             lstrip_blocks=True,
         )
         functions = {"raise_exception": _raise_exception, "strftime_now": now.strftime}
-        self._variables = {**sandbox.globals, **functions, "documents": None, **variables}
+        self._variables = {**sandbox.globals, **functions, "documents": None, **variables, **json_cache(())}
         try:
             trees = {key: sandbox.parse(text) for key, text in sources.items()}
             for tree in trees.values():  # an escape can spell a lone surrogate, which no tokenizer takes
@@ -92,6 +95,21 @@ def to_json(
         return _compact_json(value)
     text = json.dumps(value, ensure_ascii=False, indent=indent, separators=separators, sort_keys=sort_keys)
     return _NOT_ASCII.sub(_as_ascii, text) if ensure_ascii else text
+
+
+def json_cache(values: Iterable[object]) -> dict[str, Any]:
+    """Variables under which `tojson` writes each of these objects once. The caller keeps them alive and unchanged."""
+    return {JSON_CACHE: {id(value): {} for value in values}}
+
+
+@pass_context
+def _tojson_filter(context: Context, value: Any, *args: Any, **kwargs: Any) -> str:
+    texts = context.parent[JSON_CACHE].get(id(value))
+    if texts is None:
+        return to_json(value, *args, **kwargs)
+    if (options := repr((args, kwargs)) if args or kwargs else "") not in texts:
+        texts[options] = to_json(value, *args, **kwargs)
+    return texts[options]
 
 
 def _as_ascii(found: re.Match[str]) -> str:

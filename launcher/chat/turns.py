@@ -6,6 +6,7 @@ from launcher.chat.capabilities import PROBE, QUESTION, THINKING_SWITCHES, Turn
 from launcher.chat.conversation import Conversation, Message
 from launcher.chat.endings import PROBE_CALL, Endings
 from launcher.chat.renderer import Renderer
+from launcher.chat.template import json_cache
 from launcher.errors import InputError
 
 MAX_CHARACTERS = 200_000_000
@@ -24,15 +25,21 @@ class TrainingTurns:
 
     def pairs(self, conversation: Conversation, places: Iterable[int]) -> Iterator[tuple[str, str]]:
         """The prompt and the answer for the message at each place. Each costs two renderings."""
-        turns, starts = self._renderer.turns(conversation)
-        starts.append(len(turns))
+        return self._pairs(conversation, places, *self._renderer.turns(conversation))
+
+    def _pairs(
+        self, conversation: Conversation, places: Iterable[int], turns: list[Turn], starts: list[int]
+    ) -> Iterator[tuple[str, str]]:
+        starts = [*starts, len(turns)]
         tools, unescape, characters = list(conversation.tools) or None, self._renderer.unescape, 0
+        arguments = [call.arguments for message in conversation.messages for call in message.tool_calls]
+        cache = json_cache([tools, *conversation.tools, *arguments]) if tools or arguments else {}
         for place in places:
             message, history = conversation.messages[place], turns[: starts[place]]
             own = self._renderer.as_last(message, turns[starts[place] : starts[place + 1]])
             thinking = bool(message.reasoning)
-            prompt = self._render(history, tools, PROMPT[thinking])
-            transcript = self._render(history + own, tools, TRANSCRIPT[thinking])
+            prompt = self._render(history, tools, PROMPT[thinking] | cache)
+            transcript = self._render(history + own, tools, TRANSCRIPT[thinking] | cache)
             if thinking or not transcript.startswith(prompt) or self._markers.state_after(prompt) == "open":
                 if (written := self._after(prompt, transcript)) is None:
                     written = self._alone(own, tools, place, thinking)
@@ -48,7 +55,7 @@ class TrainingTurns:
         """Like `pairs`, but each later prompt holds only what follows the answer before it."""
         turns, starts = self._renderer.turns(conversation)
         tools, last_prompt, last_answer = list(conversation.tools) or None, "", ""
-        for number, (prompt, answer) in enumerate(self.pairs(conversation, places)):
+        for number, (prompt, answer) in enumerate(self._pairs(conversation, places, turns, starts)):
             so_far = last_prompt + last_answer
             if not prompt.startswith(so_far):  # Qwen3 drops the empty reasoning block of earlier answers
                 so_far = last_prompt.removesuffix(self._markers.at_end_of(last_prompt)) + last_answer
