@@ -16,6 +16,7 @@ CONTENT_PARTS = "content"
 """The reasoning field of a template that takes it as a part of type `thinking`, as Mistral's do."""
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", CONTENT_PARTS)
 REASONING_END_TAG = re.compile(r"</[\w:]*(?:think|thought|reason)\w*>|\[/(?:think|thought|reason)\w*\]", re.IGNORECASE)
+LAST_TAG = re.compile(rf"(?:{TAG.pattern})\s*\Z")
 QUESTION = {"role": "user", "content": "?"}
 
 Turn = dict[str, Any]
@@ -38,7 +39,7 @@ class TemplateCapabilities:
         if field:
             before, _, after = text.partition(REASONING_PROBE)
             opening = before[len(prompt) :] if before.startswith(prompt) else ""
-            if not opening.strip() and (tag := re.search(rf"(?:{TAG.pattern})\s*\Z", before)):
+            if not opening.strip() and (tag := LAST_TAG.search(before)):
                 opening = tag[0]  # the prompt has opened the reasoning already
             closing = after.partition(PROBE)[0]
             if CALL_PROBE in closing and (tag := TAG.search(closing)):  # Gemma 4 writes calls before the text
@@ -61,6 +62,13 @@ class TemplateCapabilities:
     def answer_prefix(self) -> str:
         """What the model writes before an answer's text, such as GLM's line break or gpt-oss's channel."""
         return self.markers.without_empty_block(self._text_before_answer)
+
+    @cached_property
+    def turn_header(self) -> str:
+        """What opens the assistant's turn: the generation prompt, less any reasoning markers."""
+        prompt, question = self.try_render([QUESTION], prompts=True), self.try_render([QUESTION])
+        stem = prompt.removesuffix(self.markers.at_end_of(prompt))
+        return stem[len(question) :] if question and stem.startswith(question) else ""
 
     @cached_property
     def without_thinking(self) -> dict[str, bool]:
@@ -152,6 +160,8 @@ class TemplateCapabilities:
         prompt = self.try_render([QUESTION], prompts=True, thinking=False)
         text = self.try_render([QUESTION, {"role": "assistant", "content": PROBE}], thinking=False)
         before, found, _ = text.partition(PROBE)
+        if not before.startswith(prompt):  # the prompt may open a reasoning block that this answer lacks
+            prompt = LAST_TAG.sub("", prompt)
         return before[len(prompt) :] if prompt and found and before.startswith(prompt) else ""
 
 

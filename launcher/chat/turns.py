@@ -45,7 +45,7 @@ class TrainingTurns:
                     written = self._alone(own, tools, place, thinking)
                 answer = self._fit(prompt, written, message)
             else:
-                answer = transcript[len(prompt) :]
+                answer = self._without_header(prompt, transcript[len(prompt) :])
             if (characters := characters + len(prompt)) > MAX_CHARACTERS:
                 fix = "split the conversation, or set multi_turn: last"
                 raise InputError(f"its prompts add up to over {MAX_CHARACTERS:,} characters", fix=fix)
@@ -87,7 +87,12 @@ class TrainingTurns:
     def _after(self, prompt: str, transcript: str) -> str | None:
         """The last message of a transcript, from where the prompt's own reasoning markers would start."""
         stem = prompt.removesuffix(self._markers.at_end_of(prompt))
-        return transcript[len(stem) :] if transcript.startswith(stem) else None
+        return self._without_header(stem, transcript[len(stem) :]) if transcript.startswith(stem) else None
+
+    def _without_header(self, prompt: str, written: str) -> str:
+        """After a tool's result, DiffusionGemma's prompt goes on in the same turn, and its transcript opens another."""
+        header = self._renderer.capabilities.turn_header
+        return written[len(header) :] if written.startswith(header) and not prompt.endswith(header) else written
 
     def _alone(self, own: list[Turn], tools: list[Turn] | None, place: int, thinking: bool) -> str:
         """For a template that lays out history anew once it is answered: how it writes the answer to one question."""

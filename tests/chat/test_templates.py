@@ -203,6 +203,38 @@ def test_reasoning_is_taught_in_the_templates_own_markers(form, written):
     assert text.endswith(written)
 
 
+@pytest.mark.parametrize(
+    ("turn", "prompt", "first", "second"),
+    [
+        pytest.param(
+            "<|start|>{{ m.role }}\n{{ '<think>' + m.thinking + '</think>' if m.thinking }}"
+            "{{ '<|say|>' + m.content if m.content }}",
+            "<|start|>assistant\n<think>",
+            "</think><|say|>6",
+            "Read.</think><|say|>6",
+            id="a marker before text, and a prompt that always opens the reasoning",
+        ),
+        pytest.param(
+            "<|start|>{{ m.role }}\n{{ '<think>' + m.thinking + '</think>' if m.thinking }}{{ m.content }}",
+            "{{ '<|start|>assistant\n' if messages[-1].role != 'tool' }}{{ '<think>' if enable_thinking }}",
+            "6",
+            "Read.</think>6",
+            id="a prompt that opens no turn after a result",
+        ),
+    ],
+)
+def test_no_marker_is_taught_twice_where_prompt_and_transcript_disagree(turn, prompt, first, second):
+    calls = "{{ m.tool_calls | tojson if m.tool_calls }}<|end|>{% endfor %}"
+    form = format_for(
+        "{% for m in messages %}" + turn + calls + "{% if add_generation_prompt %}" + prompt + "{% endif %}"
+    )
+    for reasoning, expected in (("", first), ("Read.", second)):
+        messages = [*CHATS["call"][:3], assistant("6", reasoning_content=reasoning)]
+        (_, call), (_, answer) = trained_turns(form, from_messages(messages))
+        assert form.encoder.decode(answer) == expected + "<|end|>"
+        assert "<|say|>" not in form.encoder.decode(call)
+
+
 @pytest.mark.parametrize("name", ["glm-4.6", "closes no turn"])
 def test_a_call_that_ends_in_the_next_turns_opening_keeps_the_row_whole(form):
     (text,) = marked(form, from_messages(CHATS["call"], TOOLS))
