@@ -8,6 +8,7 @@ Python sources and from Debian's linux-doc and manpages-zh, and no paragraph of 
 """
 
 import argparse
+import compileall
 import gzip
 import json
 import os
@@ -353,6 +354,7 @@ def main() -> None:
     args = parser.parse_args()
     from transformers import AutoTokenizer
 
+    compileall.compile_dir(ROOT / "launcher", quiet=1)  # as pip does, even under PYTHONDONTWRITEBYTECODE
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)

@@ -132,6 +132,11 @@ class Plan:
         is_megatron = self.whole_documents and bool(loader.tokenizing)
         return Plan.of(self.config, preprocessing=is_megatron, evaluation=True)
 
+    def tokenized_evaluation(self) -> "Plan | None":
+        """The same, unless its rows are prepared already."""
+        evaluation = self.evaluation()
+        return evaluation if evaluation and evaluation.loader.tokenizing else None
+
     def first_rows(self, count: int) -> "Plan":
         """The same for only the first rows of each source, besides those that `skip` passes over. None is held out."""
         skipped = (step.n for step in self.loader.handler if isinstance(step, SliceHandler) and step.type == "skip")
@@ -156,9 +161,9 @@ class Plan:
 
     @cached_property
     def tokenizer(self) -> Any:
-        from launcher.tokenizer import build_tokenizer
+        from launcher.tokenizer.load import data_tokenizer
 
-        return build_tokenizer(self.config, padding_side="right")
+        return data_tokenizer(self.config)
 
     @cached_property
     def seq_length(self) -> int:

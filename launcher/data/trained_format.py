@@ -1,10 +1,10 @@
 """The prompt format that a training job teaches, and saving an adapter with it."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from launcher.chat.format import ChatFormat
 from launcher.chat.template import PLAIN
-from launcher.checkpoint.adapter import Adapter
 from launcher.checkpoint.folder import model_folder, optional_json
 from launcher.checkpoint.prompt_format import PromptFormat, parse_prompt_format, prompt_format
 from launcher.config import Config
@@ -19,8 +19,11 @@ from launcher.tokenizer.template_defaults import with_defaults
 from launcher.tokenizer.tools.export import write_tokenizer
 from launcher.vocab.special import stop_ids
 
+if TYPE_CHECKING:
+    from launcher.checkpoint.adapter import Adapter
 
-def save_adapter(config: Config, adapter: Adapter, folder: Path) -> None:
+
+def save_adapter(config: Config, adapter: "Adapter", folder: Path) -> None:
     """Write the job's adapter with its prompt format and, if it has tokens of its own, its tokenizer."""
     assert config.lora
     adapter.write(folder, config.pretrained_model_dir or config.load_checkpoint, config.lora.dropout, config.revision)

@@ -15,6 +15,7 @@ import orjson
 from launcher.data.rows import Layout
 from launcher.data.samples import Samples, offsets_of
 
+REJECTS, EVAL_REJECTS, SUMMARY = "rejects.jsonl", "eval_rejects.jsonl", "summary.json"
 PARQUET_VERSION = 1
 MEGATRON_MAGIC, MEGATRON_VERSION = b"MMIDIDX\0\0", 1
 MEGATRON_TYPES = {"<i4": 4, "<u2": 8}

@@ -3,43 +3,24 @@
 import atexit
 import gc
 import logging
-import shutil
-from collections import deque
-from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
-from typing import Any
 
 from launcher.config import Config
-from launcher.data.handlers import Part
-from launcher.data.parts import count_parts, load_part, part_maker, part_path, remove_outdated_parts
-from launcher.data.pipeline import Observer, Pipeline
 from launcher.data.plan import Plan
-from launcher.data.readers.chunks import CHUNK_BYTES
-from launcher.data.samples import Samples
-from launcher.data.selection import Overlap
 from launcher.data.source import Data
-from launcher.data.stats import DataStats
-from launcher.data.trained_format import format_of
-from launcher.data.writers import write_megatron, write_parquet
-from launcher.errors import InputError
-from launcher.files import write_json
-from launcher.machine import available_memory, usable_cores
-from launcher.progress import counted, progress
+from launcher.data.writers import EVAL_REJECTS, REJECTS, SUMMARY
+from launcher.progress import counted
 from launcher.store.identity import TOKENIZER_KEYS, Job, model_files, settings_of
 from launcher.store.output import Output, claim
-from launcher.store.record import Summary
-from launcher.tokenizer.preload import load_alongside
-from launcher.vocab.encoder import BULK_CHARACTERS, Encoder
+from launcher.tokenizer.preload import preloading
+from launcher.vocab.encoder import BULK_CHARACTERS
 from launcher.workers import Worker
 
 log = logging.getLogger(__name__)
 
 SUFFIXES = {"parquet": (".parquet",), "megatron": (".bin", ".idx")}
-REJECTS, EVAL_REJECTS, SUMMARY, SUMMARY_VERSION = "rejects.jsonl", "eval_rejects.jsonl", "summary.json", 1
-MEMORY_PER_PROCESS = 600 << 20
-MEGABYTE = 1_000_000
 PRELOAD_BYTES = 10 * BULK_CHARACTERS  # smaller data may never need fastokens, which doubles the memory
 # A job is identified by the contents of its files, and not by where they are.
 PLACES = ("path", "data_files", "data_dir", "dataset_dir", "dataset_path", "cache_dir", "token")
@@ -56,7 +37,7 @@ def run(config: Config) -> None:
         if output.summary is not None:
             log.info("this job has finished already")
         else:
-            _work(_load(Plan.of(output.config, preprocessing=True), data), output)
+            _work(Plan.of(output.config, preprocessing=True), data, output)
     if summary := output.summary:
         log.info("%s\nwritten to %s", summary["text"], output.job.outputs[-1])
         if summary["left_out"]:
@@ -94,7 +75,7 @@ def describe_plan(plan: Plan, data: Data) -> Job:
 
 
 def _describe(plan: Plan, data: Data) -> Job:
-    config, job, evaluation = plan.config, describe_plan(plan, data), _evaluation(plan)
+    config, job, evaluation = plan.config, describe_plan(plan, data), plan.tokenized_evaluation()
     if evaluation:
         other = describe_plan(evaluation, evaluation.open())
         settings, files = {**other.settings, **job.settings}, {**other.files, **job.files}
@@ -109,124 +90,19 @@ def _describe(plan: Plan, data: Data) -> Job:
     return replace(job, outputs=outputs, reports=reports, summary_keys=("left_out", "text"))
 
 
-def _evaluation(plan: Plan) -> Plan | None:
-    """That of `eval_dataset`, unless its rows are prepared already, or only MindFormers can read them."""
-    evaluation = plan.evaluation()
-    return evaluation if evaluation and evaluation.loader.tokenizing else None
-
-
-def _load(plan: Plan, data: Data) -> Pipeline:
+def _work(plan: Plan, data: Data, output: Output) -> None:
     """Loading makes many objects and no garbage, so the collector is kept off them, now and at exit."""
     if not plan.own_files:  # a file that the user's code left open is flushed only when it is collected
         atexit.register(gc.freeze)
+    folder = plan.folder if data.size > PRELOAD_BYTES and not plan.config.use_legacy else None
     gc.disable()
     try:
-        if data.size > PRELOAD_BYTES and plan.folder and not plan.config.use_legacy:
-            load_alongside(plan.folder, lambda: plan.tokenizer)
-        return Pipeline(plan, data)
+        with preloading(folder, lambda: plan.tokenizer) if folder else nullcontext():
+            # Imported here, while fastokens loads, since that is the longest part of starting.
+            from launcher.data.pipeline import Pipeline
+            from launcher.modes.preprocess_work import write_outputs
+
+            pipeline = Pipeline(plan, data)
     finally:
         gc.enable()
-
-
-def _work(pipeline: Pipeline, output: Output) -> None:
-    worker, numbers = output.worker, count()
-    _explain(pipeline, output.work)
-    try:
-        with part_maker(pipeline.build, output.work, _processes(pipeline)) as make_parts:
-            chunks = ((next(numbers), chunk) for chunk in pipeline.chunks())
-            own = ((number, chunk) for number, chunk in chunks if number % worker.count == worker.rank)
-            parts = _with_progress(make_parts(own), pipeline, output)
-            if worker.count == 1:
-                summary = _write(pipeline, parts, output.drafts)  # while the processes go on with later chunks
-            else:
-                deque(parts, maxlen=0)
-
-        def gather() -> Summary:
-            if worker.count == 1:
-                return summary
-            return _write(pipeline, _all_parts(pipeline, output.work, next(numbers)), output.drafts)
-
-        output.finish(gather)
-    except InputError as error:
-        # With the input fixed it is another job, which would be refused while this one's parts are here.
-        if worker.count == 1 and not isinstance(error.__context__, OSError):
-            shutil.rmtree(output.work)
-        raise
-
-
-def _explain(pipeline: Pipeline, work: Path) -> None:
-    plan = pipeline.plan
-    if plan.whole_documents and not plan.sample_limit and pipeline.build.handler.seq_length:
-        log.info("seq_length is not used: documents stay whole, and Megatron's loader cuts them into rows")
-    if plan.loader.shuffle:
-        log.info("data_loader.shuffle is for training and is not used: the `shuffle` handler mixes the written rows")
-    if plan.config.eval_dataset and not _evaluation(plan):
-        log.info("eval_dataset is not written: its rows are prepared already, or only MindFormers reads them")
-    if outdated := remove_outdated_parts(work):
-        log.info("resuming: making %s again, as the earlier release read rows differently", counted(outdated, "part"))
-    if done := count_parts(work):
-        log.info("resuming: %s done already", counted(done, "part"))
-
-
-def _all_parts(pipeline: Pipeline, work: Path, total: int) -> Iterator[Part]:
-    """Every worker's parts. Some are missing if a worker finished under another release, and they are made here."""
-    paths = [part_path(work, number) for number in range(total)]
-    if not all(path.exists() for path in paths):
-        with part_maker(pipeline.build, work, 1) as make_parts:
-            deque(make_parts(enumerate(pipeline.chunks())), maxlen=0)
-    return map(load_part, paths)
-
-
-def _processes(pipeline: Pipeline) -> int:
-    chunks = pipeline.data.size // CHUNK_BYTES + 1
-    fitting = min(usable_cores(), chunks, available_memory() // MEMORY_PER_PROCESS)
-    return pipeline.plan.config.preprocess.processes or max(fitting, 1)
-
-
-def _with_progress(made: Iterable[tuple[Path, int | None]], pipeline: Pipeline, output: Output) -> Iterator[Part]:
-    """The bar counts megabytes of the data, or rows where a handler such as `shuffle` reads ahead."""
-    total = None if pipeline.plan.on_records else -(-pipeline.data.size // MEGABYTE)
-    rows = shown = 0
-    with progress("Preparing MB" if total else "Preparing rows", total) as bar:
-        for path, reached in made:
-            part = load_part(path)
-            rows += part.stats.read
-            step = (rows if reached is None else reached // MEGABYTE) - shown
-            shown += step
-            bar.advance(step, note=f"{rows:,} rows" if total else "")
-            output.report(rows, None)
-            yield part
-
-
-def _write(pipeline: Pipeline, parts: Iterable[Part], folder: Path) -> Summary:
-    """Write every output into `folder`."""
-    account, overlap = pipeline.account, Overlap()
-    evaluation = Pipeline(plan, plan.open()) if (plan := _evaluation(pipeline.plan)) else None
-    if evaluation:
-        _write_split(evaluation, map(evaluation.build, evaluation.chunks()), folder, overlap.add_evaluation)
-    _write_split(pipeline, parts, folder, overlap.add_training if evaluation else None)
-    if pipeline.plan.eval_split:
-        _write_rows(pipeline, pipeline.held_out(), folder / "eval", account.held_out)
-    details: dict[str, Any] = {"prompt_format": format_of(pipeline.plan, account.total).model_dump()}
-    text = str(account)
-    if evaluation:
-        details["eval"] = evaluation.account.to_dict() | {"also_in_training": overlap.count}
-        text += f"\nevaluation {evaluation.account}\n{overlap}"
-    elif account.held_out:
-        details["eval"] = account.held_out.to_dict() | {"also_in_training": 0}
-    write_json(folder / SUMMARY, {"version": SUMMARY_VERSION, **account.to_dict(), **details})
-    return {"done": account.total.read, "failed": 0, "left_out": account.total.read - account.total.kept, "text": text}
-
-
-def _write_split(pipeline: Pipeline, parts: Iterable[Part], folder: Path, observe: Observer | None) -> None:
-    stem, rejects_name = ("eval", EVAL_REJECTS) if pipeline.plan.is_evaluation else ("train", REJECTS)
-    with (folder / rejects_name).open("wb") as rejects:
-        _write_rows(pipeline, pipeline.samples(parts, rejects.write, observe), folder / stem, pipeline.account.total)
-
-
-def _write_rows(pipeline: Pipeline, samples: Iterable[Samples], stem: Path, stats: DataStats | None) -> None:
-    plan = pipeline.plan
-    if plan.whole_documents:
-        write_megatron(stem.with_suffix(".bin"), stem.with_suffix(".idx"), samples, Encoder(plan.tokenizer).size)
-    else:
-        write_parquet(stem.with_suffix(".parquet"), pipeline.batches(samples, stats), plan.layout)
+    write_outputs(pipeline, output)

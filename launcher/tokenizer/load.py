@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from launcher.checkpoint.folder import find_folder, model_folder
-from launcher.checkpoint.prompt_format import prompt_format, read_prompt_format
+from launcher.checkpoint.prompt_format import PromptFormat, prompt_format, read_prompt_format
 from launcher.config import Config
 from launcher.errors import InputError
 from launcher.files import read_text
 from launcher.tokenizer.custom import find_custom_code
 from launcher.tokenizer.legacy import legacy_tokenizer
+from launcher.tokenizer.minimal import MinimalTokenizer
 from launcher.tokenizer.slow import slow_tokenizer
 from launcher.tokenizer.tensors import add_mindspore_tensors
 from launcher.vocab.definition import Definition, read_definition
@@ -39,15 +40,18 @@ def build_tokenizer(
     if isinstance(source, Config):
         config = source.override({"revision": revision}) if revision else source
         tokenizer, way = _load_for_job(config, trust_remote_code, use_fast)
-        trained = prompt_format(config)
     else:
         folder = find_folder(source, revision=revision)
         tokenizer, way = load_folder(folder, bool(trust_remote_code), use_fast is not False)
-        trained = read_prompt_format(folder)
-    tokenizer.allowed_special_tokens, tokenizer.stop_tokens = trained.allowed_special_tokens, trained.stop_tokens
-    if isinstance(source, Config) and source.adapter_dir:
-        _add_adapters_stop_tokens(tokenizer, Path(source.adapter_dir))
+        _add_prompt_format(tokenizer, read_prompt_format(folder))
     tokenizer.padding_side = padding_side or _padding_side(source)
+    log.info("Tokenizer: %s", way)
+    return tokenizer
+
+
+def data_tokenizer(config: Config) -> Any:
+    """The job's tokenizer for preparing data. It is a MinimalTokenizer, unless the folder needs another class."""
+    tokenizer, way = _load_for_job(config, None, None, minimal=True)
     log.info("Tokenizer: %s", way)
     return tokenizer
 
@@ -59,11 +63,13 @@ def tokenizer_folder(config: Config) -> Path:
     return model_folder(config)
 
 
-def load_folder(folder: Path, trust_remote_code: bool = False, use_fast: bool = True) -> tuple[Any, str]:
+def load_folder(
+    folder: Path, trust_remote_code: bool = False, use_fast: bool = True, minimal: bool = False
+) -> tuple[Any, str]:
     """The tokenizer, and the way in which it was loaded."""
     code = find_custom_code(folder, use_fast)
     if code is None:
-        return _from_data(read_definition(folder), use_fast)
+        return _from_data(read_definition(folder), use_fast, minimal)
     failure = None
     if trust_remote_code and not code.is_missing:
         try:
@@ -74,7 +80,7 @@ def load_folder(folder: Path, trust_remote_code: bool = False, use_fast: bool = 
             if tokenizer.pad_token is None:
                 tokenizer.pad_token = tokenizer.eos_token
             return add_mindspore_tensors(tokenizer), f"{code.class_name}, run from {code.path.name} (trust_remote_code)"
-    tokenizer, way = _from_data(code.definition_from_data(failure), use_fast)
+    tokenizer, way = _from_data(code.definition_from_data(failure), use_fast, minimal)
     reason = "is missing" if code.is_missing else f"failed ({failure})" if failure else "was not run"
     return tokenizer, f"{way}; {code.path.name} {reason}, and the data files give the same ids"
 
@@ -86,23 +92,32 @@ def is_from_data(tokenizer: Any) -> bool:
     return type(tokenizer) is PreTrainedTokenizerFast
 
 
-def _load_for_job(config: Config, trust_remote_code: bool | None, use_fast: bool | None) -> tuple[Any, str]:
+def _load_for_job(
+    config: Config, trust_remote_code: bool | None, use_fast: bool | None, minimal: bool = False
+) -> tuple[Any, str]:
     if config.use_legacy:
         tokenizer = legacy_tokenizer(config)
         way = f"MindFormers' {type(tokenizer).__name__}, from processor.tokenizer"
     else:
         folder, model = tokenizer_folder(config), model_folder(config)
         trusted = config.trust_remote_code if trust_remote_code is None else trust_remote_code
-        tokenizer, way = load_folder(folder, trusted, config.use_fast if use_fast is None else use_fast)
+        tokenizer, way = load_folder(folder, trusted, config.use_fast if use_fast is None else use_fast, minimal)
         if folder != model:
             way += ", in the adapter's folder"
             tokenizer.chat_template = tokenizer.chat_template or read_settings(model).chat_template
     if template := replacement_template(config):
         tokenizer.chat_template = template
+    _add_prompt_format(tokenizer, prompt_format(config))
+    if config.adapter_dir:
+        _add_adapters_stop_tokens(tokenizer, Path(config.adapter_dir))
     return tokenizer, way
 
 
-def _from_data(definition: Definition, use_fast: bool) -> tuple[Any, str]:
+def _add_prompt_format(tokenizer: Any, trained: PromptFormat) -> None:
+    tokenizer.allowed_special_tokens, tokenizer.stop_tokens = trained.allowed_special_tokens, trained.stop_tokens
+
+
+def _from_data(definition: Definition, use_fast: bool, minimal: bool) -> tuple[Any, str]:
     vocabulary = definition.vocabulary
     way = f"{vocabulary.family.name + ' vocabulary, ' if vocabulary.family else ''}from {vocabulary.path.name}"
     if vocabulary.is_bare:
@@ -111,6 +126,8 @@ def _from_data(definition: Definition, use_fast: bool) -> tuple[Any, str]:
         if (slow := slow_tokenizer(definition)) is not None:
             return add_mindspore_tensors(slow), f"{way}, as transformers' pure Python {type(slow).__name__}"
         log.warning("use_fast is False, but no pure Python tokenizer gives this model's ids, so the fast one is used")
+    if minimal:
+        return MinimalTokenizer(definition), way
     from launcher.tokenizer.fast import fast_tokenizer  # imports transformers, which a bad folder need not wait for
 
     return fast_tokenizer(definition), way

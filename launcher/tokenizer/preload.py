@@ -1,43 +1,52 @@
 """Loading fastokens, which takes a second, on another core while the tokenizer itself loads."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import orjson
 
 from launcher.errors import InputError
-from launcher.files import read_text
-from launcher.tokenizer.load import is_from_data
+from launcher.files import read_bytes
+from launcher.tokenizer.minimal import MinimalTokenizer
 from launcher.vocab.accelerator import preloaded
 from launcher.vocab.settings import FLAGS
 
-MODEL_START = re.compile(r'"model":\s*\{\s*"type":\s*"BPE",\s*"dropout":\s*null')
+MODEL_START = re.compile(rb'"model":\s*\{\s*"type":\s*"BPE",\s*"dropout":\s*null')
 
 
-def load_alongside(folder: Path, build: Callable[[], Any]) -> None:
-    """While `build` loads the folder's tokenizer, load tokenizer.json into fastokens for `accelerator_for`.
+@contextmanager
+def preloading(folder: Path, loaded: Callable[[], Any]) -> Iterator[None]:
+    """While the block loads the folder's tokenizer, load tokenizer.json into fastokens for `accelerator_for`.
 
-    The result is dropped if the tokenizer turns out to differ from that file. No thread is left running.
+    The result is dropped if `loaded()` then differs from that file. No thread is left running.
     """
     import fastokens
 
     path = folder / "tokenizer.json"
-    try:
-        text = read_text(path)
-        if not (model := MODEL_START.search(text)):
-            return
-        # The model comes last, so all the rest can be had without parsing the vocabulary.
-        described = orjson.loads(text[: model.start()] + '"model": null}')
-    except (InputError, orjson.JSONDecodeError):  # if it matters, loading the tokenizer will say so
+    if not (described := _without_model(path)):
+        yield
         return
     with ThreadPoolExecutor(1) as pool:
-        accelerator = pool.submit(fastokens.Tokenizer.from_json_str, text)
-        tokenizer = build()
-    if not accelerator.exception() and is_from_data(tokenizer) and _steps(tokenizer).items() <= described.items():
+        accelerator = pool.submit(fastokens.Tokenizer.from_file, str(path))
+        yield
+    tokenizer = loaded()
+    is_same = isinstance(tokenizer, MinimalTokenizer) and _steps(tokenizer).items() <= described.items()
+    if is_same and not accelerator.exception():
         preloaded[tokenizer] = accelerator.result()
+
+
+def _without_model(path: Path) -> dict[str, Any] | None:
+    """The model comes last, so all the rest can be had without parsing the vocabulary. None unless it is plain BPE."""
+    try:
+        content = read_bytes(path)
+        model = MODEL_START.search(content)
+        return orjson.loads(content[: model.start()] + b'"model": null}') if model else None
+    except (InputError, orjson.JSONDecodeError):  # if it matters, loading the tokenizer will say so
+        return None
 
 
 def _steps(tokenizer: Any) -> dict[str, Any]:

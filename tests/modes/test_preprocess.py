@@ -116,7 +116,7 @@ def test_a_full_disk_keeps_finished_work(job, files, tmp_path, monkeypatch):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(JobError, match="No space left"):
-        patch.setattr(preprocess, "write_parquet", write_parquet)
+        patch.setattr("launcher.modes.preprocess_work.write_parquet", write_parquet)
         preprocess.run(job(files, ALPACA, PACK))
     assert not (tmp_path / "out/train.parquet").exists()
     monkeypatch.setattr("launcher.data.handlers.SampleBuilder.__call__", lambda *_: pytest.fail("made again"))

@@ -1,13 +1,14 @@
 import json
 import threading
-from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import Mock, call
 
 import fastokens
 import pytest
 
 from launcher import InputError, build_tokenizer
-from launcher.tokenizer.preload import load_alongside
+from launcher.tokenizer.minimal import MinimalTokenizer
+from launcher.tokenizer.preload import preloading
+from launcher.vocab.definition import read_definition
 from launcher.vocab.encoder import Encoder
 from tests.models import write_tokenizer
 
@@ -16,15 +17,15 @@ TEXT = "Hello <tool> world<|im_end|>"
 
 @pytest.fixture
 def loads(monkeypatch):
-    load = Mock(wraps=fastokens.Tokenizer.from_json_str)
-    monkeypatch.setattr(fastokens, "Tokenizer", SimpleNamespace(from_json_str=load))
-    return load
+    monkeypatch.setattr(fastokens, "Tokenizer", loader := Mock(wraps=fastokens.Tokenizer))
+    return loader.method_calls
 
 
 def bulk_ids(folder):
-    tokenizer = build_tokenizer(folder)
+    tokenizer = MinimalTokenizer(read_definition(folder))
     threads = threading.active_count()
-    load_alongside(folder, lambda: tokenizer)
+    with preloading(folder, lambda: tokenizer):
+        pass
     assert threading.active_count() <= threads
     encoder = Encoder(tokenizer)
     encoder.accelerate()
@@ -33,7 +34,7 @@ def bulk_ids(folder):
 
 def test_fastokens_is_loaded_once_and_from_the_file(tmp_path, loads):
     assert bulk_ids(write_tokenizer(tmp_path)) == build_tokenizer(tmp_path).encode(TEXT)
-    loads.assert_called_once_with((tmp_path / "tokenizer.json").read_text())
+    assert loads == [call.from_file(str(tmp_path / "tokenizer.json"))]
 
 
 def test_the_file_is_not_trusted_where_the_config_adds_to_it(tmp_path, loads, caplog):
@@ -41,12 +42,12 @@ def test_the_file_is_not_trusted_where_the_config_adds_to_it(tmp_path, loads, ca
     path = tmp_path / "tokenizer_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"added_tokens_decoder": {size: {"content": "<tool>"}}}))
     assert size in bulk_ids(tmp_path)
-    assert loads.call_count == 2
+    assert len(loads) == 2
     assert "differ" not in caplog.text
 
 
 def test_a_cut_file_gets_the_tokenizers_own_error(tmp_path):
     path = write_tokenizer(tmp_path) / "tokenizer.json"
     path.write_bytes(path.read_bytes()[:-200])
-    with pytest.raises(InputError, match=r"tokenizer\.json"):
-        load_alongside(tmp_path, lambda: build_tokenizer(tmp_path))
+    with pytest.raises(InputError, match=r"tokenizer\.json"), preloading(tmp_path, Mock()):
+        build_tokenizer(tmp_path)
