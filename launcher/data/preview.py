@@ -55,9 +55,9 @@ def preview(config: Config, rows: int, scan: int | None) -> Iterator[Text]:
     yield _histogram(lengths, (plan.sample_limit or plan.seq_length) if pipeline else width)
     if pipeline:
         yield Text(_printable(str(pipeline.account)))
-        if not plan.deduplicates:
-            fix = ": the `deduplicate` handler drops them" if sum(repeats) else ""
-            yield Text(f"{sum(repeats):,} rows repeat an earlier row exactly{fix}")
+        if (count := sum(repeats)) and not plan.deduplicates:
+            rows_repeat = "1 row repeats" if count == 1 else f"{count:,} rows repeat"
+            yield Text(f"{rows_repeat} an earlier row exactly: the `deduplicate` handler drops repeats")
         for reject in map(orjson.loads, rejects.getvalue().splitlines()[:REJECTS_SHOWN]):
             yield Text(_printable(f"left out: {reject['where']}: {reject['reason']}"))
     if scan and (max(source.stats.read for source in pipeline.account.sources) if pipeline else seen) >= scan:
@@ -114,7 +114,8 @@ def _histogram(lengths: Counter[int], limit: int) -> Text:
     text = Text()
     middle, longest = values[len(values) // 2], values[-1]
     text.append(f"Tokens in a sample, against seq_length {limit:,}: median {middle:,}, longest {longest:,}\n", "bold")
-    for name, count in zip(names, counts, strict=True):
+    filled = np.flatnonzero(counts)
+    for name, count in list(zip(names, counts, strict=True))[filled[0] : filled[-1] + 1]:
         bar = "#" * -(-count * BAR_WIDTH // max(counts))
-        text.append(f"{name:>20} {count:>9,} {bar}".rstrip() + "\n", "red" if count and name == names[-1] else None)
+        text.append(f"{name:>20} {count:>9,} {bar}".rstrip() + "\n", "red" if name == names[-1] else None)
     return text

@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
+from launcher.progress import counted
+
 FILES_SHOWN = 10
 
 
@@ -53,13 +55,13 @@ class DataStats:
         kept = "".join(f", {count:,} {name}" for name, count in (("split", self.split), ("raw", self.raw)) if count)
         repeats = f" ({self.duplicates:,} as duplicates)" if self.duplicates else ""
         return (
-            f"{self.read:,} rows read: {self.kept:,} kept ({self.cut:,} cut{kept}), "
+            f"{counted(self.read, 'row')} read: {self.kept:,} kept ({self.cut:,} cut{kept}), "
             f"{self.dropped:,} dropped{repeats}, {self.malformed:,} malformed"
         )
 
     def describe_output(self) -> str:
         return (
-            f"{self.samples:,} samples in {self.rows:,} rows: {self.tokens:,} tokens, "
+            f"{counted(self.samples, 'sample')} in {counted(self.rows, 'row')}: {self.tokens:,} tokens, "
             f"{self.supervised_tokens:,} supervised, fill {self.fill:.2%}"
         )
 
@@ -83,7 +85,7 @@ class SourceStats:
         stats = self.stats
         return (
             f"  {self.name}: {stats.describe_input()}; repeat {self.repeat:g}: "
-            f"{stats.samples:,} samples, {stats.tokens:,} tokens ({stats.tokens / max(all_tokens, 1):.1%})"
+            f"{counted(stats.samples, 'sample')}, {stats.tokens:,} tokens ({stats.tokens / max(all_tokens, 1):.1%})"
         )
 
 
