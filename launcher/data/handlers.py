@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,13 @@ from launcher.chat.conversation import Conversation, as_text
 from launcher.chat.format import ChatFormat
 from launcher.chat.samples import Rendered, Sample
 from launcher.config.sections.handlers import ConversationHandler, TextHandler
+from launcher.data.columns import CHAT_COLUMNS, COLUMNS
 from launcher.data.exact_json import dumps
-from launcher.data.formats import CHAT_COLUMNS, COLUMNS, Dropped, Example, RowReader
+from launcher.data.formats import Example, RowReader
 from launcher.data.plan import Plan
 from launcher.data.readers.chunks import respelt
 from launcher.data.records import Chunk, Record
+from launcher.data.row_errors import Dropped
 from launcher.data.samples import Samples
 from launcher.data.source import sources_of
 from launcher.data.stats import DataStats
@@ -24,7 +27,7 @@ from launcher.errors import InputError, suggest
 from launcher.vocab.encoder import Encoder
 from launcher.vocab.special import document_end_id, stop_ids
 
-ROWS_AT_A_TIME = 1024
+ROWS_AT_A_TIME = 256
 MANY_MESSAGES = 64
 
 
@@ -63,11 +66,11 @@ class SampleBuilder:
         self.tokenizer, self.limit = plan.tokenizer, plan.sample_limit
 
     def __call__(self, chunk: Chunk) -> Part:
-        reader, records = self._reader(chunk), list(self._after_own_handlers(chunk))
-        part = Part(Samples.join([]), chunk.source_number, DataStats(read=len(records)))
+        reader, records = self._reader(chunk), iter(self._after_own_handlers(chunk))
+        part = Part(Samples.join([]), chunk.source_number, DataStats())
         kept: list[list[Sample]] = []
-        for start in range(0, len(records), ROWS_AT_A_TIME):
-            batch = records[start : start + ROWS_AT_A_TIME]
+        while batch := list(islice(records, ROWS_AT_A_TIME)):
+            part.stats.read += len(batch)
             parsed = [record.error or self._try_parse(record.fields, reader) for record in batch]
             encoded = iter(self.encode([item for item in parsed if not isinstance(item, InputError)], part.stats))
             results = [item if isinstance(item, InputError) else self._fit(next(encoded), part) for item in parsed]
@@ -79,7 +82,7 @@ class SampleBuilder:
                 kept.append(result)
                 if self.plan.deduplicates:
                     part.places.append(record.where)
-        part.stats.kept, part.mapped, part.unread = len(kept), sorted(reader.mapped), list(reader.unread)
+        part.stats.kept, part.mapped, part.unread = len(kept), sorted(reader.mapped), list(reader.filter.unread)
         if kept:
             ids, supervised = zip(*(sample for samples in kept for sample in samples), strict=True)
             lengths, per_row = np.fromiter(map(len, ids), np.int64), np.fromiter(map(len, kept), np.int64)

@@ -14,7 +14,7 @@ import numpy as np
 from launcher.config.sections.handlers import OwnHandler, SliceHandler, TextHandler
 from launcher.data import packing
 from launcher.data.exact_json import dumps
-from launcher.data.formats import MAX_UNREAD
+from launcher.data.fields import MAX_UNREAD
 from launcher.data.handlers import Part, TextBuilder, sample_builder
 from launcher.data.plan import Plan
 from launcher.data.readers.chunks import ParsedChunk, runs
@@ -154,12 +154,12 @@ class Pipeline:
             yield samples
 
     def _count_by_source(self, samples: Samples) -> None:
-        supervised = samples.supervised_counts()
         for number in np.unique(samples.source):
             stats, is_own = self.account.sources[number].stats, samples.source == number
             stats.samples += int(is_own.sum())
             stats.tokens += int(samples.lengths[is_own].sum())
-            stats.supervised_tokens += int(supervised[is_own].sum())
+            supervised = samples.supervised if is_own.all() else samples.supervised[np.repeat(is_own, samples.lengths)]
+            stats.supervised_tokens += int(np.count_nonzero(supervised))
 
     def _check_outcome(self) -> None:
         key, total = self.plan.key, self.account.total

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from launcher.data.formats import Dropped
 from launcher.data.pipeline import chosen_chunks
 from launcher.data.plan import ADD_A_HANDLER, Plan
 from launcher.data.readers.table_rows import TableChunk
 from launcher.data.records import Chunk
+from launcher.data.row_errors import Dropped
 from launcher.data.rows import COLUMNS, IGNORED
 from launcher.data.samples import Ids
 from launcher.data.source import Data

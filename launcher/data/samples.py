@@ -65,9 +65,6 @@ class Samples:
         """Each sample's part of an array that has a value for every token."""
         return (values[start:end] for start, end in pairwise(offsets_of(self.lengths).tolist()))
 
-    def supervised_counts(self) -> Counts:
-        return np.add.reduceat(self.supervised, offsets_of(self.lengths)[:-1], dtype=np.int64)
-
     def ungrouped(self) -> "Samples":
         """A row for each sample."""
         return replace(self, per_row=np.ones(len(self.lengths), np.int64))

@@ -10,7 +10,7 @@ from typing import Any
 from launcher.checkpoint.folder import HUB_ID
 from launcher.config.sections.data import DataFiles, DataLoader, Source
 from launcher.config.sections.handlers import OwnHandler
-from launcher.data import formats
+from launcher.data.columns import COLUMNS as TRAINING_COLUMNS
 from launcher.data.folders import choose_split, files_of_split, visible_files, without_documentation
 from launcher.data.readers import table_rows
 from launcher.data.readers.chunks import COLUMNS, plain
@@ -140,7 +140,7 @@ def _requests(loader: DataLoader, key: str) -> Iterator["_Request"]:
     # The user's own handler looks columns up by name, so as few as possible have their spelling changed for it.
     has_own = any(isinstance(step, OwnHandler) for step in loader.handler)
     known = (
-        COLUMNS.union(() if has_own else formats.COLUMNS) if loader.tokenizing else COLUMNS | {"input_ids", "labels"}
+        COLUMNS.union(() if has_own else TRAINING_COLUMNS) if loader.tokenizing else COLUMNS | {"input_ids", "labels"}
     )
     for number, source in enumerate(sources_of(loader)):
         mapped = set((source.columns or {}).values())

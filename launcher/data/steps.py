@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from launcher.config.sections.handlers import OwnHandler, ShuffleHandler, SliceHandler
-from launcher.data.formats import Dropped
 from launcher.data.records import Record
+from launcher.data.row_errors import Dropped
 from launcher.data.samples import Counts
 from launcher.data.scratch import ScratchFile
 from launcher.errors import InputError, suggest

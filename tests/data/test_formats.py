@@ -14,7 +14,7 @@ from launcher.data.plan import Plan
 from tests.data.examples import ALPACA, CHAT, TEXT, chat, taught
 from tests.models import ROOT
 
-MANUAL = ROOT / "docs/training-data.md"
+MANUAL = ROOT / "docs/data-formats.md"
 END = "<|im_end|>"
 QA = {"instruction": "q", "output": "a"}
 Q1, A1, Q2, A2 = chat("q1", "a1", "q2", "a2")["messages"]
