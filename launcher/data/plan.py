@@ -8,7 +8,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from launcher.checkpoint.folder import model_folder, optional_json
+from launcher.checkpoint.folder import model_folder
 from launcher.config import Config
 from launcher.config.sections.data import DataLoader, TrainDataset
 from launcher.config.sections.handlers import (
@@ -25,6 +25,7 @@ from launcher.data.rows import Layout
 from launcher.data.source import EVAL_KEY, KEY, Data, local_files, open_source
 from launcher.errors import InputError
 from launcher.files import user_path
+from launcher.vocab.settings import embedding_rows, text_settings
 
 log = logging.getLogger(__name__)
 
@@ -167,7 +168,7 @@ class Plan:
 
     @cached_property
     def seq_length(self) -> int:
-        described = optional_json(self.folder, "config.json") if self.folder else {}
+        described = text_settings(self.folder) if self.folder else {}
         context = next((value for key in CONTEXT_KEYS if isinstance(value := described.get(key), int)), None)
         steps = (self.loader.packer, self.loader.tokenizing)
         if given := next((step.seq_length for step in steps if step and step.seq_length), None):
@@ -182,7 +183,7 @@ class Plan:
         """The rows of the model's embedding, where the job or the model's config.json gives them."""
         size = self.config.model.settings.vocab_size
         with suppress(InputError):  # prepared rows can be read where the model is not at hand
-            size = size or optional_json(model_folder(self.config), "config.json").get("vocab_size")
+            size = size or embedding_rows(model_folder(self.config))
         return size if isinstance(size, int) else None
 
     @cached_property

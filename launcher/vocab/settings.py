@@ -58,11 +58,18 @@ def read_template(path: Path) -> str:
     return read_text(path)
 
 
+def text_settings(folder: Path, name: str = "config.json") -> dict[str, Any]:
+    """The keys of a model's config file, with those that a multimodal model keeps only under `text_config`."""
+    outer = optional_json(folder, name)
+    nested = text if isinstance(text := outer.get("text_config"), dict) else {}
+    return nested | {key: value for key, value in outer.items() if value is not None}
+
+
 def declared_ids(folder: Path, key: str) -> dict[str, list[int]]:
     """The ids that each of the model's config files gives for a key such as eos_token_id."""
     found = {}
     for name in MODEL_CONFIGS:
-        value = optional_json(folder, name).get(key)
+        value = text_settings(folder, name).get(key)
         ids = [] if value is None else value if isinstance(value, list) else [value]
         if not all(type(number) is int for number in ids):
             raise InputError(f"{key} must be an id or a list of ids", folder / name, "write whole numbers, unquoted")
@@ -73,7 +80,7 @@ def declared_ids(folder: Path, key: str) -> dict[str, list[int]]:
 
 def embedding_rows(folder: Path) -> int | None:
     """How many ids config.json says that the model has."""
-    config = optional_json(folder, "config.json")
+    config = text_settings(folder)
     rows = config.get("padded_vocab_size") or config.get("vocab_size")
     return rows if isinstance(rows, int) else None
 

@@ -1,3 +1,4 @@
+import json
 import logging
 import pickle
 
@@ -5,6 +6,7 @@ import pytest
 
 from launcher import InputError, build_tokenizer, load_config
 from launcher.vocab.library import import_transformers
+from launcher.vocab.settings import declared_ids, embedding_rows
 from launcher.vocab.special import stop_ids
 from tests.commands import mindlaunch
 from tests.tokenizer.folders import LFS_POINTER, TEXTS, VECTORS, copy, cut, edit, read, vectors
@@ -231,3 +233,11 @@ def test_it_survives_pickling(tiny_model):
 def test_one_log_line_and_no_library_noise(tiny_model):
     done = mindlaunch("tokenizer", "show", tiny_model, "Hello", env={"TRANSFORMERS_NO_ADVISORY_WARNINGS": "0"})
     assert done.stderr == "Tokenizer: from tokenizer.json\n"
+
+
+def test_a_multimodal_models_ids_are_read_from_its_text_config(tmp_path):
+    nested = {"vocab_size": 320, "eos_token_id": 7, "pad_token_id": 8}
+    (tmp_path / "config.json").write_text(json.dumps({"text_config": nested, "eos_token_id": None, "pad_token_id": 9}))
+    assert embedding_rows(tmp_path) == 320
+    assert declared_ids(tmp_path, "eos_token_id") == {"config.json": [7]}
+    assert declared_ids(tmp_path, "pad_token_id") == {"config.json": [9]}
