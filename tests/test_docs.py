@@ -1,72 +1,83 @@
-"""The manual, followed from a new folder. A tiny model stands in under each hub id, since a local folder wins."""
+"""The manual, followed from an empty folder. A tiny model stands in under the hub id, since a local folder wins.
+
+Its answers are noise, so docs/follow_pages.py checks the outputs that the pages show, with the real model.
+"""
 
 import io
 import re
 import shlex
-import shutil
+import subprocess
+from contextlib import ExitStack
 from pathlib import Path
 
-import openpyxl
 import pytest
+import yaml
 
-from launcher import load_config
+from docs.follow_pages import serving, shows, steps
 from launcher.cli.main import main
+from tests.commands import COMMAND, environment
 from tests.models import ROOT, SMOLLM2, write_model, write_tokenizer
 
-PAGES = [*ROOT.glob("README*.md"), *sorted(ROOT.glob("docs/*.md"))]
-TUTORIALS = ["README.md", "README.zh.md"]
-TUTORIALS += [f"docs/{name}.md" for name in ("inference", "configuration", "tokenizers", "training-data")]
-TUTORIALS += [f"docs/{name}.md" for name in ("batch-jobs", "fine-tuning", "structured-output", "evaluation")]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+BENCHMARK_PAGES = ("performance.md", "cpu-engine.md", "architecture.md")
+TUTORIALS = [page for page in PAGES if page.name not in BENCHMARK_PAGES and any(steps(page))]
 
 
-def blocks(page):
-    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+def lines(step):
+    return [line.strip() for line in step.code.replace("\\\n", " ").splitlines()]
 
 
-def commands(block):
-    """Our command lines as argument lists, without the synopses, which have DIR for a folder."""
-    for line in block.replace("\\\n", " ").splitlines():
-        match = re.match(r"\s*(mindlaunch|python run_infer\.py) (.*)", line)
-        if match and " DIR" not in line:
-            yield ["run"] * (match[1] != "mindlaunch") + shlex.split(match[2].split(" | ")[0], comments=True)
+def arguments(line):
+    """Those of a `mindlaunch` command line, or None for another program's."""
+    program, *words = shlex.split(line.split(" | ")[0], comments=True)
+    return words if program == "mindlaunch" else None
+
+
+def run(line, capsys):
+    argv = arguments(line)
+    if argv is None:
+        subprocess.run(["bash", "-ec", line], check=True)
+        return
+    if argv[0] in ("run", "chat") and "finetune" in line:
+        argv += ["--epochs", "1"]
+    elif argv[0] in ("run", "chat") and "--config" not in argv:
+        argv += ["--generation_config.stop_strings", "e"]  # a random model never ends an answer
+    elif argv[:2] == ["export", "merged"]:
+        argv += ["--epochs", "1"]
+    assert main(argv) == 0, (line, capsys.readouterr().err)
 
 
 @pytest.fixture
-def newcomer(tmp_path, monkeypatch):
+def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"Hello\n")))
-    shutil.copytree(ROOT / "configs", "configs")
-    for name in (SMOLLM2, "Qwen/Qwen3-0.6B"):
-        write_model(write_tokenizer(tmp_path / name), max_position_embeddings=8192)
-    Path("prompts.jsonl").write_text('{"prompt": "Hello"}\n')
-    Path("train.jsonl").write_text('{"instruction": "Hello", "output": "world"}\n')
-    workbook = openpyxl.Workbook()
-    for row in (["工单号", "subject", "body"], ["007", "Invoice", "It is wrong."]):
-        workbook.active.append(row)
-    workbook.save("tickets.xlsx")
+    family = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
+    write_model(write_tokenizer(tmp_path / SMOLLM2), **family)
 
 
-@pytest.mark.parametrize("page", TUTORIALS)
-def test_a_pages_examples_run_as_written(page, newcomer, capsys):
-    ran = 0
-    for language, block in blocks(ROOT / page):
-        if named := re.match(r"# (\w+\.(yaml|py))\n", block):
-            Path(named[1]).write_text(block)
-            ran += bool(named[2] == "yaml" and load_config(named[1]))
-        elif language == "python" and "from launcher import" in block:
-            exec(block, {})
-            ran += 1
-        for argv in commands(block):
-            assert main(argv) == 0, (argv, capsys.readouterr().err)
-            ran += 1
-    assert ran
+@pytest.mark.parametrize("page", TUTORIALS, ids=lambda page: page.name)
+def test_a_pages_examples_run_as_written(page, empty_folder, capsys):
+    with ExitStack() as servers:
+        for step in steps(page):
+            if not step.can_run:
+                assert all(main([*argv, "--help"]) == 0 for argv in filter(None, map(arguments, lines(step))))
+            elif step.file and Path(step.file).exists():  # `init` wrote it, and the page quotes it
+                assert yaml.safe_load(step.code) == yaml.safe_load(Path(step.file).read_text())
+            elif step.file:
+                Path(step.file).write_text(step.code)
+            elif step.starts_server:
+                servers.enter_context(serving([*COMMAND, *arguments(step.code)]))
+            elif step.language == "python":
+                exec(step.code, {"__name__": __name__})
+            else:
+                for line in lines(step):
+                    run(line, capsys)
 
 
-@pytest.mark.parametrize("page", ["ascend", "clusters", "from-mindformers", "sizing", "serving"])
-def test_commands_that_need_a_cluster_or_a_card_exist(page):
-    found = [argv for _, block in blocks(ROOT / f"docs/{page}.md") for argv in commands(block)]
-    assert found
-    assert all(main([*argv, "--help"]) == 0 for argv in found)
+def test_an_output_that_differs_from_the_page_is_noticed():
+    assert shows("loading\nstep 1: 4.6\nstep 2: 0.1\ndone", "step 1: 4.6\n...\ndone\n")
+    assert not shows("step 1: 4.7\ndone", "step 1: 4.6\n...\ndone\n")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -2,8 +2,6 @@
 
 import csv
 import json
-import re
-import shlex
 import tracemalloc
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -101,20 +99,18 @@ def load(name):
 
 
 @pytest.mark.parametrize("data", ["tickets.xlsx", "tickets.csv"])
-def test_the_manuals_example_labels_a_spreadsheet(run, tiny_model, data):
-    section = (ROOT / "docs/batch-jobs.md").read_text().partition("## Label a spreadsheet")[2]
-    settings, commands = re.findall(r"```\w+\n(.*?)```", section, re.DOTALL)[:2]
-    Path("tickets.yaml").write_text(settings)
-    extra = re.search(r"`(--predict_data tickets.csv.*?)`", section)[1].split() if data == "tickets.csv" else []
+def test_a_spreadsheet_is_labelled_in_two_goes(run, tiny_model, data):
     save(data, TICKETS, "gbk")
-    for command, count in zip(commands.splitlines(), (2, 3), strict=True):
-        assert main([*shlex.split(command, comments=True)[1:], *extra, "--model", str(tiny_model)]) == 0
+    command = ["run", "--config", str(ROOT / "configs/smollm2/label_tickets.yaml"), "--model", str(tiny_model)]
+    command += ["--predict_data", data, "--save_file", "labelled.xlsx"] + ["--encoding", "gbk"] * data.endswith(".csv")
+    for limit, count in ((["--limit", "2"], 2), ([], 3)):
+        assert main([*command, *limit]) == 0
         rows = load("labelled.xlsx")
         assert len(rows) == count
     assert [[row[name] or "" for name in TICKETS[0]] for row in rows] == TICKETS[1:]
     for row in rows:
-        assert row["category"] in ("billing", "shipping", "other")
-        assert json.loads(row["text"]) == {"category": row["category"], "urgent": row["urgent"]}
+        assert row["topic"] in ("billing", "shipping")
+        assert json.loads(row["text"]) == {"topic": row["topic"]}
 
 
 def test_a_template_takes_cells_as_text_and_every_column_as_data(run, model):
