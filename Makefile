@@ -3,13 +3,24 @@ PYTHON ?= python3
 BIN := .venv/bin
 CONFIG ?= configs/smollm2/predict_smollm2.yaml
 
-.PHONY: run test lint reference clean
+# Files keep their order, in which the slowest start first.
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 3 --dist loadgroup --no-loadscope-reorder
+EXTENDED := cluster or other_cpu
+
+.PHONY: run test test-extended test-arm lint reference clean
 
 run: .venv/installed
 	@$(BIN)/python run_infer.py --config $(CONFIG) $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 3 --dist loadgroup $(ARGS)
+	$(PYTEST) -m "not ($(EXTENDED))" $(ARGS)
+
+# Real Slurm and Kubernetes, which .ci/cluster-tools installs, and the kernels for other instruction sets.
+test-extended: .venv/installed-dev
+	$(PYTEST) -m "$(EXTENDED)" $(ARGS)
+
+test-arm:
+	bash .ci/arm full $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

@@ -3,6 +3,7 @@
 MindFormers keeps one context for the life of a process, so `without_a_card` runs a function in a process of its own.
 """
 
+import gc
 import os
 import pickle
 import runpy
@@ -15,6 +16,7 @@ from pathlib import Path
 import pytest
 
 from tests.commands import environment
+from tests.models import run_operators_on_this_thread
 
 needs_mindformers = pytest.mark.skipif(not find_spec("mindformers"), reason="mindformers is not installed")
 
@@ -45,6 +47,7 @@ def pretend_to_have_a_card():
     from launcher.backends.ascend import host
 
     mindspore.set_device("CPU")
+    run_operators_on_this_thread()
     host.obstacle = lambda: None
     mindspore.set_device = op_precision.precision_mode = lambda *_, **__: None
     mindspore.runtime.set_cpu_affinity = lambda *_, **__: None  # on two cores, pinned threads starve each other
@@ -53,6 +56,7 @@ def pretend_to_have_a_card():
 
 if __name__ == "__main__":
     sys.path.pop(0)
+    gc.set_threshold(50_000)  # as in conftest.py
     file, name, arguments = pickle.loads(Path("call.pickle").read_bytes())
     pretend_to_have_a_card()
     result = runpy.run_path(file)[name](**arguments)

@@ -35,10 +35,12 @@ def assemble(code, triple, features):
     return machine.emit_assembly(module)
 
 
+@pytest.mark.other_cpu
 @pytest.mark.skipif("avx2" not in HOST, reason="this CPU has no AVX2")
 def test_the_kernel_tests_pass_on_avx2():
     tests = str(Path(__file__).with_name("test_kernels.py"))
-    python("-m", "pytest", "-q", tests, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma,+f16c")
+    haswell = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
+    python("-m", "pytest", "-q", tests, "--kernels", "AVX2", **haswell)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +68,7 @@ def test_the_kernel_tests_pass_on_avx2():
 def test_tiles_use_each_cpus_vector_instruction(triple, features, weights, inputs, instruction):
     module = ir.Module()
     define_tile(module, best_cpu(features), weights, inputs)
-    assert instruction in assemble(str(module), triple, features)
+    assert instruction in assemble(str(module), triple, features - {"dotprod"})  # which LLVM does not detect
 
 
 def test_every_cpu_in_the_table_can_be_chosen():
@@ -95,6 +97,7 @@ for kernel in (attention.attention, linear.linear, linear.pack, rounding.quantiz
 """
 
 
+@pytest.mark.other_cpu
 def test_the_portable_kernels_are_right_and_compile_for_aarch64(tmp_path):
     python("-c", PORTABLE_RUN, tmp_path, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="", NUMBA_CACHE_DIR=str(tmp_path))
     # The x86 back end has already put its own instruction into Numba's reference counting, which is not our code.

@@ -127,7 +127,6 @@ def install():
     """The Trainer still builds its graph-mode network. Only its loop runs eagerly, which is what calls these."""
     # For tensors this small, handing each operator to other threads takes longer than computing it.
     mindspore.runtime.launch_blocking()
-    mindspore.device_context.cpu.op_tuning.threads_num(1)
     for operator, stand_in in STAND_INS.items():
         operator.__call__ = stand_in
     _call_morphs()
