@@ -41,7 +41,7 @@ def write_gguf(
     writer.add_name(name)
     writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    _add_shape(writer, spec)
+    add_shape(writer, spec)
     _add_sampling(writer, folder)
     add_vocabulary(writer, spec.vocab_size)
 
@@ -96,7 +96,7 @@ def _refuse_what_would_differ(spec: ModelSpec, architecture: str, path: Path) ->
             raise InputError(cause, path, "run this model with `mindlaunch run`")
 
 
-def _add_shape(writer: gguf.GGUFWriter, spec: ModelSpec) -> None:
+def add_shape(writer: gguf.GGUFWriter, spec: ModelSpec) -> None:
     context = min([spec.context_length, *filter(None, spec.windows)])
     if context < spec.context_length:
         log.warning("llama.cpp has no sliding window for %s, so the context is its %d tokens", spec.family, context)
@@ -110,7 +110,7 @@ def _add_shape(writer: gguf.GGUFWriter, spec: ModelSpec) -> None:
     writer.add_key_length(spec.head_dim)
     writer.add_value_length(spec.head_dim)
     writer.add_layer_norm_rms_eps(spec.norm_eps)
-    writer.add_rope_dimension_count(spec.head_dim)
+    writer.add_rope_dimension_count(spec.rotary_dim)
     writer.add_rope_freq_base(spec.rope.rope_theta)
     if spec.rope.rope_type in ("linear", "yarn"):
         writer.add_rope_scaling_type(gguf.RopeScalingType(spec.rope.rope_type))
