@@ -2,6 +2,7 @@
 
 import logging
 import os
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -45,14 +46,14 @@ def build_tokenizer(
         tokenizer, way = load_folder(folder, bool(trust_remote_code), use_fast is not False)
         _add_prompt_format(tokenizer, read_prompt_format(folder))
     tokenizer.padding_side = padding_side or _padding_side(source)
-    log.info("Tokenizer: %s", way)
+    _log_once(way)
     return tokenizer
 
 
 def data_tokenizer(config: Config) -> Any:
     """The job's tokenizer for preparing data. It is a MinimalTokenizer, unless the folder needs another class."""
     tokenizer, way = _load_for_job(config, None, None, minimal=True)
-    log.info("Tokenizer: %s", way)
+    _log_once(way)
     return tokenizer
 
 
@@ -111,6 +112,11 @@ def _load_for_job(
     if config.adapter_dir:
         _add_adapters_stop_tokens(tokenizer, Path(config.adapter_dir))
     return tokenizer, way
+
+
+@lru_cache(maxsize=1)  # several steps of a job each load its tokenizer
+def _log_once(way: str) -> None:
+    log.info("Tokenizer: %s", way)
 
 
 def _add_prompt_format(tokenizer: Any, trained: PromptFormat) -> None:
