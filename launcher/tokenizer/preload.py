@@ -13,6 +13,7 @@ from launcher.errors import InputError
 from launcher.files import read_bytes
 from launcher.tokenizer.minimal import MinimalTokenizer
 from launcher.vocab.accelerator import preloaded
+from launcher.vocab.formats import with_joined_merges
 from launcher.vocab.settings import FLAGS
 
 MODEL_START = re.compile(rb'"model":\s*\{\s*"type":\s*"BPE",\s*"dropout":\s*null')
@@ -31,7 +32,9 @@ def preloading(folder: Path, loaded: Callable[[], Any]) -> Iterator[None]:
         yield
         return
     with ThreadPoolExecutor(1) as pool:
-        accelerator = pool.submit(fastokens.Tokenizer.from_file, str(path))
+        accelerator = pool.submit(
+            lambda: fastokens.Tokenizer.from_json_str(with_joined_merges(read_bytes(path)).decode())
+        )
         yield
     tokenizer = loaded()
     is_same = isinstance(tokenizer, MinimalTokenizer) and _steps(tokenizer).items() <= described.items()

@@ -6,7 +6,6 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import orjson
 from tokenizers import Tokenizer, models
 
 from launcher.errors import InputError
@@ -77,9 +76,8 @@ def _is_tiktoken(path: Path) -> bool:
 
 
 def _read_tokenizer_json(path: Path) -> Vocabulary:
-    content = read_bytes(path).removeprefix(codecs.BOM_UTF8)
+    content = with_joined_merges(read_bytes(path).removeprefix(codecs.BOM_UTF8))
     try:
-        content = _with_joined_merges(content)
         backend = Tokenizer.from_buffer(content)
         backend.no_padding()
         letter, _ = (backend.encode(probe) for probe in ("a", "龘"))  # a step that is wrong fails only when it is used
@@ -94,14 +92,19 @@ def _read_tokenizer_json(path: Path) -> Vocabulary:
     return Vocabulary(backend, path, "tokenizer.json", recognise(backend))
 
 
-def _with_joined_merges(content: bytes) -> bytes:
-    """With each merge as one text, where that older form can hold them all. Pairs take a third more memory to load."""
-    described = orjson.loads(content)
-    model = described.get("model") or {}
-    pairs = model.get("merges") or ()
-    model["merges"] = lines = [" ".join(pair) for pair in pairs if type(pair) is list and len(pair) == 2]
-    fits = len(lines) == len(pairs) and all(line.count(" ") == 1 and not line.startswith("#version") for line in lines)
-    return orjson.dumps(described) if lines and fits else content
+def with_joined_merges(content: bytes) -> bytes:
+    """tokenizer.json with each merge as "a b", an older form that loads in a quarter less time and memory than pairs.
+
+    Parsing the file would take longer than that saves, so this edits the layout that `tokenizers` writes. Each pattern
+    has a line break, which no JSON string holds. Any other layout stays as it is, and so do pieces with spaces.
+    """
+    head, _, tail = content.partition(b'"merges": [\n      [\n        "')
+    pairs, end, rest = tail.partition(b'"\n      ]\n    ]')
+    pairs = pairs.replace(b'"\n      ],\n      [\n        "', b'",\n"')
+    lines = pairs.replace(b'",\n        "', b" ")
+    if not end or lines.count(b" ") != lines.count(b"\n") + 1 or b"\\u0020" in lines or b"#version" in lines:
+        return content
+    return b"".join([head, b'"merges": ["', lines, b'"]', rest])
 
 
 def _read_vocab_and_merges(path: Path) -> Vocabulary:

@@ -10,6 +10,7 @@ from launcher.tokenizer.minimal import MinimalTokenizer
 from launcher.tokenizer.preload import preloading
 from launcher.vocab.definition import read_definition
 from launcher.vocab.encoder import Encoder
+from launcher.vocab.formats import with_joined_merges
 from tests.models import write_tokenizer
 
 TEXT = "Hello <tool> world<|im_end|>"
@@ -34,7 +35,7 @@ def bulk_ids(folder):
 
 def test_fastokens_is_loaded_once_and_from_the_file(tmp_path, loads):
     assert bulk_ids(write_tokenizer(tmp_path)) == build_tokenizer(tmp_path).encode(TEXT)
-    assert loads == [call.from_file(str(tmp_path / "tokenizer.json"))]
+    assert loads == [call.from_json_str(with_joined_merges((tmp_path / "tokenizer.json").read_bytes()).decode())]
 
 
 def test_the_file_is_not_trusted_where_the_config_adds_to_it(tmp_path, loads, caplog):

@@ -8,11 +8,12 @@ import pytest
 import tiktoken
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, models
 
 from launcher import InputError, build_tokenizer
 from launcher.tokenizer.tools.export import export_tokenizer
 from launcher.vocab.families import LLAMA3_PATTERN
-from launcher.vocab.formats import BYTE_SPELLING
+from launcher.vocab.formats import BYTE_SPELLING, with_joined_merges
 from launcher.vocab.special import stop_ids
 from tests.commands import environment
 from tests.tokenizer.folders import LFS_POINTER, TEXTS, copy, cut, edit, read, vectors, write_sentence_piece
@@ -146,3 +147,13 @@ def test_a_bare_vocabulary_of_no_known_family_is_refused(tiny_model, tmp_path):
     (tmp_path / "Qwen3/merges.txt").unlink()
     with pytest.raises(InputError, match=r"merges.txt is missing"):
         build_tokenizer(tmp_path / "Qwen3")
+
+
+@pytest.mark.parametrize("piece", ["b", '"', '",\n        "', "\\", "龘", " ", "b c", "#version"])
+def test_joined_merges_load_as_the_same_tokenizer(piece):
+    pieces = {text: number for number, text in enumerate(["a", piece, "aa", piece + "a", "a" + piece])}
+    backend = Tokenizer(models.BPE(pieces, [(piece, "a"), ("a", "a"), ("a", piece)]))
+    content = backend.to_str(pretty=True).encode()
+    joined = with_joined_merges(content)
+    assert (joined == content) == (" " in piece or piece == "#version")
+    assert Tokenizer.from_buffer(joined).to_str() == backend.to_str()
