@@ -24,9 +24,10 @@ class GrammarCompiler:
         plain.no_padding()  # a caller's last settings stay on the tokenizer
         plain.no_truncation()
         try:
-            self._tokenizer = LLTokenizer(plain.to_str(), vocab_size, sorted(stop_ids))
+            self._tokenizer = LLTokenizer(plain.to_str(), max(vocab_size, plain.get_vocab_size()), sorted(stop_ids))
         except ValueError as error:
             raise InputError(f"constrained decoding cannot read this tokenizer: {error}") from None
+        self._vocab_size = vocab_size
         self.compile = lru_cache(CACHED_GRAMMARS)(self._compile)
 
     def _compile(self, grammar: str) -> Callable[[], "GrammarConstraint"]:
@@ -41,12 +42,12 @@ class GrammarCompiler:
         trial.consume_tokens(forced)
         if problems := [trial.get_error()] if trial.is_error() else matcher.get_grammar_warnings():
             raise InputError(f"cannot be enforced: {_summary(problems[0])}", fix="remove or simplify that part")
-        return lambda: GrammarConstraint(matcher.deep_copy(), self._tokenizer)
+        return lambda: GrammarConstraint(matcher.deep_copy(), self._vocab_size, self._tokenizer.eos_token)
 
 
 class GrammarConstraint:
-    def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer) -> None:
-        self._matcher, self._vocab_size, self._stop_id = matcher, tokenizer.vocab_size, tokenizer.eos_token
+    def __init__(self, matcher: LLMatcher, vocab_size: int, stop_id: int) -> None:
+        self._matcher, self._vocab_size, self._stop_id = matcher, vocab_size, stop_id
 
     def forced_tokens(self) -> list[int]:
         tokens = self._matcher.compute_ff_tokens()

@@ -27,6 +27,7 @@ from launcher.llm.scoring import ScoredSequence
 from launcher.llm.settings import RequestSettings, warn_once
 from launcher.tokenizer import build_tokenizer
 from launcher.vocab.formats import BYTE_SPELLING
+from launcher.vocab.placeholders import IMAGE_PLACEHOLDER, text_vocab_size
 from launcher.vocab.settings import embedding_rows, is_rounded_up
 from launcher.vocab.special import stop_ids
 
@@ -45,7 +46,7 @@ class InputProcessor:
         self.tokenizer = build_tokenizer(config)
         self.stop_ids = stop_ids(folder, self.tokenizer)
         self.chat = ChatFormat(self.tokenizer, config, self.stop_ids)
-        self.vocab_size = self.chat.encoder.size
+        self.vocab_size = text_vocab_size(self.chat.encoder, embedding_rows(folder) if folder else None)
         if folder:
             _check_embedding(self.vocab_size, folder, saved_rows(config.adapter_dir))
         self._compiler: GrammarCompiler | None = None
@@ -84,6 +85,7 @@ class InputProcessor:
             raise InputError("the prompt is empty")
         if len(ids) >= self.context_length + (given.get("max_new_tokens") == 0):
             raise TooLong(f"{len(ids):,} tokens", self.context_length)
+        self._refuse_placeholder(ids)
         self._check_ids(settings)
         constraint = self._constraint(rendered, settings)
         model_stops = self.stop_ids if rendered.is_raw and not constraint else self.stop_ids | self.chat.end_ids
@@ -152,6 +154,7 @@ class InputProcessor:
             ids = self._raw_ids(content)
             sequences = [ScoredSequence(ids, list(range(1, len(ids))))]
         for sequence in sequences:
+            self._refuse_placeholder(sequence.ids)
             if len(sequence.ids) > self.context_length:
                 raise TooLong(f"{len(sequence.ids):,} tokens", self.context_length)
         return [sequence for sequence in sequences if sequence.positions]
@@ -173,6 +176,12 @@ class InputProcessor:
 
     def _raw_ids(self, content: str | list[Any]) -> list[int]:
         return self.chat.raw_ids(content) if isinstance(content, str) else checked_ids(content, self.vocab_size)
+
+    def _refuse_placeholder(self, ids: list[int]) -> None:
+        if self.vocab_size < self.chat.encoder.size and self.vocab_size in ids:
+            raise InputError(
+                f"{IMAGE_PLACEHOLDER} stands for an image, and this model reads only text", fix="remove it"
+            )
 
     def _check_ids(self, settings: RequestSettings) -> None:
         for key in ("eos_token_id", "logit_bias"):

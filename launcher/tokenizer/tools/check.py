@@ -24,6 +24,7 @@ from launcher.vocab.encoder import Encoder
 from launcher.vocab.families import PROBES
 from launcher.vocab.files import COPY_TOKENIZER
 from launcher.vocab.pieces import all_pieces, line_break_ids
+from launcher.vocab.placeholders import text_vocab_size
 from launcher.vocab.settings import declared_ids, is_rounded_up
 from launcher.vocab.special import stop_ids
 
@@ -48,7 +49,7 @@ def check_folder(folder: Path, trust_remote_code: bool = False) -> Report:
     report.format, report.tokens, report.prefix_ids = "Python code", len(pieces), encoder.prefix
     if is_from_data(tokenizer):
         _check_vocabulary(report, folder, read_definition(folder))
-    _check_rows(report, folder, len(pieces))
+    _check_rows(report, folder, text_vocab_size(encoder, report.embedding_rows))
     stops: frozenset[int] = frozenset()
     with reporting(report):
         _check_special_ids(report, folder, encoder, pieces)
