@@ -163,7 +163,7 @@ def _other_ways(family: Family | None, target: Target | None) -> str:
         return others
     ways = {
         "CPU": "run on Ascend",
-        "CPU training": "train it with PEFT and give the result as adapter_dir" if family.cpu else "run on Ascend",
+        "CPU training": "train LoRA on its attention with PEFT, for adapter_dir" if family.cpu else "run on Ascend",
         "Ascend": "run on a CPU, with context.device_target: CPU",
         "GGUF": "convert the folder with llama.cpp's convert_hf_to_gguf.py",
     }

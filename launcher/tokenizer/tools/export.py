@@ -86,8 +86,14 @@ def write_model_configs(folder: Path, target_folder: Path, rows: int | None = No
             config.pop("tokenizer_class", None)
             if isinstance(config.get("auto_map"), dict):
                 config["auto_map"].pop("AutoTokenizer", None)
-            sizes = {key: rows for key in ("vocab_size", "padded_vocab_size") if rows and key in config}
-            write_json(target_folder / name, config | sizes)
+            write_json(target_folder / name, with_vocab_size(config, rows) if rows else config)
+
+
+def with_vocab_size(config: dict[str, Any], rows: int) -> dict[str, Any]:
+    """Under the keys that the config has for it. A multimodal model's `text_config` may have left it to a default."""
+    if isinstance(text := config.get("text_config"), dict):
+        config = config | {"text_config": text | {"vocab_size": rows}}
+    return config | {key: rows for key in ("vocab_size", "padded_vocab_size") if key in config}
 
 
 def _settings(tokenizer: Any) -> dict[str, Any]:

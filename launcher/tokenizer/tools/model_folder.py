@@ -13,7 +13,7 @@ from launcher.files import write_json
 from launcher.models.spec import EMBEDDING
 from launcher.tokenizer.load import build_tokenizer, tokenizer_folder
 from launcher.tokenizer.template_defaults import with_defaults
-from launcher.tokenizer.tools.export import write_model_configs, write_tokenizer
+from launcher.tokenizer.tools.export import with_vocab_size, write_model_configs, write_tokenizer
 from launcher.vocab.special import stop_ids
 
 
@@ -44,11 +44,16 @@ def write_model_folder(
         learnt = {number for rows in adapter.tokens.values() for number in rows.ids.tolist()}
         write_untrained_ids(folder, set(listed_untrained_ids(source)) - learnt)
     if adapter:
-        settings["vocab_size"] = Merged(weights, adapter).shapes[EMBEDDING][0]
-    if adapter and adapter.unties:
-        settings["tie_word_embeddings"] = False
+        settings = with_vocab_size(settings, Merged(weights, adapter).shapes[EMBEDDING][0])
+    if weights.is_fp8:  # they are written dequantized
+        settings.pop("quantization_config", None)
     dtype = config.model.settings.compute_dtype or stored
-    write_json(folder / "config.json", settings | {"dtype": dtype, "torch_dtype": dtype})
+    changes: dict[str, object] = {"dtype": dtype, "torch_dtype": dtype}
+    if adapter and adapter.unties:
+        changes["tie_word_embeddings"] = False
+    if isinstance(text := settings.get("text_config"), dict):
+        settings["text_config"] = text | changes
+    write_json(folder / "config.json", settings | changes)
     # Other programs stop only at the ids in this file, where we also ask the tokenizer and config.json.
     stops = {"eos_token_id": sorted(stop_ids(source, tokenizer))}
     write_json(folder / "generation_config.json", optional_json(folder, "generation_config.json") | stops)

@@ -59,6 +59,9 @@ def pad_held_out(held_out: Any, like: dict[str, Any], plan: TrainingPlan) -> Any
 
 def save_rows(rows: Any, folder: Path) -> None:
     """As a saved data set, which MindFormers maps from disk. Parquet it would first copy into its cache."""
+    from datasets import disable_progress_bars
+
+    disable_progress_bars()
     rows.with_format("numpy", dtype="int32").save_to_disk(folder)
 
 

@@ -77,6 +77,7 @@ def build_objective(spec: ModelSpec, weights: Weights, adapter: Adapter, plan: T
     from launcher.training.losses import CausalLMLoss
     from launcher.training.objective import Objective
 
+    weights.dequantize_for(plan.dtypes.storage)
     network = CausalLM(spec)
     trainable = add_adapter(network, adapter)
     if plan.kernels == "numba":
