@@ -12,13 +12,15 @@ from launcher.backends.cpu.fused import Projection
 from launcher.backends.cpu.kernels.post_norm import add_normed
 from launcher.backends.cpu.kernels.tile import ROWS
 from launcher.backends.cpu.matrix import NARROW, Matrix, Workspace, column_rms, pad_rows, padded, using_threads
+from launcher.backends.cpu.output import OutputMatrix
 from launcher.backends.cpu.paged_attention import Attention, PagedAttention, Step
-from launcher.backends.cpu.plan import Dtypes
+from launcher.backends.cpu.plan import Dtypes, is_screened
 from launcher.backends.cpu.weight_cache import WeightCache
 from launcher.checkpoint.adapter import Merged
 from launcher.checkpoint.weights import Lookup, Weights
 from launcher.engine.batch import Batch, Span
 from launcher.engine.blocks import blocks_for
+from launcher.models.experts import MoESpec
 from launcher.models.layers import Activation, AttentionSpec
 from launcher.models.spec import EMBEDDING, ModelSpec
 from launcher.nn.cell import Cell, tensor
@@ -108,6 +110,8 @@ class InferenceKernels:
         self._narrow = dtypes.compute == "bfloat16"
         is_fast = dtypes.storage == "int8" or (self._narrow and NARROW and dtypes.storage != "int4")
         self.free_rows = 2 * ROWS if is_fast else ROWS
+        if any(isinstance(layer.mlp, MoESpec) for layer in spec.layer_specs):
+            self.free_rows = 1  # each row reads experts of its own
         self._weight_cache, self.saved = weight_cache, weight_cache.load() if weight_cache else {}
         self.made: dict[str, tuple] = {}
         self.needs_calibration = False
@@ -141,6 +145,13 @@ class InferenceKernels:
         return Linear(
             calibrate if waits else self._matrix(parts, norm, gated, activation), role=name.rpartition(".")[2]
         )
+
+    def output(self, part: Projection, norm: np.ndarray) -> OutputMatrix:
+        """The norm's gain stands in for the size of the int4 copy's inputs, so the copy needs no calibration."""
+        rough = None
+        if is_screened(self.spec):
+            rough = self._matrix([part], norm, input_rms=abs(norm.astype(np.float32)), is_rough=True)
+        return OutputMatrix(self._matrix([part], norm), rough)
 
     def tensor_linear(self, part: Projection) -> TensorLinear:
         """It is not calibrated, since the calibration tokens may never reach it."""
@@ -177,14 +188,15 @@ class InferenceKernels:
         gated: bool = False,
         activation: Activation = "silu",
         input_rms: np.ndarray | None = None,
+        is_rough: bool = False,
     ) -> Matrix:
         name = parts[0].name
-        key = name if norm is None else f"{name} after its norm"
+        key = name + " after its norm" * (norm is not None) + ", roughly" * is_rough
         if key in self.saved:
             return Matrix.restore(self.saved[key], self.workspace)
         matrix = Matrix(
             [part.weight for part in parts],
-            self._storage(name),
+            "int4" if is_rough else self._storage(name),
             self.workspace,
             name=name,
             narrow=self._narrow,
@@ -193,6 +205,7 @@ class InferenceKernels:
             gated=gated,
             activation=activation,
             input_rms=input_rms,
+            clips=not is_rough,
         )
         self.made[key] = matrix.state
         return matrix

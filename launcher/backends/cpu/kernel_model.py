@@ -12,6 +12,7 @@ from launcher.backends.cpu.gated_delta import FusedGatedDeltaNet
 from launcher.backends.cpu.inference import InferenceKernels
 from launcher.backends.cpu.kernels.compiler import announcing_compilation
 from launcher.backends.cpu.matrix import release_threads, using_threads
+from launcher.backends.cpu.paged_attention import KVCache
 from launcher.engine.batch import Batch, Span
 from launcher.engine.blocks import blocks_for
 from launcher.models.experts import MoESpec
@@ -25,21 +26,25 @@ from launcher.nn.masks import is_dense, sample_indices
 class KernelModel:
     """The engine's Model."""
 
-    def __init__(self, kernels: InferenceKernels, cache: np.ndarray, state_slots: int = 0) -> None:
+    def __init__(self, kernels: InferenceKernels, cache: KVCache, state_slots: int = 0) -> None:
         self._kernels, self._cache, self.free_rows = kernels, cache, kernels.free_rows
         self.network, norm = CausalLM(kernels.spec), kernels.spec.norm_gain(kernels.weights["model.norm.weight"])
         with announcing_compilation(), using_threads(kernels.workspace.threads):
             # The output matrix is the largest. It goes first, while it and its packed copy have the memory alone.
-            self.network.lm_head = kernels.linear([_output(self.network, kernels)], norm)
+            self.network.lm_head = kernels.output(_output(self.network, kernels), norm)
             _swap_in_kernels(self.network, kernels, state_slots)
-            self.forward(Batch([Span([0], 0, [0], logit_rows=1)]))  # compiles the other kernels now, not mid-answer
+            self.forward(Batch([Span([0], 0, [0], logit_rows=1)], top_k=1))  # compiles the rest now, not mid-answer
         release_threads()  # the engine's thread runs the passes from here on
 
     def forward(self, batch: Batch) -> np.ndarray:
         kernels, vocab_size = self._kernels, self._kernels.spec.vocab_size
         with using_threads(kernels.workspace.threads):
             x = self.network.model.run_layers(batch.tokens, kernels.prepare(batch, self._cache))
-            return self.network.lm_head(x)[:, :vocab_size] if len(x) else np.empty((0, vocab_size), np.float32)
+            if not len(x):
+                return np.empty((0, vocab_size), np.float32)
+            return self.network.lm_head(x, batch.top_k, min(batch.vocab_limit or vocab_size, vocab_size))[
+                :, :vocab_size
+            ]
 
 
 def kernel_network(kernels: InferenceKernels) -> CausalLM:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Self
 
 import numba
@@ -132,12 +132,14 @@ class Matrix:
         gated: bool = False,
         activation: Activation = "silu",
         input_rms: np.ndarray | None = None,
+        clips: bool = True,
     ) -> None:
         """Join `parts`, each outputs by inputs, and keep them as `storage`: int4, int8 or a float type.
 
         With `narrow`, which is for bfloat16, both factors are rounded to the CPU's NARROW type, if it has one.
         `norm` is a gain and an epsilon. `name` seeds the rounding of weights that are wider than `storage`.
         `input_rms` is the usual size of each input, after the norm. int4 is more exact where that is large.
+        Without `clips`, int4 is quicker to make and its error is a little larger, but is never over half a step.
         Stacks give the panels of one joined matrix after another, for the experts' kernel.
         """
 
@@ -166,7 +168,7 @@ class Matrix:
         for number, (own, scales) in enumerate(zip(np.split(panels, count), affine[0], strict=True)):
             if storage == "int4":
                 spare = workspace.spare_rows(2 * inputs).reshape(-1, 2, inputs)
-                quantize_int4(_for_kernels(joined(number)), input_scales, spare, own.view(np.int8), scales)
+                quantize_int4(_for_kernels(joined(number)), input_scales, clips, spare, own.view(np.int8), scales)
             elif activations in ("int8", "int16"):
                 groups = (rows, inputs // INTEGER_GROUP, INTEGER_GROUP)
                 integers = np.empty(groups, activations).view(RECORDS[activations][1])
@@ -179,6 +181,10 @@ class Matrix:
         self._packed = tuple(Packed(panels, affine.reshape(2, -1), gain, norm is not None, eps, gated, gelu))
         self._activations = (inputs, activations)
 
+    @cached_property
+    def _all_panels(self) -> np.ndarray:
+        return np.arange(self.outputs // WIDTH)
+
     @property
     def state(self) -> tuple:
         """All that `restore` needs."""
@@ -190,9 +196,10 @@ class Matrix:
         matrix.workspace, (matrix.outputs, matrix._packed, matrix._activations) = workspace, state
         return matrix
 
-    def apply(self, x: np.ndarray, out: np.ndarray, add: bool = False) -> np.ndarray:
-        """Write or add the product to `out`. Both arrays are contiguous float32, with padded rows."""
-        linear(x, self._packed, self.workspace.linear_scratch(self._activations, len(x)), add, out)
+    def apply(self, x: np.ndarray, out: np.ndarray, add: bool = False, panels: np.ndarray | None = None) -> np.ndarray:
+        """Write or add the product to `out`, or some of its panels. Both are contiguous float32, with padded rows."""
+        scratch = self.workspace.linear_scratch(self._activations, len(x))
+        linear(x, self._packed, scratch, self._all_panels if panels is None else panels, add, out)
         return out
 
     def operands(self, rows: int) -> tuple[tuple, tuple]:

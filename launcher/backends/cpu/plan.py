@@ -27,6 +27,8 @@ QUANTIZED = ("int8", "int4")
 MAX_INT8_WIDTH = 65_536
 """The most int8 products that a 32-bit sum is sure to hold."""
 INT4_BITS = 4.25
+MIN_SCREENED = 40_000_000
+"""The weights of the smallest output matrix whose int4 copy is worth making."""
 
 
 class Dtypes(NamedTuple):
@@ -136,9 +138,15 @@ def weight_bytes(spec: ModelSpec, storage: str, kernels: str) -> int:
     output = spec.vocab_size * spec.hidden_size
     if kernels == "numba" and not spec.tied:
         values -= output
+    rough = math.ceil(output * INT4_BITS / 8) if kernels == "numba" and is_screened(spec) else 0
     if storage == "int4":
-        return output + math.ceil((values - output) * INT4_BITS / 8)
-    return values * dtype_named(storage).itemsize
+        return rough + output + math.ceil((values - output) * INT4_BITS / 8)
+    return rough + values * dtype_named(storage).itemsize
+
+
+def is_screened(spec: ModelSpec) -> bool:
+    """Whether the output matrix has an int4 copy, which finds the logits that are worth computing."""
+    return spec.vocab_size * spec.hidden_size >= MIN_SCREENED
 
 
 def _first_matrix(spec: ModelSpec) -> str:

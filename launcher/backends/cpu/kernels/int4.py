@@ -34,16 +34,17 @@ HEADROOM = 1.04
 
 
 @kernel
-def quantize_int4(matrix: Array, input_scales: Array, spare: Array, panels: Array, scales: Array) -> None:
+def quantize_int4(matrix: Array, input_scales: Array, clips: bool, spare: Array, panels: Array, scales: Array) -> None:
     """Round `matrix * input_scales` into [panel][group] bytes. `spare` has two rows for each thread."""
     for thread in prange(len(spare)):
         first, last = thread_range(len(panels), np.intp(thread), len(spare))
         for row in range(first * WIDTH, last * WIDTH):
-            scales[row] = _quantize_row(matrix[row], input_scales, spare[thread], panels[row // WIDTH], row % WIDTH)
+            panel, column = panels[row // WIDTH], row % WIDTH
+            scales[row] = _quantize_row(matrix[row], input_scales, clips, spare[thread], panel, column)
 
 
 @routine
-def _quantize_row(values: Array, input_scales: Array, spare: Array, panel: Array, column: int) -> float:
+def _quantize_row(values: Array, input_scales: Array, clips: bool, spare: Array, panel: Array, column: int) -> float:
     rotated, integers = spare[0], spare[1]
     for start in range(0, len(values), WIDTH):
         store(rotated, start, load(values, start) * load(input_scales, start))
@@ -53,7 +54,7 @@ def _quantize_row(values: Array, input_scales: Array, spare: Array, panel: Array
         for number in range(len(panel)):
             group, start = panel[number], number * INTEGER_GROUP
             low, high = load(rotated, start) * (1 / step), load(rotated, start + WIDTH) * (1 / step)
-            multiplier, offset = _best_grid(low, high)
+            multiplier, offset = _best_grid(low, high, clips)
             low, high = _codes(low, multiplier, offset), _codes(high, multiplier, offset)
             store_column(group, 4 * column, low + high * (MAX_CODE + 1))
             group[CODE_BYTES + column] = int(multiplier)
@@ -68,10 +69,12 @@ def _quantize_row(values: Array, input_scales: Array, spare: Array, panel: Array
 
 
 @routine
-def _best_grid(low: VectorType, high: VectorType) -> tuple[float, float]:
+def _best_grid(low: VectorType, high: VectorType, clips: bool) -> tuple[float, float]:
     """The multiplier and the offset with the least squared error, of some that span the group or clip it a little."""
     top, bottom = largest(maximum(low, high)), -largest(minimum(low, high) * -1)
-    widest = min(np.ceil((top - bottom) / MAX_CODE), MAX_MULTIPLIER)
+    widest = max(min(np.ceil((top - bottom) / MAX_CODE), MAX_MULTIPLIER), 1.0)
+    if not clips:
+        return widest, np.rint((top + bottom - MAX_CODE * widest) / 2)
     best, least = (1.0, 0.0), math.inf
     for narrower in range(3):
         multiplier = max(widest - narrower, 1.0)

@@ -64,8 +64,8 @@ class LinearScratch(NamedTuple):
 
 
 @kernel
-def linear(x: Array, matrix: tuple, scratch: tuple, add: bool, out: Array) -> None:
-    """Write or `add` to `out` the product of x and a matrix.
+def linear(x: Array, matrix: tuple, scratch: tuple, panels: Array, add: bool, out: Array) -> None:
+    """Write or `add` to `out` the product of x and a matrix, in these panels of `out`.
 
     `matrix` and `scratch` are a Packed and a LinearScratch as plain tuples, which Numba reads faster.
     """
@@ -78,7 +78,7 @@ def linear(x: Array, matrix: tuple, scratch: tuple, add: bool, out: Array) -> No
         for thread in prange(threads):
             _stage(x, Packed(*matrix), LinearScratch(*scratch), np.intp(thread), threads)
     for thread in prange(threads):
-        _multiply(Packed(*matrix), LinearScratch(*scratch), add, out, np.intp(thread))
+        _multiply(Packed(*matrix), LinearScratch(*scratch), panels, add, out, np.intp(thread))
 
 
 @routine
@@ -115,15 +115,15 @@ def stage_row(values: Array, matrix: Packed, scratch: LinearScratch, thread: int
 
 
 @routine
-def _multiply(matrix: Packed, scratch: LinearScratch, add: bool, out: Array, thread: int) -> None:
+def _multiply(matrix: Packed, scratch: LinearScratch, panels: Array, add: bool, out: Array, thread: int) -> None:
     """A thread takes its own panels through one band of rows after another, so that both stay in its cache."""
     parts, tiles = 1 + matrix.gated, (len(out) + ROWS - 1) // ROWS
     bands = 1 + tiles // band_tiles(scratch)
     while True:
-        column, band = take_task(scratch.tickets, thread, len(matrix.panels) // parts, bands)
-        if column < 0:
+        item, band = take_task(scratch.tickets, thread, len(panels), bands)
+        if item < 0:
             break
-        start, end = thread_range(tiles, band, bands)
+        column, (start, end) = panels[item], thread_range(tiles, band, bands)
         rows = start * ROWS, min(end * ROWS, len(out))
         for panel in range(column * parts, (column + 1) * parts):
             ahead = read_ahead(matrix, panel, rows)
