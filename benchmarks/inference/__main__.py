@@ -1,123 +1,122 @@
-"""Time mindlaunch and its peers in turn, and print medians and ratios.
+"""Time mindlaunch and its peers in turn, and print their speeds and ratios.
 
-The first run installs the peers and converts the models, which takes about 15 minutes and 20 GB.
+The first run installs the peers and converts the models, which takes about half an hour and 70 GB.
 """
 
 import argparse
 import json
-import os
 import random
 import subprocess
 import sys
 from collections import defaultdict
 from pathlib import Path
 
-from benchmarks.inference import prepare, report
+from benchmarks.inference import models, prepare, report
 from benchmarks.inference.limits import machine_limits
-from benchmarks.inference.workloads import WORKLOADS, noise
-from launcher.checkpoint.folder import find_folder
-from tests.models import ROOT, SMOLLM2
+from benchmarks.inference.report import OURS
+from benchmarks.inference.workloads import PRECISIONS, WORKLOADS, noise
+from tests.models import ROOT
 
-FAR_BEHIND = 2.2
-AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
-
-
-class Engine:
-    """One engine with one choice of settings, loaded and warmed up in a process of its own."""
-
-    def __init__(self, python, name, model, settings, options, variables=()):
-        self.settings = settings
-        command = [python, "-m", "benchmarks.inference.engines", name, model, options.threads, json.dumps(settings)]
-        self._log = options.work / f"{name}.log"
-        with self._log.open("a") as log:
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log, "text": True}
-            self._process = subprocess.Popen(
-                list(map(str, command)), cwd=ROOT, env=os.environ | dict(variables), **pipes
-            )
-        self.time([([noise(random.Random(0), 200)], [8])], sampled=False)
-
-    def time(self, calls, sampled):
-        print(json.dumps({"calls": calls, "sampled": sampled}), file=self._process.stdin, flush=True)
-        return json.loads(self._process.stdout.readline() or sys.exit(f"an engine failed: see {self._log}"))
-
-    def close(self):
-        self._process.communicate()
+FAR_BEHIND = 2.5
+OPENVINO = [
+    {"batched_tokens": 512, "prefix_cache": False},
+    {"batched_tokens": 1024, "prefix_cache": False, "KV_CACHE_PRECISION": "bf16"},
+    {"batched_tokens": 256, "prefix_cache": True},
+]
+VARIANTS = {
+    "speculation off": {"cpu.speculation": False},
+    "no draft": {"cpu.draft": None},
+    "our int8": {"cpu.quantization": "int8"},
+}
+"""mindlaunch as its own peer."""
 
 
-def start(label, model, name, int8, options):
-    """A contender, once for each choice of settings that may be its best."""
-    work = options.work
+def run_in_process(python, engine, model, settings, job, options):
+    """Load the engine in a new process, warm it up with one short prompt, and time the job."""
+    command = [python, "-m", "benchmarks.inference.engines", engine, model, options.threads, json.dumps(settings)]
+    warm_up = {"calls": [([noise(random.Random(0), 200)], [8])], "sampled": job["sampled"]}
+    with (options.work / f"{engine}.log").open("a") as log:
+        lines = f"{json.dumps(warm_up)}\n{json.dumps(job)}\n"
+        pipes = {"input": lines, "stdout": subprocess.PIPE, "stderr": log, "text": True}
+        process = subprocess.run(list(map(str, command)), cwd=ROOT, check=False, **pipes)
+    if process.returncode:
+        sys.exit(f"{engine} failed: see {log.name}")
+    return json.loads(process.stdout.splitlines()[-1])
+
+
+def choices(label, workload, precision, options):
+    """How to start a contender, once for each choice of settings that may be its best."""
+    name, work = workload.model, options.work
+    model = prepare.model_folder(name, options.tokenizer, work)
     if label.startswith("llama.cpp"):
-        file, python = prepare.gguf(model, name, int8, work), prepare.python_with("torch", work)
+        start = (prepare.python_with("torch", work), "llama_cpp", prepare.gguf(model, name, precision, work))
         lookups = [{"guesses": 4}, {"guesses": 10}] if label.endswith("lookup") else [{}]
-        choices = [lookup | {"flash_attention": flash} for lookup in lookups for flash in (True, False)]
-        return [Engine(python, "llama_cpp", file, choice, options) for choice in choices]
+        room = {"sequences": len(workload.calls(random.Random(0))[-1][0])}
+        return [(*start, room | lookup | {"flash_attention": flash}) for lookup in lookups for flash in (True, False)]
     if label == "OpenVINO":
-        folder, python = prepare.openvino_model(model, name, int8, work), prepare.python_with("openvino", work)
-        choices = [{"batched_tokens": 256}, {"batched_tokens": 1024, "KV_CACHE_PRECISION": "bf16"}]
-        return [Engine(python, "openvino", folder, choice, options) for choice in choices]
+        folder = prepare.openvino_model(model, name, precision, work)
+        tried = [each | {"prefix_cache": True} for each in OPENVINO[:2]] if workload.shares_prefix else OPENVINO
+        return [(prepare.python_with("openvino", work), "openvino", folder, settings) for settings in tried]
     if label == "transformers":
-        return [] if int8 else [Engine(prepare.python_with("torch", work), "transformers", model, {}, options)]
+        return [(prepare.python_with("torch", work), "transformers", model, {})] if precision == "16-bit" else []
+    if label == "our int8" and precision != "int4":
+        return []
     # Random weights repeat themselves, which would flatter speculation.
-    settings = {"cpu.speculation": name == "SmolLM2" and label != "speculation off"}
-    settings["cpu.quantization"] = "int8" if int8 else "none"
-    return [Engine(sys.executable, "mindlaunch", model, settings, options, AVX2 if label == "held to AVX2" else ())]
+    settings = {"cpu.speculation": name in prepare.REAL, "cpu.quantization": precision.replace("16-bit", "none")}
+    return [(sys.executable, "mindlaunch", model, settings | workload.settings | VARIANTS.get(label, {}))]
 
 
-def measure(workload, int8, options):
+def measure(workload, precision, options):
     """The first round tries every choice of settings, and the others each contender's best, unless it is far behind."""
-    is_real = workload.model == "SmolLM2"
-    model = (
-        find_folder(SMOLLM2, weights=True)
-        if is_real
-        else prepare.random_model(workload.model, options.tokenizer, options.work)
-    )
-    labels = [label for label in ("mindlaunch", *workload.peers) if label not in options.without]
-    best, runs = {}, defaultdict(list)
+    labels = [label for label in (OURS, *workload.peers) if label not in options.without]
+    starts = {label: found for label in labels if (found := choices(label, workload, precision, options))}
+    if options.prepare:
+        return []
+    runs = {title: defaultdict(list) for title in workload.rows}
     for number in range(options.rounds):
-        calls = workload.calls(random.Random(number + 1))
-        for label in labels:
-            engines = [best[label]] if label in best else start(label, model, workload.model, int8, options)
-            timed = [(engine.time(calls, workload.sampled), engine) for engine in engines]
-            timed.sort(key=lambda pair: -report.speed(workload.measure, calls, pair[0]))
-            for times, engine in timed:
-                print(f"  {label} {engine.settings}: {times['seconds']:.2f} s", file=sys.stderr)
-            for _, engine in timed[1:]:
-                engine.close()
-            if timed:
-                times, best[label] = timed[0]
-                runs[label].append(times | {"speed": report.speed(workload.measure, calls, times)})
-        labels = [
-            label
-            for label in labels
-            if label in best and runs[label][0]["speed"] * FAR_BEHIND > runs["mindlaunch"][0]["speed"]
-        ]
-    for engine in best.values():
-        engine.close()
-    return report.Result(workload, int8, calls, prepare.parameters(model), runs)
+        calls = workload.calls(random.Random(f"{options.seed} {number}"))
+        job = {"calls": calls, "sampled": workload.sampled}
+        for label, tried in starts.items():
+            timed = [(run_in_process(*start, job, options), start) for start in tried]
+            for times, start in timed:
+                print(f"  {label} {start[-1]}: {times['seconds']:.2f} s", file=sys.stderr)
+            starts[label] = []
+            for title, kind in workload.rows.items():
+                times, best = max(timed, key=lambda pair, kind=kind: report.speed(kind, calls, pair[0]))
+                runs[title][label].append(times | {"speed": report.speed(kind, calls, times)})
+                is_close = runs[title][label][0]["speed"] * FAR_BEHIND > runs[title][OURS][0]["speed"]
+                starts[label] += [best] if is_close and best not in starts[label] else []
+        starts = {label: tried for label, tried in starts.items() if tried}
+    parameters = models.parameters(prepare.model_folder(workload.model, options.tokenizer, options.work))
+    return [report.Result(title, kind, precision, parameters, runs[title]) for title, kind in workload.rows.items()]
 
 
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks.inference", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--precisions", nargs="+", choices=["16-bit", "int8"], default=["16-bit", "int8"])
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
     parser.add_argument("--without", nargs="+", default=[], metavar="PEER", help="such as transformers")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="default: a new one")
     parser.add_argument("--tokenizer", default="Qwen/Qwen3-0.6B", help="a folder or hub id with Qwen3's tokenizer")
     parser.add_argument("--work", type=Path, default=prepare.WORK)
+    parser.add_argument("--prepare", action="store_true", help="install and convert, but time nothing")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw the ratios in")
     options = parser.parse_args()
     options.work = options.work.resolve()
     options.work.mkdir(parents=True, exist_ok=True)
 
+    print("seed", options.seed, file=sys.stderr)
     results = []
     for name in options.workloads:
-        for precision in options.precisions:
+        for precision in (each for each in WORKLOADS[name].precisions if each in options.precisions):
             print(name, precision, file=sys.stderr)
-            results.append(measure(WORKLOADS[name], precision == "int8", options))
-            print(" ", report.row(results[-1]), file=sys.stderr)
-    print(report.tables(results, machine_limits(options.threads)))
+            for result in measure(WORKLOADS[name], precision, options):
+                results.append(result)
+                print(" ", report.row(result), file=sys.stderr)
+    if results:
+        print(report.tables(results, machine_limits(options.threads)))
     if options.chart:
         options.chart.write_text(report.chart(results))
 

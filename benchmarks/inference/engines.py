@@ -12,7 +12,7 @@ import time
 import numpy as np
 
 SAMPLING = {"temperature": 0.6, "top_k": 20, "top_p": 0.95}
-CONTEXT = 4352
+CONTEXT = 4608
 
 
 def mindlaunch(model, threads, settings):
@@ -43,44 +43,51 @@ def llama_cpp(model, threads, settings):
     llama.llama_backend_init()
     weights = llama.llama_model_load_from_file(model.encode(), llama.llama_model_default_params())
     vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(weights))
-    batch, contexts, previous = llama.llama_batch_init(CONTEXT, 0, 1), {}, []
+    batch = llama.llama_batch_init(CONTEXT, 0, 1)
     lookup = LlamaPromptLookupDecoding(3, settings["guesses"]) if "guesses" in settings else None
 
-    def context_for(sequences):
-        if sequences not in contexts:
-            parameters = llama.llama_context_default_params()
-            parameters.n_ctx, parameters.n_batch = max(CONTEXT, 256 * sequences), CONTEXT
-            parameters.n_seq_max, parameters.flash_attn_type = sequences, int(settings["flash_attention"])
-            parameters.n_threads = parameters.n_threads_batch = threads
-            contexts[sequences] = llama.llama_init_from_model(weights, parameters)
-        return contexts[sequences]
+    parameters = llama.llama_context_default_params()
+    parameters.n_ctx, parameters.n_batch = max(CONTEXT, 256 * settings["sequences"]), CONTEXT
+    parameters.n_seq_max, parameters.flash_attn_type = settings["sequences"], int(settings["flash_attention"])
+    parameters.n_threads = parameters.n_threads_batch = threads
+    context = llama.llama_init_from_model(weights, parameters)
 
-    def greedy(context, rows):
+    sampler = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
+    for step in (
+        llama.llama_sampler_init_top_k(SAMPLING["top_k"]),
+        llama.llama_sampler_init_temp(SAMPLING["temperature"]),
+        llama.llama_sampler_init_top_p(SAMPLING["top_p"], 1),
+        llama.llama_sampler_init_dist(0),
+    ):
+        llama.llama_sampler_chain_add(sampler, step)
+
+    def decode(rows, sampled):
         batch.n_tokens = len(rows)
         for index, (sequence, position, token, wanted) in enumerate(rows):
             batch.token[index], batch.pos[index], batch.logits[index] = token, position, wanted
             batch.n_seq_id[index], batch.seq_id[index][0] = 1, sequence
         assert llama.llama_decode(context, batch) == 0
+        if sampled:
+            return [llama.llama_sampler_sample(sampler, context, index) for index, row in enumerate(rows) if row[3]]
         logits = [llama.llama_get_logits_ith(context, index) for index, row in enumerate(rows) if row[3]]
         return [int(np.ctypeslib.as_array(row, (vocabulary,)).argmax()) for row in logits]
 
     def run(prompts, lengths, sampled):
-        assert not sampled and len(set(lengths)) == 1
-        context, kept = context_for(len(prompts)), len(prompts[0]) - 1 if prompts == previous else 0
-        previous[:] = prompts
-        llama.llama_memory_seq_rm(llama.llama_get_memory(context), -1, kept, -1)
-        rows = [(s, p, ids[p], p == len(ids) - 1) for s, ids in enumerate(prompts) for p in range(kept, len(ids))]
-        texts = [[*ids, token] for ids, token in zip(prompts, greedy(context, rows), strict=True)]
+        assert len(set(lengths)) == 1
+        llama.llama_memory_clear(llama.llama_get_memory(context), False)
+        rows = [(s, p, token, p == len(ids) - 1) for s, ids in enumerate(prompts) for p, token in enumerate(ids)]
+        texts = [[*ids, token] for ids, token in zip(prompts, decode(rows, sampled), strict=True)]
         first = time.perf_counter()
         while (left := len(prompts[0]) + lengths[0] - len(texts[0])) > 0:
             if lookup:
                 text, start = texts[0], len(texts[0]) - 1
                 guesses = lookup(np.array(text, np.intc)).tolist()[: left - 1]
-                chosen = greedy(context, [(0, p, token, True) for p, token in enumerate([text[-1], *guesses], start)])
+                rows = [(0, p, token, True) for p, token in enumerate([text[-1], *guesses], start)]
+                chosen = decode(rows, sampled)
                 text += chosen[: 1 + next((n for n, guess in enumerate(guesses) if guess != chosen[n]), len(guesses))]
                 llama.llama_memory_seq_rm(llama.llama_get_memory(context), 0, len(text) - 1, -1)
             else:
-                chosen = greedy(context, [(s, len(text) - 1, text[-1], True) for s, text in enumerate(texts)])
+                chosen = decode([(s, len(text) - 1, text[-1], True) for s, text in enumerate(texts)], sampled)
                 for text, token in zip(texts, chosen, strict=True):
                     text.append(token)
         return [len(text) - len(ids) for text, ids in zip(texts, prompts, strict=True)], first
@@ -93,7 +100,7 @@ def openvino(model, threads, settings):
     import openvino_genai as genai
 
     scheduler = genai.SchedulerConfig()
-    scheduler.cache_size, scheduler.enable_prefix_caching = 2, True
+    scheduler.cache_size, scheduler.enable_prefix_caching = 2, settings.pop("prefix_cache")
     scheduler.max_num_batched_tokens = settings.pop("batched_tokens")
     pipeline = genai.ContinuousBatchingPipeline(model, scheduler, "CPU", {"INFERENCE_NUM_THREADS": threads} | settings)
 
@@ -138,17 +145,15 @@ def serve(engine, model, threads, settings):
     os.dup2(2, 1)  # whatever the engine prints goes to its log
     run = globals()[engine](model, int(threads), json.loads(settings))
     for line in sys.stdin:
-        job, times = json.loads(line), {"seconds": 0, "after_first": 0}
+        job, calls = json.loads(line), []
         for prompts, lengths in job["calls"]:
             start = time.perf_counter()
             counts, first = run(prompts, lengths, job["sampled"])
             end = time.perf_counter()
             assert sorted(counts) == sorted(lengths), (counts, lengths)
-            times["seconds"] += end - start
-            times["after_first"] += end - (first or end)
-        print(
-            json.dumps(times | {"peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024}), file=replies
-        )
+            calls.append(((first or end) - start, end - (first or end)))  # before and after the first token
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        print(json.dumps({"calls": calls, "seconds": sum(map(sum, calls)), "peak_bytes": peak}), file=replies)
 
 
 if __name__ == "__main__":

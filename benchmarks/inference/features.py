@@ -103,7 +103,7 @@ def main():
             return validity(llm)
     print("| Feature | Plain | With it | Ratio |\n|---|---|---|---|")
     # Random weights repeat themselves, which would flatter speculation.
-    with LLM(prepare.random_model("Q06", options.tokenizer, options.work), cpu={"speculation": False}) as llm:
+    with LLM(prepare.model_folder("Q06", options.tokenizer, options.work), cpu={"speculation": False}) as llm:
         for feature in (threads, scoring, constraints):
             feature(llm, "Q06", options.rounds)
     with LLM(SMOLLM2) as llm:

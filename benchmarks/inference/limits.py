@@ -47,4 +47,4 @@ def machine_limits(threads):
         panel = zeros((256, WIDTH), np.uint16 if activations == "float32" else element)
         seconds = fastest(multiply, inputs, panel, zeros((threads, 64, WIDTH), np.float32))
         limits[precision] = 2 * 256 * ROWS * WIDTH * REPEATS * threads / seconds / 1e9
-    return limits
+    return limits | {"int4": limits["int8"]}

@@ -3,65 +3,79 @@
 from dataclasses import dataclass
 from statistics import median
 
-from benchmarks.inference.workloads import Workload
+from launcher.backends.cpu.plan import MIN_SCREENED
 
 OURS = "mindlaunch"
 PEERS = {"OpenVINO": "#2a78b5", "llama.cpp": "#d9822b"}
 
+BYTES = {"16-bit": 2, "int8": 1, "int4": 4.25 / 8}
+
 
 def speed(measure, calls, times):
-    """Larger is better."""
-    new = sum(sum(lengths) for _, lengths in calls)
-    read = sum(len(ids) for prompts, _ in calls for ids in prompts)
+    """Tokens per second. Prefill is timed on the longest prompts, up to their first token."""
+    if measure == "whole":
+        return sum(sum(lengths) for _, lengths in calls) / times["seconds"]
+    pairs = list(zip(calls, times["calls"], strict=True))
     if measure == "decode":
-        return (new - len(calls)) / times["after_first"]
-    return {"seconds": 1, "prefill": read, "rate": new}[measure] / times["seconds"]
+        parts = [(lengths[0] - 1, after) for (_, lengths), (_, after) in pairs if lengths[0] > 1]
+    else:
+        parts = [(len(prompts[0]), before) for (prompts, _), (before, _) in pairs if len(prompts[0]) > 100]
+    return sum(tokens for tokens, _ in parts) / sum(seconds for _, seconds in parts)
 
 
 @dataclass
 class Result:
-    workload: Workload
-    int8: bool
-    calls: list
+    title: str
+    measure: str
+    precision: str
     parameters: tuple[int, int]
     runs: dict[str, list[dict]]
-
-    @property
-    def precision(self):
-        return "int8" if self.int8 else "16-bit"
 
     def median(self, label):
         return median(run["speed"] for run in self.runs[label])
 
     def ratio(self, label):
-        return self.median(OURS) / self.median(label)
+        """The median over the rounds, since each has its own lengths."""
+        return median(
+            ours["speed"] / theirs["speed"] for ours, theirs in zip(self.runs[OURS], self.runs[label], strict=False)
+        )
 
     def figure(self, label):
         if label not in self.runs:
             return ""
         value = self.median(label)
-        text = f"{1 / value:.1f} s" if self.workload.measure == "seconds" else f"{value:,.{int(value < 200)}f} tok/s"
+        text = f"{value:,.{int(value < 100)}f}"
         return text if label == OURS else f"{text} (**{self.ratio(label):.2f}x**)"
 
     def rate(self):
         """Of the matrices alone: their bytes where memory is the limit, and their operations where arithmetic is."""
         layers, output = self.parameters
-        if self.workload.measure == "decode":
-            return f"{(layers + output) * (2 - self.int8) * self.median(OURS) / 1e9:.0f} GB/s"
-        return f"{2 * layers * self.median(OURS) / 1e9:,.0f} GFLOP/s" if self.workload.measure == "prefill" else ""
+        if self.measure == "decode":
+            output_bytes = BYTES["int4"] if output >= MIN_SCREENED else max(BYTES[self.precision], 1)
+            return f"{(layers * BYTES[self.precision] + output * output_bytes) * self.median(OURS) / 1e9:.0f} GB/s"
+        return f"{2 * layers * self.median(OURS) / 1e9:,.0f} GFLOP/s" if self.measure == "prefill" else ""
 
 
 def row(result):
     others = [f"{label}: {result.figure(label)}" for label in result.runs if label not in (OURS, *PEERS)]
     memory = f"{max(run['peak_bytes'] for run in result.runs[OURS]) / 1e9:.2f} GB"
-    cells = [result.workload.title, *map(result.figure, (OURS, *PEERS)), "; ".join(others), result.rate(), memory]
+    cells = [
+        result.title[0].upper() + result.title[1:],
+        *map(result.figure, (OURS, *PEERS)),
+        "; ".join(others),
+        result.rate(),
+        memory,
+    ]
     return f"| {' | '.join(cells)} |"
 
 
 def tables(results, limits):
     lines = []
     for precision in dict.fromkeys(result.precision for result in results):
-        lines += [f"| {precision} | {OURS} | {' | '.join(PEERS)} | Others | Our rate | Our memory |", "|---" * 7 + "|"]
+        lines += [
+            f"| {precision}, tokens/s | {OURS} | {' | '.join(PEERS)} | Others | Our rate | Our memory |",
+            "|---" * 7 + "|",
+        ]
         lines += [row(result) for result in results if result.precision == precision]
         lines += [
             f"| The machine's limits | | | | | {limits['GB/s']:.0f} GB/s, {limits[precision]:,.0f} GFLOP/s | |",
@@ -72,11 +86,11 @@ def tables(results, limits):
 
 def chart(results):
     """A bar for each ratio, from the line where the two engines are level."""
-    left, scale, y, marks = 330, 90, 50, []
+    left, scale, y, marks = 380, 90, 50, []
     level, right = left + scale, 600
-    for result in sorted(results, key=lambda result: result.int8):
+    for result in sorted(results, key=lambda result: list(BYTES).index(result.precision)):
         if peers := [peer for peer in PEERS if peer in result.runs]:
-            marks.append(f'<text x="10" y="{y + 10}">{result.precision}: {result.workload.title}</text>')
+            marks.append(f'<text x="10" y="{y + 10}">{result.precision}: {result.title.replace("`", "")}</text>')
         for peer in peers:
             end = left + scale * result.ratio(peer)
             right = max(right, end + 120)

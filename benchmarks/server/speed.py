@@ -56,7 +56,7 @@ def main():
     unused = (f"{row['instruction']}\n{row['input']}".strip() for row in json.loads(options.alpaca.read_text()))
     folder = find_folder(MODEL, weights=True)
     prepare.WORK.mkdir(parents=True, exist_ok=True)
-    gguf = prepare.gguf(folder, "SmolLM2-360M", False, prepare.WORK)
+    gguf = prepare.gguf(folder, "SmolLM2-360M", "16-bit", prepare.WORK)
     print("| Clients | Engine | Tokens/s | Median time to first token, s |\n|---|---|---|---|")
     for clients in options.clients:
         peer = [options.llama_server, "-m", gguf, "-t", options.threads, "-np", clients, "-c", 512 * clients]
