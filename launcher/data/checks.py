@@ -28,15 +28,20 @@ def find_problems(config: Config) -> list[InputError]:
     return problems
 
 
+def first_token_ids(plan: Plan) -> set[int]:
+    """The ids in the first rows of each source, if those are in local files. The plan has a tokenizing handler."""
+    build, data = sample_builder(plan), local_files(plan.loader, plan.key)
+    chunks = chosen_chunks(plan.first_rows(ROWS_TRIED), data) if data else ()
+    return {token for chunk in chunks for token in build(chunk).samples.ids.tolist()}
+
+
 def _try_first_rows(plan: Plan) -> None:
     data = local_files(plan.loader, plan.key)
     for source in data.sources if data else ():
         if not any(chunk.count() for chunk in source.chunks()):
             raise InputError("the data has no rows", source.paths[0], "check the files")
     if plan.loader.tokenizing:
-        build = sample_builder(plan)
-        for chunk in chosen_chunks(plan.first_rows(ROWS_TRIED), data) if data else ():
-            build(chunk)
+        first_token_ids(plan)
     elif data:
         in_order = tuple(step for step in plan.on_records if not isinstance(step, ShuffleHandler))
         next(prepared_batches(replace(plan, on_records=in_order), data))

@@ -13,11 +13,14 @@ from launcher.backends.ascend.parallel import Degrees
 from launcher.backends.ascend.settings import given_settings
 from launcher.backends.ascend.staging import own_checkpoint, read_adapter
 from launcher.backends.ascend.training import plan as training_plan
+from launcher.backends.ascend.training.lora import refuse_new_tokens
 from launcher.backends.ascend.training.plan import TrainingPlan
 from launcher.backends.ascend.training.rows import check_mask
-from launcher.backends.ascend.training.weights import describe_weights
+from launcher.backends.ascend.training.weights import StartingModel, describe_weights
 from launcher.backends.interface import Finding, finding
 from launcher.config import Config
+from launcher.data.checks import first_token_ids
+from launcher.data.plan import Plan, data_loader
 from launcher.errors import InputError
 from launcher.workers import Worker
 
@@ -52,6 +55,8 @@ def findings(config: Config, has_weights: bool) -> Iterator[Finding]:
         plan = _attempt(lambda: (TrainingPlan if trains else InferencePlan).make(config, cards), problems["settings"])
     if isinstance(plan, TrainingPlan) and config.train_dataset:
         _attempt(partial(check_mask, config, plan), problems["settings"])
+        if config.lora and has_weights:
+            _attempt(partial(_check_new_tokens, config, plan.model), problems["settings"])
 
     if model and not problems["model"]:
         yield Finding("model", _summary(model))
@@ -74,6 +79,18 @@ def _attempt(make: Callable[[], T], problems: list[InputError]) -> T | None:
     except InputError as problem:
         problems.append(problem)
         return None
+
+
+def _check_new_tokens(config: Config, model: Model) -> None:
+    """In the first rows. The job itself looks at all of them before it trains."""
+    try:
+        is_tokenized_here = data_loader(config).is_ours and data_loader(config).tokenizing
+        ids = first_token_ids(Plan.of(config)) if is_tokenized_here else set()
+        weights = StartingModel.read(config, model).weights
+    except InputError:
+        return  # it is reported under "rows" or "weights"
+    if ids and weights:
+        refuse_new_tokens(config, weights, ids)
 
 
 def _summary(model: Model) -> str:

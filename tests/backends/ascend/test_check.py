@@ -2,7 +2,9 @@
 
 from launcher import InputError, load_config
 from launcher.backends.ascend import device
+from launcher.checkpoint.embedding import write_untrained_ids
 from tests.backends.ascend.checkpoints import write_family
+from tests.backends.ascend.training import cases
 
 
 def findings(folder, **keys):
@@ -46,3 +48,14 @@ def test_a_family_that_cannot_be_trained_is_a_problem_of_the_model(tmp_path):
     keys = {"run_mode": "finetune", "lr_schedule.warmup_epochs": 1, "parallel_config.model_parallel": 2}
     found = problems(write_family(tmp_path, "glm4"), **keys)
     assert_problems(found, [("model", "train"), ("cards", "the job has 1 card"), ("settings", "warmup_epochs")])
+
+
+def test_lora_on_data_with_new_tokens_is_a_problem(tmp_path):
+    def found(**keys):
+        results = (result for _, result in device.check(cases.job(model, tmp_path / "out", **keys), has_weights=True))
+        return any("the data has new tokens (<|im_start|>)" in str(result) for result in results)
+
+    model = cases.write_case(tmp_path / "model", "qwen3")
+    assert not found(lora=cases.LORA)
+    write_untrained_ids(model, [1])
+    assert found(lora=cases.LORA) and not found()
