@@ -1,7 +1,11 @@
 """Our engine on MindFormers' real networks. Only the operators that need a card are replaced."""
 
+import io
+import json
 import os
 from collections import defaultdict
+from contextlib import redirect_stdout
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -17,6 +21,7 @@ from launcher.tokenizer import build_tokenizer
 from tests.backends.ascend import jobs
 from tests.backends.ascend.cardless import needs_mindformers, without_a_card
 from tests.backends.ascend.checkpoints import RECORDED, RECORDED_IDS, SAVED, TEXT, VARIANTS, write_variant
+from tests.backends.ascend.training.cases import ROWS, write_rows
 from tests.engine.toy import run
 from tests.models import write_model, write_tokenizer
 
@@ -101,6 +106,17 @@ def on_device_report():
         return str(on_device.compare_with_reference(jobs.ascend_job("model", seq_length=100)))
 
 
+def evaluation_on(device):
+    from launcher.modes import eval as evaluation
+
+    loader = {"data_files": write_rows(Path("rows.jsonl"), ROWS), "handler": [{"type": "ChatDataHandler"}]}
+    keys = {"run_mode": "eval", "eval_dataset.data_loader": loader, "output_dir": f"out/{device}"}
+    with redirect_stdout(io.StringIO()):
+        evaluation.run(jobs.ascend_job("model", keys | {"device_target": device, "cpu.kernels": "mindspore"}))
+    result = json.loads(Path(f"out/{device}/eval.json").read_text())
+    return {key: result[key] for key in ("loss", "token_accuracy", "samples", "tokens")}
+
+
 def compile_graphs(name):
     """How the compiler ends, for each of the network's two graphs in bfloat16. A CPU gets as far as its kernels."""
     from launcher.backends.ascend import inference
@@ -140,6 +156,7 @@ def run_tiny_models():
     os.sched_setaffinity(0, cpus)
     result |= {"without the mask": without_the_mask(), "scheduled": scheduled_answers(), "310P": dtypes_on_a_310p()}
     result["report"] = on_device_report()
+    result["evaluation"] = {device: evaluation_on(device) for device in ("Ascend", "CPU")}
     result["caches"] = {
         "10 MiB": cache_on_a_card_of(10),
         "limited": cache_on_a_card_of(100, {"context.max_device_memory": "0.0078125GB"}),
@@ -201,6 +218,11 @@ def test_a_card_with_no_room_for_seq_length_is_refused(tiny):
 def test_the_on_device_check_passes_on_mindformers_network(tiny):
     assert tiny["report"].count("differ by 0.000") == 4
     assert "CANN" in tiny["report"] and tiny["report"].endswith("PASS: the device agrees with the CPU reference")
+
+
+def test_evaluation_gives_the_figures_of_the_cpu(tiny):
+    assert tiny["evaluation"]["Ascend"] == pytest.approx(tiny["evaluation"]["CPU"], abs=1e-4)
+    assert tiny["evaluation"]["Ascend"]["samples"] == len(ROWS)
 
 
 def test_a_310p_gets_float16(tiny):
