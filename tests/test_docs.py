@@ -7,6 +7,7 @@ import io
 import re
 import shlex
 import subprocess
+import tomllib
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -19,8 +20,7 @@ from tests.commands import COMMAND, environment
 from tests.models import ROOT, SMOLLM2, write_model, write_tokenizer
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
-BENCHMARK_PAGES = ("performance.md", "cpu-engine.md", "architecture.md")
-TUTORIALS = [page for page in PAGES if page.name not in BENCHMARK_PAGES and any(steps(page))]
+TUTORIALS = [page for page in PAGES if page.name != "performance.md" and any(steps(page))]
 
 
 def lines(step):
@@ -38,12 +38,10 @@ def run(line, capsys):
     if argv is None:
         subprocess.run(["bash", "-ec", line], check=True)
         return
-    if argv[0] in ("run", "chat") and "finetune" in line:
+    if argv[0] in ("run", "export") and "finetune_smollm2.yaml" in line:
         argv += ["--epochs", "1"]
     elif argv[0] in ("run", "chat") and "--config" not in argv:
-        argv += ["--generation_config.stop_strings", "e"]  # a random model never ends an answer
-    elif argv[:2] == ["export", "merged"]:
-        argv += ["--epochs", "1"]
+        argv += ["--generation_config.stop_strings", "e"]  # a random model rarely ends an answer
     assert main(argv) == 0, (line, capsys.readouterr().err)
 
 
@@ -78,6 +76,12 @@ def test_a_pages_examples_run_as_written(page, empty_folder, capsys):
 def test_an_output_that_differs_from_the_page_is_noticed():
     assert shows("loading\nstep 1: 4.6\nstep 2: 0.1\ndone", "step 1: 4.6\n...\ndone\n")
     assert not shows("step 1: 4.7\ndone", "step 1: 4.6\n...\ndone\n")
+
+
+def test_the_map_lists_every_package_in_the_order_of_imports():
+    layers = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"][0]["layers"]
+    cells = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs/architecture.md").read_text().split("##")[0], re.MULTILINE)
+    assert re.findall(r"\w+", " ".join(cells)) == re.findall(r"\w+", " ".join(reversed(layers)))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
