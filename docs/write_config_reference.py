@@ -21,8 +21,8 @@ WORDS = {str: "text", int: "whole number", float: "number", bool: "True, False",
 BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 INTRODUCTION = """# Config reference
 
-Every key, with its type and default. [configuration.md](configuration.md) explains files, overrides and MindFormers'
-own keys. `make reference` writes this page from the sections in launcher/config/.
+Every key, with its type and default. [configuration.md](configuration.md) explains files and overrides.
+`make reference` writes this page from the sections in launcher/config/.
 """
 
 
