@@ -42,12 +42,19 @@ def write_q4_0(model, file):
     return str(file)
 
 
-def report(models, tokenizer, documents, tokens, longest):
-    count, losses, divergences = 0, np.zeros(len(models)), np.zeros(len(models))
+def texts(tokenizer, documents, tokens, context):
+    """The documents end to end, cut into texts that fill the context."""
+    ids = []
     for record in read_records(documents):
-        ids = tokenizer.encode(record.fields["text"])[: min(longest, tokens - count + 1)]
-        if len(ids) < 2:
-            continue
+        ids += tokenizer.encode(record.fields["text"] + "\n\n")
+        if len(ids) > tokens:
+            break
+    return [ids[start : min(start + context, tokens) + 1] for start in range(0, min(len(ids) - 1, tokens), context)]
+
+
+def report(models, title, texts):
+    count, losses, divergences = sum(len(ids) - 1 for ids in texts), np.zeros(len(models)), np.zeros(len(models))
+    for ids in texts:
         batch = Batch([Span(ids[:-1], 0, range(blocks_for(len(ids) - 1)), logit_rows=len(ids) - 1)])
         for number, model in enumerate(models.values()):
             logits = model.forward(batch)
@@ -56,9 +63,7 @@ def report(models, tokenizer, documents, tokens, longest):
                 exact, probabilities = logprobs, np.exp(logprobs)
             losses[number] -= logprobs[np.arange(len(logprobs)), ids[1:]].sum()
             divergences[number] += (probabilities * (exact - logprobs)).sum()
-        if (count := count + len(ids) - 1) >= tokens:
-            break
-    print(f"\n| {documents.name}, {count:,} tokens | Perplexity | Over float32 | Mean KL from float32 | Over Q4_0's |")
+    print(f"\n| {title}, {count:,} tokens | Perplexity | Over float32 | Mean KL from float32 | Over the last's |")
     print("|---|---|---|---|---|")
     for name, loss, divergence in zip(models, losses / count, divergences / count, strict=True):
         excess, ratio = np.expm1(loss - losses[0] / count), divergence * count / divergences[-1]
@@ -69,20 +74,22 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("documents", type=Path, nargs="+")
     parser.add_argument("--model", default=SMOLLM2)
-    parser.add_argument("--tokens", type=int, default=20_000, help="from each file")
-    parser.add_argument("--longest", type=int, default=1024, help="tokens from one document")
+    parser.add_argument("--tokens", type=int, default=10_000, help="from each file")
+    parser.add_argument("--context", type=int, default=1000)
+    parser.add_argument("--types", nargs="+", choices=[*SETTINGS, "Q4_0"], default=["bfloat16", "int8", "int4", "Q4_0"])
     options = parser.parse_args()
 
     tokenizer = build_tokenizer(options.model)
     job = {"pretrained_model_dir": str(find_folder(options.model, weights=True)), "context.device_target": "CPU"}
     with TemporaryDirectory() as folder:
         q4_0 = FLOAT32 | {"load_checkpoint": write_q4_0(options.model, Path(folder, "model.safetensors"))}
-        settings = SETTINGS | {"Q4_0, simulated": q4_0}
+        settings = SETTINGS | {"Q4_0": q4_0}
         models = {
-            name: load_backend(load_config(None, job | keys), len(tokenizer)).model for name, keys in settings.items()
+            name: load_backend(load_config(None, job | settings[name]), len(tokenizer)).model
+            for name in ("float32", *options.types)
         }
     for documents in options.documents:
-        report(models, tokenizer, documents, options.tokens, options.longest)
+        report(models, documents.name, texts(tokenizer, documents, options.tokens, options.context))
 
 
 if __name__ == "__main__":
