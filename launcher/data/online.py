@@ -4,7 +4,7 @@ import logging
 import mmap
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
@@ -93,13 +93,8 @@ def build_eval_samples(config: Config) -> list[EvalSample]:
     return list(chain.from_iterable(held_out or rows))
 
 
-def build_samples(config: Config) -> Sequence[tuple[Ids, Ids]]:
-    """Each training sample's input ids and its labels, shifted once."""
-    return [pair for row in build_sample_rows(config) for pair in row]
-
-
 def build_sample_rows(config: Config) -> list[list[tuple[Ids, Ids]]]:
-    """The same, grouped by row, and with nothing held out."""
+    """Each training sample's input ids and its labels, shifted once, grouped by row, and with nothing held out."""
     return _pairs(_sample_rows(replace(Plan.of(config), eval_split=0))[0])
 
 

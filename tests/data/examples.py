@@ -3,6 +3,7 @@
 import json
 
 from launcher.config import load_config
+from launcher.data.online import build_sample_rows
 
 IGNORED = -100
 ALPACA = {"type": "AlpacaInstructDataHandler", "seq_length": 64}
@@ -64,3 +65,7 @@ def four_sources(folder):
     table = {"encoding": "gbk", "columns": {"instruction": "问题", "output": "回答"}, "repeat": 0.5}
     keys = {"a.jsonl": {}, "b.jsonl": {"repeat": 2.5}, "c.csv": table, "d.json": {"repeat": 2}}
     return [{"data_files": str(folder / name), **each} for name, each in keys.items()]
+
+
+def build_samples(config):
+    return [pair for row in build_sample_rows(config) for pair in row]

@@ -8,10 +8,9 @@ import pytest
 import yaml
 
 from launcher import InputError
-from launcher.data.online import build_samples
 from launcher.data.pipeline import raw_end_token
 from launcher.data.plan import Plan
-from tests.data.examples import ALPACA, CHAT, TEXT, chat, taught
+from tests.data.examples import ALPACA, CHAT, TEXT, build_samples, chat, taught
 from tests.models import ROOT
 
 MANUAL = ROOT / "docs/data-formats.md"

@@ -10,7 +10,6 @@ from launcher import InputError, build_dataset, build_tokenizer
 from launcher.chat.conversation import from_messages
 from launcher.chat.format import ChatFormat
 from launcher.data.checks import find_problems
-from launcher.data.online import build_samples
 from tests.data import examples
 from tests.data.examples import (
     ALPACA,
@@ -19,6 +18,7 @@ from tests.data.examples import (
     PACK,
     TEXT,
     assert_labels_are_next_tokens,
+    build_samples,
     chat,
     questions,
     taught,

@@ -10,10 +10,9 @@ import transformers
 
 import launcher.tokenizer
 from launcher import InputError, build_dataset, build_tokenizer, load_config
-from launcher.data.online import build_samples
 from launcher.data.records import count_records, read_records
 from tests.data import examples
-from tests.data.examples import CHAT, IGNORED, assert_labels_are_next_tokens, chat, taught
+from tests.data.examples import CHAT, IGNORED, assert_labels_are_next_tokens, build_samples, chat, taught
 
 ENDS = {"qwen3": "<|im_end|>", "llama3": "<|eot_id|>", "deepseek": "<｜end▁of▁sentence｜>", "smollm2": "<|im_end|>"}
 CHAT_SETS = [

@@ -12,12 +12,23 @@ from hypothesis import strategies as st
 
 from launcher import InputError, build_dataset
 from launcher.data.checks import find_problems
-from launcher.data.online import build_datasets, build_eval_samples, build_samples, build_training_data
+from launcher.data.online import build_datasets, build_eval_samples, build_training_data
 from launcher.data.samples import Samples
 from launcher.data.selection import SeenRows
 from launcher.errors import JobError
 from tests.data import examples
-from tests.data.examples import ALPACA, CHAT, PACK, TEXT, chat, four_sources, questions, taught, write_rows
+from tests.data.examples import (
+    ALPACA,
+    CHAT,
+    PACK,
+    TEXT,
+    build_samples,
+    chat,
+    four_sources,
+    questions,
+    taught,
+    write_rows,
+)
 
 DEDUPLICATE, SHUFFLE = {"type": "deduplicate"}, {"type": "shuffle"}
 

@@ -10,10 +10,10 @@ from launcher import InputError, load_config
 from launcher.backends.cpu.training import plan
 from launcher.backends.interface import Trained
 from launcher.cli.main import main
-from launcher.data.online import build_samples
 from launcher.modes.finetune import check_result, describe
 from launcher.training.lr_schedule import LRScheduler
 from tests.commands import COMMAND, environment
+from tests.data.examples import build_samples
 from tests.models import ROOT
 from tests.references import record_training as reference
 

@@ -12,14 +12,14 @@ import pytest
 
 from launcher import InputError, build_dataset, build_tokenizer, load_config
 from launcher.data import parts
-from launcher.data.online import build_datasets, build_eval_samples, build_samples
+from launcher.data.online import build_datasets, build_eval_samples
 from launcher.data.trained_format import trained_format
 from launcher.errors import JobError
 from launcher.modes import preprocess
 from launcher.store.output import Output
 from tests.commands import mindlaunch
 from tests.data import examples
-from tests.data.examples import ALPACA, CHAT, PACK, TEXT, four_sources, questions, write_rows
+from tests.data.examples import ALPACA, CHAT, PACK, TEXT, build_samples, four_sources, questions, write_rows
 from tests.models import ROOT
 
 WATCHER = """
