@@ -1,0 +1,3 @@
+from tests.models import run_operators_on_this_thread
+
+run_operators_on_this_thread()
