@@ -27,6 +27,7 @@ from launcher.config.sections.base import with_booleans
 from launcher.errors import InputError, suggest
 from launcher.vocab.encoder import Encoder
 from launcher.vocab.literal import Phrases
+from launcher.vocab.special import named_tokens
 
 log = logging.getLogger(__name__)
 
@@ -267,7 +268,7 @@ def _trained_places(conversation: Conversation, multi_turn: MultiTurn) -> list[i
 
 def _template(source: Any, encoder: Encoder, config: Config, given: Variables) -> Template:
     now = datetime.fromisoformat(config.chat_template_date) if config.chat_template_date else datetime.now()
-    variables = dict(encoder.tokenizer.special_tokens_map)
+    variables = named_tokens(encoder.tokenizer)
     if source is PLAIN:
         start = "".join(encoder.tokenizer.convert_ids_to_tokens(encoder.prefix))
         variables = {"eos_token": "", **variables, "start_of_text": start}

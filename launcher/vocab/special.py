@@ -1,4 +1,4 @@
-"""The ids that end an answer, and the id that ends a document."""
+"""The ids that end an answer or a document, and the special tokens by name."""
 
 import re
 from pathlib import Path
@@ -47,3 +47,10 @@ def document_end_id(folder: Path | None, tokenizer: Any) -> int | None:
     others = [token for token, number in added.items() if number in declared and token != eos]
     candidates = [*DOCUMENT_ENDS, *others, eos]
     return next((added[token] for token in candidates if token in added and not ends_turns(token)), None)
+
+
+def named_tokens(tokenizer: Any) -> dict[str, Any]:
+    """The special tokens that a chat template can name. transformers 5 keeps those with no role out of its map."""
+    others = getattr(tokenizer, "extra_special_tokens", None)
+    listed = {"additional_special_tokens": others} if others and isinstance(others, list) else {}
+    return listed | tokenizer.special_tokens_map

@@ -6,6 +6,7 @@ from launcher.tokenizer.fast import fast_tokenizer
 from launcher.tokenizer.minimal import MinimalTokenizer
 from launcher.vocab.definition import read_definition
 from launcher.vocab.encoder import EDGE_CASES
+from launcher.vocab.special import named_tokens
 from tests.models import write_tokenizer
 
 
@@ -22,6 +23,7 @@ def results(tokenizer):
         "convert_ids_to_tokens": [tokenizer.convert_ids_to_tokens(ids) for ids in (5, [], [0, 70])],
         "backend_tokenizer": [tokenizer.backend_tokenizer.decode(ids) for ids in encoded],
         "all_special_ids": set(tokenizer.all_special_ids),
+        "special_tokens_map": named_tokens(tokenizer),
     }
 
 
