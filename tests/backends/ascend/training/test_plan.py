@@ -44,7 +44,7 @@ PIPELINE = {"cards": 2, "parallel_config": {"pipeline_stage": 2, "micro_batch_nu
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"model": "glm4"}, "cannot train this family(?s:.*)llama, mistral, qwen2, qwen3, qwen3_moe, deepseek_v3"),
+        ({"model": "glm4"}, "cannot train this family(?s:.*)deepseek_v3, llama, mistral, qwen2, qwen3, qwen3_moe"),
         ({"model": "window"}, "sliding window"),
         ({"model": "groups"}, "twice topk_group"),
         ({"model": "qwen3_moe", "lora": {"rank": 2}}, "serves dense models"),
