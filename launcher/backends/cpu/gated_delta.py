@@ -37,9 +37,10 @@ class FusedGatedDeltaNet(Cell):
         gain, sizes = pad_rows(weight("norm.weight")), (spec.key_dim, spec.value_dim)
         self.layer = tuple(DeltaLayer(columns, np.array(conv), rates, gain, kernels.spec.norm_eps, L2_NORM_EPS, *sizes))
 
-        shapes = DeltaScratch((RUN, columns.shape[1] * WIDTH), (RUN, WIDTH), (head_floats(spec),))  # type: ignore[arg-type]
+        shapes = {"mixed": (RUN, columns.shape[1] * WIDTH), "scalars": (RUN, WIDTH), "state": (head_floats(spec),)}
         self.thread_scratch = tuple(
-            workspace.scratch.rows(("gated delta", *role), workspace.threads, role[1]) for role in enumerate(shapes)
+            workspace.scratch.rows(("gated delta", role, shapes[role]), workspace.threads, shapes[role])
+            for role in DeltaScratch._fields
         )
         self.states = workspace.arena.zeros((state_slots, spec.key_heads, head_floats(spec)), np.float32)
         self.scratch, self.row_shape = workspace.scratch, (padded(spec.value_heads * spec.value_dim),)
