@@ -108,4 +108,4 @@ def test_a_tokenizer_may_end_in_an_image_placeholder_that_has_no_row(tmp_path):
     with LLM(load_config(None, {"pretrained_model_dir": str(folder), "context.device_target": "CPU"})) as llm:
         assert llm.generate(["Hello"], choices=["yes", "no"])[0].text in ("yes", "no")
         with pytest.raises(InputError, match="stands for an image"):
-            llm.generate(["A <image_soft_token>"], apply_chat_template=False)
+            llm.submit("A <image_soft_token>", apply_chat_template=False)
