@@ -1,13 +1,18 @@
 import json
+import shutil
 
 import pytest
 from safetensors import safe_open
 
 from launcher import LLM, load_config
+from launcher.checkpoint.adapter import Adapter
 from launcher.checkpoint.weights import Weights
 from launcher.cli.main import main
+from launcher.config.sections.training import Lora
+from launcher.export.merged import export_merged
+from launcher.models.spec import ModelSpec
 from tests.checkpoint.test_mindformers import save, their_tensors
-from tests.models import CHATML, write_model, write_tokenizer
+from tests.models import CHATML, ROOT, write_model, write_tokenizer
 from tests.references import record_training as reference
 
 PEFT = json.loads(reference.FILE.read_text())["uneven"]
@@ -68,3 +73,14 @@ def test_any_checkpoint_of_an_ascend_job_can_be_exported(model, tmp_path):
     )
     for name, scale in [("first", 2), ("last", 4)]:
         assert (Weights(tmp_path / name)["lm_head.weight"] == Weights(model)["lm_head.weight"] * scale).all()
+
+
+def test_an_fp8_model_is_written_dequantized_with_a_config_that_says_so(tmp_path):
+    folder = write_tokenizer(shutil.copytree(ROOT / "tests/experts/models/qwen3_moe_fp8", tmp_path / "model"))
+    spec = ModelSpec.read(folder)
+    Adapter.new(spec, Lora(target_modules=("q_proj",)), seed=0).write(tmp_path)
+    export_merged(
+        load_config(None, {"pretrained_model_dir": str(folder), "adapter_dir": str(tmp_path)}), tmp_path / "out"
+    )
+    assert "quantization_config" not in json.loads((tmp_path / "out/config.json").read_text())
+    Weights(tmp_path / "out").check(ModelSpec.read(tmp_path / "out"))
