@@ -118,7 +118,7 @@ class Attention(Cell):
             cos, sin = cos[self.rope_index], sin[self.rope_index]
             q, k = apply_rope(q, cos, sin, self.interleaved), apply_rope(k, cos, sin, self.interleaved)
         out = self.attend(q, k, v, mask)
-        return self.o_proj(out * gate.reshape(out.shape).sigmoid() if self.output_gate else out)
+        return self.o_proj(out if gate is None else out * gate.reshape(out.shape).sigmoid())
 
 
 def apply_rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:

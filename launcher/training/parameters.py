@@ -11,7 +11,7 @@ from launcher.config.sections.training import FUSED_TARGETS
 from launcher.errors import InputError, raise_together
 from launcher.models.spec import ModelSpec
 
-FUSED_IN = {member: matrix for matrix, members in FUSED_TARGETS.items() for member in members}
+FUSED_IN: dict[str, str] = {member: matrix for matrix, members in FUSED_TARGETS.items() for member in members}
 """The projections that MindFormers, and some families, keep in one matrix."""
 
 

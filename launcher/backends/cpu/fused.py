@@ -185,8 +185,11 @@ class FusedLayer(Cell):
         spec, self.is_last = model.layer_specs[index], index == model.layers - 1
         names = spec.norm_names
 
+        def gain(norm: str) -> np.ndarray:
+            return model.norm_gain(kernels.weights[f"{prefix}.{norm}.weight"])
+
         def fused(name: str, part: Part, before: str, after: str | None) -> Cell:
-            norm, post_norm = (n and model.norm_gain(kernels.weights[f"{prefix}.{n}.weight"]) for n in (before, after))
+            norm, post_norm = gain(before), gain(after) if after else None
             block = Block(index, f"{prefix}.{name}", part, getattr(layer, name), kernels.weights, norm, post_norm)
             cell = cells[type(part)](block, kernels)
             cell.__dict__.update(cell.name_cells())  # a Cell finds its children through __getattr__, which is slow

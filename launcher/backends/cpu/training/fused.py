@@ -37,7 +37,7 @@ class Step:
 
 
 class Embedding(Cell):
-    def __init__(self, table: Lookup, scale: float) -> None:
+    def __init__(self, table: Lookup | np.ndarray, scale: float) -> None:
         super().__init__()
         self.table, self.scale = table, np.float32(scale)
 
@@ -46,7 +46,7 @@ class Embedding(Cell):
 
 
 class TrainableEmbedding(Cell):
-    def __init__(self, table: Lookup, scale: float, tokens: TrainableTokens) -> None:
+    def __init__(self, table: Lookup | np.ndarray, scale: float, tokens: TrainableTokens) -> None:
         super().__init__()
         self.table, self.scale, self.tokens = table, np.float32(scale), tokens
         self.row_of_id = np.full(table.shape[0], -1)
