@@ -84,7 +84,9 @@ def test_check_gives_a_real_configs_size_in_each_quantization(name, billions, fi
     shutil.copyfile(fixtures / f"model-configs/{name}.json", tmp_path / "config.json")
     found = dict(device.check(load_config(None, {"pretrained_model_dir": str(tmp_path)}), has_weights=False))
     assert not [result for result in found.values() if isinstance(result, InputError)]
-    sizes = [part.split() for part in found["size"].removeprefix("the weights take ").split(", ")]
+    weights, _, state = found["size"].partition(";")
+    assert ("recurrent state" in state) == name.startswith("Qwen3.5")
+    sizes = [part.split() for part in weights.removeprefix("the weights take ").split(", ")]
     expected = {"bfloat16": 2 * billions, "int8": billions, "int4": billions * 4.25 / 8}
     assert {words[-1]: float(words[0]) for words in sizes} == pytest.approx(expected, rel=0.06)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from launcher.backends.cpu import backend
 from launcher.backends.cpu.draft import draft_spec, draft_weights
 from launcher.backends.cpu.plan import GB, QUANTIZED, Plan, weight_bytes
+from launcher.backends.cpu.recurrent_plan import state_bytes
 from launcher.backends.cpu.training.plan import TrainingPlan, find_problems
 from launcher.backends.interface import Finding, Trained, TrainingRun, finding
 from launcher.checkpoint.adapter import Adapter
@@ -50,7 +51,8 @@ def _describe_size(config: Config) -> str:
     spec = read_spec(config)
     storages = (spec.dtype or "bfloat16", *QUANTIZED)
     sizes = ", ".join(f"{weight_bytes(spec, storage, 'numba') / GB:,.1f} GB in {storage}" for storage in storages)
-    return f"the weights take {sizes}"
+    state = state_bytes(spec)
+    return f"the weights take {sizes}" + f"; each running request's recurrent state {state / 1e6:,.0f} MB" * bool(state)
 
 
 def _check_weights(config: Config, has_weights: bool) -> str:
