@@ -152,11 +152,12 @@ class Weights(Tensors):
                 if self._in_files.setdefault(name, location) is not location:
                     cause = f"{name} is in both {self._in_files[name].file.path.name} and {file.name}"
                     raise InputError(cause, path, "keep the files of one checkpoint in the folder")
-        self._locations, self._layout, self._dequantized = self._in_files, Layout(), DTYPES["BF16"]
+        self._locations, self._dequantized = self._in_files, DTYPES["BF16"]
+        self._fp8_block: tuple[int, int] | None = None
         self.shapes = {name: location.shape for name, location in self._locations.items()}
 
     def __getitem__(self, name: str) -> np.ndarray:
-        location, block = self._locations[name], self._layout.fp8_block
+        location, block = self._locations[name], self._fp8_block
         if not (location.scales and block):
             return location.read(self.dtype(name))
         codes, scales = location.read(np.dtype(np.uint8)), location.scales.read(DTYPES[location.scales.dtype])
@@ -208,7 +209,8 @@ class Weights(Tensors):
         stored = dict(_unstack_experts(paired))
         names = {name: layout.our_name(name) for name in stored}
         mtp_layers = tuple(match[1] for name in names.values() if (match := MTP_LAYER.fullmatch(name)))
-        locations, stored_names, unused = {}, {}, {}
+        locations, unused = {}, {}
+        stored_names: dict[str, str] = {}
         for stored_name, name in names.items():
             if name not in expected and (layout.ignores(name) or name.startswith(mtp_layers)):
                 unused[stored_name] = stored[stored_name]
@@ -223,7 +225,7 @@ class Weights(Tensors):
             locations[EMBEDDING], self.renamed = locations.pop(OUTPUT), True
             if (stored_name := stored_names[OUTPUT]) != OUTPUT:
                 stored_names[EMBEDDING] = stored_name
-        self._layout, self._locations, self.stored_names = layout, unused | locations, stored_names
+        self._fp8_block, self._locations, self.stored_names = layout.fp8_block, unused | locations, stored_names
         self.is_fp8 = any(location.scales for location in locations.values())
         self.shapes = {name: location.shape for name, location in locations.items()}
         self.unused = {name: location.shape for name, location in unused.items()}

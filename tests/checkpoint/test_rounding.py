@@ -18,7 +18,8 @@ TEXTS = [f"the user asks {number} and the assistant answers, as the system says.
 TYPES = {
     "bfloat16": {"model.model_config.compute_dtype": "bfloat16"},
     "float16": {"model.model_config.compute_dtype": "float16"},
-    "int8": {"cpu.quantization": "int8"},
+    # These tests are about weights, and on so few tokens an int8 KV cache moves the loss by more than their margin.
+    "int8": {"cpu.quantization": "int8", "cpu.kv_cache_dtype": "bfloat16"},
 }
 FLOAT32 = {"model.model_config.compute_dtype": "float32"}
 

@@ -53,7 +53,7 @@ class FusedMoE(Cell):
         gate, up, down = (StackedProjection(block, f"{name}_proj", size) for name in ("gate", "up", "down"))
         self.gate_up = kernels.linear([gate, up], block.norm, True, spec.expert.activation).matrix
         self.down = kernels.linear([down]).matrix
-        self.capacity, self.operands = 0, ()
+        self.capacity = 0
 
     def construct(self, x: np.ndarray) -> np.ndarray:
         if len(x) > self.capacity:
