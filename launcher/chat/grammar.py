@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from launcher.chat.reasoning import ReasoningMarkers, ReasoningState
@@ -57,12 +57,16 @@ class Grammar:
         self._rules.append(f"{name}: ({body}) {quoted(plain) if plain else ''}")
         return f"{name} {self.literal(closing[len(plain) :])}"
 
-    def text_without(self, markers: Iterable[str], starts: Iterable[str]) -> str:
+    def text_without(self, markers: Sequence[str], starts: Iterable[str]) -> str:
         """Text, which may be empty, that holds none of the markers and begins with none of the regexes `starts`."""
-        banned = [f"(?s:.*){regex_literal(marker)}" for marker in markers] + [rf"\s*{start}" for start in starts]
-        name = f"TEXT_{len(self._rules)}"
-        self._rules.append(f"{name}: /(?s:.+)/ & ~/({'|'.join(banned)})(?s:.*)/")
-        return f"{name}?"
+        # The lexer does not backtrack. A marker that is not a token can follow only if a terminal ends where it starts.
+        initials = regex_literal("".join(sorted({marker[0] for marker in markers})))
+        first, later = f"TEXT_{len(self._rules)}", f"TEXT_{len(self._rules) + 1}"
+        self._rules += [
+            " & ".join([f"{first}: /[^{initials}]+/", *(rf"~/\s*{start}(?s:.*)/" for start in starts)]),
+            f"{later}: /[{initials}][^{initials}]*/ & ~/({'|'.join(map(regex_literal, markers))})(?s:.*)/",
+        ]
+        return f"{first}? {later}*"
 
     def reasoning(self, markers: ReasoningMarkers, state: ReasoningState) -> str:
         """Whatever reasoning the prompt allows before the answer."""
