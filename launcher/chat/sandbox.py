@@ -1,13 +1,14 @@
 """Jinja's sandbox keeps a template from files and from Python. This one also limits its time and the text it builds."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sized
 from itertools import islice, repeat
+from math import prod
 from operator import length_hint
 from time import monotonic
 from typing import Any
 
-from jinja2 import Template, nodes, pass_context
+from jinja2 import Template, Undefined, nodes, pass_context
 from jinja2.compiler import Frame
 from jinja2.runtime import Context, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -173,7 +174,10 @@ def _counted(node: nodes.Node) -> nodes.Filter:
 
 @pass_context
 def _count_text(context: _Context, value: Any) -> Any:
-    context.characters_left -= len(value if type(value) is str else str(value))
+    if type(value) is str:
+        context.characters_left -= len(value)
+    elif not isinstance(value, Undefined):  # a strict one cannot be printed, and may be on its way to `default`
+        context.characters_left -= len(str(value))
     if context.characters_left < 0:
         context.require(0)
     return value
@@ -195,5 +199,9 @@ def _checked(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 def _largest_result(name: str, subject: Any, *arguments: Any) -> int:
     if name == "replace":
         return str(subject).count(str(arguments[0])) * len(str(arguments[1]))
-    largest = max((value if isinstance(value, int) else len(str(value)) for value in arguments), default=1)
-    return (len(str(subject)) or 1) * largest
+    if name == "join":  # the separator is written once for each item
+        return prod(len(value if isinstance(value, Sized) else str(value)) for value in (subject, *arguments))
+    sizes = [value if isinstance(value, int) else len(str(value)) for value in arguments]
+    if name in ("batch", "slice"):  # they add only their filler
+        return prod(size or 1 for size in sizes)
+    return (len(str(subject)) or 1) * max(sizes, default=1)

@@ -4,6 +4,7 @@ from datetime import datetime
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jinja2 import StrictUndefined
 
 from launcher.chat import sandbox
 from launcher.chat.template import Template
@@ -29,10 +30,18 @@ def render(source, tools=None):
         ("{{ '-' * 2 }}{{ 2 * '+' }}{{ 86400 * 10**6 }}", "--++86400000000"),
         ("{{ ('a' * 9999).replace('a' * 9998, 'b' * 9999) | length }}", "10000"),
         ("{% filter upper %}{{ ['a', 'b'] | map('replace', 'a', 'c') | join(', ') }}{% endfilter %}", "C, B"),
+        ("{{ (['a' * 9999] * 2) | join('-' * 999) | length }}", "20997"),
+        ("{{ range(999) | list | batch(999) | list | length }}", "1"),
     ],
 )
 def test_templates_have_what_transformers_gives_them(source, text):
     assert render(source) == text
+
+
+def test_counting_leaves_a_strict_undefined_for_default():
+    environment = sandbox.Sandbox({}, undefined=StrictUndefined)
+    template = environment.limited_template(environment.parse("{{ scores | max | default('none') }}"))
+    assert sandbox.render(template, {"scores": []}) == "none"
 
 
 def test_a_second_template_serves_conversations_with_tools():
@@ -75,6 +84,8 @@ def test_a_template_that_takes_too_long_is_stopped(monkeypatch):
         "{{ 9 ** (10**9) }}",
         "{{ 'a' | center(1000000000) }}",
         "{{ 'a'.ljust(10**9) }}",
+        "{{ range(99999) | join('a' * 9999) }}",
+        "{{ [1] | batch(10**9, 0) | list }}",
         "{% set kept.text = kept.text + kept.text %}",
         "{% set kept.text = kept.text ~ kept.text %}",
         "{% set kept.text = [kept.text, kept.text] %}",
