@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks.inference import models, prepare, report
 from benchmarks.inference.limits import machine_limits
 from benchmarks.inference.report import OURS
-from benchmarks.inference.workloads import PRECISIONS, WORKLOADS, noise
+from benchmarks.inference.workloads import PRECISIONS, WORKLOADS, long, noise
 from tests.models import ROOT
 
 FAR_BEHIND = 2.5
@@ -51,8 +51,11 @@ def choices(label, workload, precision, options):
     if label.startswith("llama.cpp"):
         start = (prepare.python_with("torch", work), "llama_cpp", prepare.gguf(model, name, precision, work))
         lookups = [{"guesses": 4}, {"guesses": 10}] if label.endswith("lookup") else [{}]
-        room = {"sequences": len(workload.calls(random.Random(0))[-1][0])}
-        return [(*start, room | lookup | {"flash_attention": flash}) for lookup in lookups for flash in (True, False)]
+        sequences = len(workload.calls(random.Random(0))[-1][0])
+        tried = [{"flash_attention": True}, {"flash_attention": False}]
+        tried += [{"flash_attention": True, "kv_unified": True}] * (sequences > 1)
+        tried += [{"flash_attention": True, "int8_cache": True}] * (workload.calls is long and precision != "16-bit")
+        return [(*start, {"sequences": sequences} | lookup | settings) for lookup in lookups for settings in tried]
     if label == "OpenVINO":
         folder = prepare.openvino_model(model, name, precision, work)
         tried = [each | {"prefix_cache": True} for each in OPENVINO[:2]] if workload.shares_prefix else OPENVINO

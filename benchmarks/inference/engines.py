@@ -50,6 +50,9 @@ def llama_cpp(model, threads, settings):
     parameters.n_ctx, parameters.n_batch = max(CONTEXT, 256 * settings["sequences"]), CONTEXT
     parameters.n_seq_max, parameters.flash_attn_type = settings["sequences"], int(settings["flash_attention"])
     parameters.n_threads = parameters.n_threads_batch = threads
+    parameters.kv_unified = settings.get("kv_unified", False)
+    if settings.get("int8_cache"):
+        parameters.type_k = parameters.type_v = llama.GGML_TYPE_Q8_0
     context = llama.llama_init_from_model(weights, parameters)
 
     sampler = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())

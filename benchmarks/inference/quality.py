@@ -21,6 +21,7 @@ from launcher.engine.blocks import blocks_for
 from launcher.engine.sampler import log_normalizers
 from tests.models import SMOLLM2
 
+CHUNK = 250
 FLOAT32 = {"model.model_config.compute_dtype": "float32"}
 SETTINGS = {
     "float32": FLOAT32,
@@ -55,14 +56,14 @@ def texts(tokenizer, documents, tokens, context):
 def report(models, title, texts):
     count, losses, divergences = sum(len(ids) - 1 for ids in texts), np.zeros(len(models)), np.zeros(len(models))
     for ids in texts:
-        batch = Batch([Span(ids[:-1], 0, range(blocks_for(len(ids) - 1)), logit_rows=len(ids) - 1)])
-        for number, model in enumerate(models.values()):
-            logits = model.forward(batch)
-            logprobs = logits - log_normalizers(logits)[:, None].astype(np.float32)
-            if number == 0:
-                exact, probabilities = logprobs, np.exp(logprobs)
-            losses[number] -= logprobs[np.arange(len(logprobs)), ids[1:]].sum()
-            divergences[number] += (probabilities * (exact - logprobs)).sum()
+        for start in range(0, len(ids) - 1, CHUNK):
+            chunk = ids[start : start + CHUNK + 1]
+            batch = Batch([Span(chunk[:-1], start, range(blocks_for(len(ids))), logit_rows=len(chunk) - 1)])
+            for token, *rows in zip(chunk[1:], *(model.forward(batch) for model in models.values()), strict=True):
+                logprobs = np.stack(rows)
+                logprobs -= log_normalizers(logprobs)[:, None]
+                losses -= logprobs[:, token]
+                divergences += ((logprobs[0] - logprobs) * np.exp(logprobs[0])).sum(1)
     print(f"\n| {title}, {count:,} tokens | Perplexity | Over float32 | Mean KL from float32 | Over the last's |")
     print("|---|---|---|---|---|")
     for name, loss, divergence in zip(models, losses / count, divergences / count, strict=True):

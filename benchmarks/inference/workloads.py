@@ -88,7 +88,7 @@ def edits(rng):
 
 
 def open_ended(rng):
-    return [([chat_ids(text)], [96]) for text in PROMPTS[1:3] + PROMPTS[6:8] + PROMPTS[14:18]]
+    return [([chat_ids(text)], [96]) for text in rng.sample(PROMPTS[1:3] + PROMPTS[6:8] + PROMPTS[14:18], 4)]
 
 
 def short_rows(model):
