@@ -76,10 +76,10 @@ def test_only_a_follower_that_has_the_token_gets_the_steps(followers):
         followers.all_gather.queue.put(invitation)
         received = pool.submit(lambda: list(followers.receive()))
         leader = accepting.result()
-        leader.send([Span([5, 6], 32, [1, 0], 1)])
+        leader.send([span := Span([5, 6], 32, [1, 0], 1)])
         leader.close()
     assert address == "127.0.0.1"
-    assert received.result() == [[[[5, 6], 32, [1, 0], 1]]]
+    assert received.result() == [[list(span)]]
 
 
 def test_rank_0_does_not_wait_for_ever(followers, monkeypatch):
