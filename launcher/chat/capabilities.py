@@ -78,13 +78,23 @@ class TemplateCapabilities:
 
     @cached_property
     def uses_glm4_fields(self) -> bool:
-        """GLM-4 lists tools inside a message, names a call in `metadata` and takes results from `observation`."""
+        """GLM-4 names a call in `metadata` and takes results from `observation`."""
         return PROBE in self.try_render([QUESTION, {"role": "assistant", "content": "!", "metadata": PROBE}])
 
     @cached_property
     def takes_tools(self) -> bool:
         """Whether the template shows tool definitions to the model."""
-        return self.uses_glm4_fields or PROBE in self.try_render([QUESTION], [probe_tool(PROBE)], prompts=True)
+        return self.uses_glm4_fields or PROBE in self._prompt_with_tools
+
+    @cached_property
+    def takes_tools_in_message(self) -> bool:
+        """GLM-4-9B's template lists the tools of a message. From GLM-4-0414 on, they come in `tools` as usual."""
+        return self.uses_glm4_fields and PROBE not in self._prompt_with_tools
+
+    @cached_property
+    def takes_calls_as_text(self) -> bool:
+        """SmolLM3's template asks the model for Hermes' calls, and expects earlier ones in a message's text."""
+        return '<tool_call>\n{"name":' in self._prompt_with_tools and self._call_shape is None
 
     @cached_property
     def leaves_tools_to_prompt(self) -> bool:
@@ -116,6 +126,10 @@ class TemplateCapabilities:
             return self.template.render(turns, tools, variables)
         except InputError:  # a template made for tool use may fail without tools
             return "" if tools else self.try_render(turns, [probe_tool("f")], prompts=prompts, thinking=thinking)
+
+    @cached_property
+    def _prompt_with_tools(self) -> str:
+        return self.try_render([QUESTION], [probe_tool(PROBE)], prompts=True)
 
     @cached_property
     def _frame(self) -> tuple[tuple[str, ...], str, str]:

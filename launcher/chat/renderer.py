@@ -1,6 +1,7 @@
 """Writes a conversation in the fields that its template reads, and renders it."""
 
 from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
 from launcher.chat.capabilities import PROBE, TemplateCapabilities, Turn, with_reasoning
@@ -25,7 +26,7 @@ class Renderer:
         """The messages as the template takes them in history, and the index at which each message's turns start."""
         turns: list[Turn] = []
         starts = []
-        if conversation.tools and self.capabilities.uses_glm4_fields:
+        if conversation.tools and self.capabilities.takes_tools_in_message:
             turns.append({"role": "system", "content": "", "tools": list(conversation.tools)})
         unanswered: deque[ToolCall] = deque()
         calls_made = 0
@@ -50,7 +51,10 @@ class Renderer:
         """An answer's turns for when it is the one being trained, whose reasoning must be written."""
         if self.capabilities.reasoning_field or not (message.reasoning or message.tagged_content):
             return turns
-        content = self.inline_reasoning(message.reasoning) + self.escape(message.content)
+        content = self.escape(message.content)
+        if self.capabilities.takes_calls_as_text:
+            content = self._with_written_calls(content, message.tool_calls)
+        content = self.inline_reasoning(message.reasoning) + content
         if message.tool_calls and self.capabilities.uses_glm4_fields:
             said = [{"role": "assistant", "content": content}] if content else []
             return said + turns[-len(message.tool_calls) :]
@@ -76,10 +80,16 @@ class Renderer:
         return {"content": content if field else message.tagged_content or content}
 
     def _with_calls(self, turn: Turn, calls: deque[ToolCall]) -> list[Turn]:
+        if self.capabilities.takes_calls_as_text:
+            turn = turn | {"content": self._with_written_calls(turn["content"], calls)}
         if not self.capabilities.uses_glm4_fields:
             return [turn | {"tool_calls": list(map(self.capabilities.tool_call, calls))}]
         said = [turn] if turn["content"] else []
         return said + [{"role": "assistant", "metadata": c.name, "content": to_json(c.arguments)} for c in calls]
+
+    def _with_written_calls(self, content: str, calls: Iterable[ToolCall]) -> str:
+        objects = (to_json({"name": call.name, "arguments": call.arguments}) for call in calls)
+        return "\n".join(filter(None, [content, *(f"<tool_call>\n{text}\n</tool_call>" for text in objects)]))
 
     def _result_fields(self, message: Message, unanswered: deque[ToolCall]) -> dict[str, Any]:
         """A result with no id of its own answers the oldest open call."""

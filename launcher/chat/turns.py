@@ -87,6 +87,8 @@ class TrainingTurns:
     def _after(self, prompt: str, transcript: str) -> str | None:
         """The last message of a transcript, from where the prompt's own reasoning markers would start."""
         stem = prompt.removesuffix(self._markers.at_end_of(prompt))
+        if stem != prompt and not transcript.startswith(stem):
+            stem = stem.rstrip()  # GLM-Z1 breaks the line before its reasoning, but not before a call
         return self._without_header(stem, transcript[len(stem) :]) if transcript.startswith(stem) else None
 
     def _without_header(self, prompt: str, written: str) -> str:

@@ -40,7 +40,7 @@ class Glm4(ToolCallParser):
 
     openers = ("<|assistant|>",)
     may_open_answer = True
-    head = regex.compile(r"(?:<\|assistant\|>)?([\w.-]{1,64})\n\{")
+    head = regex.compile(r"(?:<\|assistant\|>)?([\w.-]{1,64}) ?\n\{")  # GLM-4-0414's template writes the space
     separator = "<|assistant|>"
 
     def parse(self, head: Head, tools: Tools) -> Parsed:
@@ -50,8 +50,7 @@ class Glm4(ToolCallParser):
         return [make_call(head[1], arguments)], end
 
     def unmarked_starts(self, tools: Tools) -> list[str]:
-        return [regex_literal(name + "\n{") for name in tools]
+        return [regex_literal(name + start) for name in tools for start in ("\n{", " \n{")]
 
     def call_grammar(self, grammar: Grammar, name: str, schema: Schema) -> str:
-        first_line = grammar.literal(name + "\n")
-        return f"{first_line} {grammar.json(schema)}"
+        return " ".join([grammar.literal(name), grammar.optional(" "), grammar.literal("\n"), grammar.json(schema)])
