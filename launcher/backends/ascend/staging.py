@@ -79,7 +79,7 @@ def read_adapter(config: Config, model: Model) -> Adapter | None:
     if not config.adapter_dir:
         return None
     if not (model.spec and FAMILIES[model.spec.family].cpu):
-        families = ", ".join(family.model_type for family in families_for("CPU"))
+        families = ", ".join(family.model_type for family in families_for("Ascend") if family.cpu)
         cause = f"an adapter is merged into the Hugging Face weights of {families} only"
         raise InputError(cause, "adapter_dir", "use those with use_legacy: False, or merge it with PEFT")
     return Adapter.read(Path(config.adapter_dir), model.spec)
