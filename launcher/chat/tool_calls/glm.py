@@ -4,7 +4,7 @@ import re
 
 import regex
 
-from launcher.chat.grammar import Grammar, regex_literal
+from launcher.chat.grammar import Grammar, one_of, regex_literal
 from launcher.chat.tool_calls.base import Head, Parsed, Schema, ToolCallParser, Tools, expect, make_call, read_json
 from launcher.chat.tool_calls.tagged import arguments_grammar, read_arguments
 
@@ -53,4 +53,5 @@ class Glm4(ToolCallParser):
         return [regex_literal(name + start) for name in tools for start in ("\n{", " \n{")]
 
     def call_grammar(self, grammar: Grammar, name: str, schema: Schema) -> str:
-        return " ".join([grammar.literal(name), grammar.optional(" "), grammar.literal("\n"), grammar.json(schema)])
+        first_line = one_of([grammar.literal(name + end) for end in ("\n", " \n")])
+        return f"{first_line} {grammar.json(schema)}"
