@@ -4,6 +4,7 @@ The hub is asked once which commit a revision is and which files that has. We ke
 without the network, stay on that commit, and can tell a finished download from an unfinished one.
 """
 
+import glob
 import logging
 import os
 import re
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
 WEIGHT_FILES = ["model*.safetensors"]
+INDEX = "model.safetensors.index.json"
 TIMEOUT = 15
 REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
 COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -34,8 +36,6 @@ FIXES = {
 
 def download(name: str, key: str, weights: bool, revision: str | None = None) -> Path:
     """The snapshot folder of a hub model, with its small files and, if asked for, its weights."""
-    from huggingface_hub import snapshot_download
-
     if revision and not REVISION.fullmatch(revision):
         raise InputError(f"{revision!r:.80} is not the name of a branch, a tag or a commit", "revision")
     patterns = SMALL_FILES + WEIGHT_FILES * weights
@@ -44,6 +44,18 @@ def download(name: str, key: str, weights: bool, revision: str | None = None) ->
         files = _ask_hub(name, key, snapshot.name)[1]
     refuse_gguf(files or [], name)
     wanted = [file for file in files or [] if any(fnmatch(file, pattern) for pattern in patterns)]
+    _fetch(name, key, snapshot, wanted)
+    others = [file for file in files or [] if file.endswith(".safetensors") and file not in wanted]
+    if weights and others and INDEX in wanted:  # it may list shards with other names, such as mtp.safetensors
+        shards = read_json(snapshot / INDEX).get("weight_map")
+        _fetch(name, key, snapshot, [file for file in others if isinstance(shards, dict) and file in shards.values()])
+    if not snapshot.is_dir():
+        raise InputError(f"{name} has no config.json and no tokenizer", key, "give a model in transformers' format")
+    return snapshot
+
+
+def _fetch(name: str, key: str, snapshot: Path, wanted: list[str]) -> None:
+    from huggingface_hub import snapshot_download
 
     def missing() -> list[str]:
         return [file for file in wanted if not (snapshot / file).exists()]
@@ -51,14 +63,11 @@ def download(name: str, key: str, weights: bool, revision: str | None = None) ->
     if missing():
         _ask_hub(name, key, snapshot.name)  # the download has no timeout, and hides the hub's refusals
         try:
-            snapshot_download(name, revision=snapshot.name, allow_patterns=patterns)
+            snapshot_download(name, revision=snapshot.name, allow_patterns=list(map(glob.escape, wanted)))
         except Exception as error:  # the client's errors share no base class across its versions
             raise _hub_error(error, name, key, next(iter(missing()), "its files")) from None
         if missing():
             raise InputError(f"the download of {name} lacks {missing()[0]}", key, "run the same command again")
-    if not snapshot.is_dir():
-        raise InputError(f"{name} has no config.json and no tokenizer", key, "give a model in transformers' format")
-    return snapshot
 
 
 @cache

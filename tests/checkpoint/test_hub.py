@@ -108,3 +108,11 @@ def test_a_gguf_repository_is_refused_before_it_is_downloaded(hub, find):
     hub.commit({"README.md": "", "config.json": "{}", "model-Q4_K_M.gguf": "GGUF"})
     assert f"probably {NAME}." in find(pretrained_model_dir=f"{NAME}-GGUF")
     assert not any("resolve" in path for path in hub.requests)
+
+
+def test_the_shards_that_the_index_lists_are_downloaded_whatever_their_names(hub, find):
+    index = json.dumps({"weight_map": {"a": "layers-0.safetensors", "b": "mtp.safetensors"}})
+    files = {"config.json": "{}", "model.safetensors.index.json": index}
+    files |= {"layers-0.safetensors": "a", "mtp.safetensors": "b"}
+    hub.commit(files | {"consolidated.safetensors": "the same again"})
+    assert find() == files
