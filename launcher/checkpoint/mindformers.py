@@ -55,7 +55,7 @@ class TrainedWeights(Weights):
         self.shapes = spec.tensor_shapes() | (mtp_shapes(spec) if has_mtp else {})
         is_concatenated = any(".linear_kvb." in name for name in saved.shapes)
         self._fusion = Fusion.of(self._keys)._replace(mla_qkv_concat=is_concatenated)
-        self._layout = Layout.of(spec, self.shapes, self._fusion)
+        self._their_layout = Layout.of(spec, self.shapes, self._fusion)
         self._check_saved()
         self._adapter = self._read_adapter()
         self._copies = {name: of for name, of in mtp_copies(spec).items() if has_mtp and of in self.shapes}
@@ -75,7 +75,7 @@ class TrainedWeights(Weights):
 
     def __getitem__(self, name: str) -> np.ndarray:
         name = self._copies.get(name, name)
-        tensor, rows, view = self._layout.places[name]
+        tensor, rows, view = self._their_layout.places[name]
         values = view(self._saved.read(tensor, rows)).reshape(self.shapes[name])
         if self._adapter:
             values = self._adapter.merge(name, values)
@@ -91,7 +91,7 @@ class TrainedWeights(Weights):
         """The tensors have the spec's names already."""
 
     def _check_saved(self) -> None:
-        saved, expected = self._saved.shapes, self._layout.shapes
+        saved, expected = self._saved.shapes, self._their_layout.shapes
         fix = "give the model that was trained in pretrained_model_dir"
         if (self.path / "rank_1").exists():
             fix += "; if its cards each hold a part, join them with mindspore.unified_safetensors first"
@@ -108,7 +108,7 @@ class TrainedWeights(Weights):
     def _read_adapter(self) -> Adapter | None:
         saved, pairs = self._saved, {}
         alpha = (self._keys.get("pet_config") or {}).get("lora_alpha")
-        for name, (tensor, rows, view) in self._layout.places.items():
+        for name, (tensor, rows, view) in self._their_layout.places.items():
             names = [tensor.replace(".weight", f".lora_{half}.weight") for half in "AB"]
             if not tensor.endswith(".weight") or saved.shapes.keys().isdisjoint(names):
                 continue

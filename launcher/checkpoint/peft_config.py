@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import regex
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, StrictBool, ValidationError
 
 from launcher.errors import InputError
@@ -36,6 +37,7 @@ NO_EFFECT = {
 }
 VARIANT = re.compile(r"use_.*|.*_config|alora_invocation_tokens|layer_replication|lora_bias|target_parameters")
 """The keys with which PEFT turns on something other than plain LoRA."""
+MATCH_SECONDS = 2
 OTHER_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS", "FEATURE_EXTRACTION")
 
 Rank = Annotated[int, Field(ge=0, strict=True)]
@@ -133,14 +135,22 @@ def layer_number(module: str) -> int:
 
 
 def _first_match(table: dict[re.Pattern[str], Any] | None, module: str, default: Any) -> Any:
-    matches = (value for end, value in (table or {}).items() if re.match(rf"(.*\.)?({end.pattern})$", module))
+    matches = (value for end, value in (table or {}).items() if _matches(rf"(.*\.)?({end.pattern})", module))
     return next(matches, default)
 
 
 def _names(modules: list[str] | re.Pattern[str], module: str) -> bool:
     if isinstance(modules, list):
         return any(f".{module}".endswith(f".{name}") for name in modules)
-    return bool(modules.fullmatch(module))
+    return _matches(modules.pattern, module)
+
+
+def _matches(pattern: str, module: str) -> bool:
+    try:
+        return bool(regex.fullmatch(pattern, module, timeout=MATCH_SECONDS))
+    except TimeoutError:
+        cause = f"the regular expression {pattern!r:.80} takes too long"
+        raise InputError(cause, ADAPTER_CONFIG, "simplify it, or list the modules") from None
 
 
 @cache

@@ -148,8 +148,7 @@ def family_of(settings: dict[str, Any], path: Path, target: Target | None = "CPU
             if key == "quantization_config" and is_block_fp8(quantization) and target not in ("Ascend", "GGUF"):
                 continue
             method = quantization.get("quant_method", "unnamed") if isinstance(quantization, dict) else quantization
-            marks = "-AWQ, -GPTQ" + ", -FP8" * (target in ("Ascend", "GGUF"))
-            fix = f"use the original model, whose name has no {marks} or -4bit, or a bfloat16 conversion"
+            fix = "use the original model, whose name has no -AWQ, -GPTQ, -FP8 or -4bit, or a bfloat16 conversion"
             if target == "CPU":
                 fix += "; for inference, cpu.quantization: int8 or int4 makes it smaller as it loads"
             raise InputError(f"this is a quantized checkpoint ({key}: {method})", path, fix)
