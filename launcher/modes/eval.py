@@ -68,6 +68,9 @@ def _evaluate_shard(output: Output) -> None:
     is_unset = not config.model.settings.compute_dtype and config.cpu.quantization == "none"
     if is_unset and backends.device_of(config) == "CPU":  # 16-bit activations can move a loss in its third decimal
         config = config.override({"model.model_config.compute_dtype": "float32"})
+    if config.cpu.draft:
+        log.info("cpu.draft is not used, since scoring generates no tokens")
+        config = config.override({"cpu.draft": None})
     with LLM(config) as llm, progress("samples", len(shard)) as bar:
 
         def count_sample() -> None:

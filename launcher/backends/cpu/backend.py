@@ -25,6 +25,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+NETWORK_KEYS = {"kernels", "threads", "quantization", "kv_cache_dtype", "weight_cache_gb"}
+"""The `cpu` keys that apply without the engine."""
+
 
 def load(config: Config, vocab_limit: int | None = None) -> Engine:
     """An engine for the config's model. Ids from `vocab_limit` on, which have no text, are never sampled."""
@@ -75,6 +78,7 @@ def load_model(
         config = source.override(overrides)
     else:
         config = load_config(None, {"pretrained_model_dir": str(source), **overrides})
+    name_unused_keys(config, NETWORK_KEYS, "load_model")
     spec, stored = open_model(config)
     dtypes = Dtypes.choose(config, spec, stored, default="float32")
     if (needed := weight_bytes(spec, dtypes.storage, kernels)) > (memory := available_memory()):
@@ -91,6 +95,11 @@ def load_model(
     network = CausalLM(spec)
     load_weights(network, spec, _merged(stored, adapter, dtypes), trainable=True)
     return network
+
+
+def name_unused_keys(config: Config, used: set[str], user: str) -> None:
+    if unused := config.cpu.model_dump(exclude=used, exclude_defaults=True):
+        log.warning("not used by %s: %s", user, ", ".join(f"cpu.{key}" for key in unused))
 
 
 def _adapter(config: Config, spec: ModelSpec) -> Adapter | None:

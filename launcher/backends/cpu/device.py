@@ -37,6 +37,7 @@ def load(config: Config, vocab_limit: int) -> Backend:
 def train(config: Config, run: TrainingRun) -> Trained:
     from launcher.backends.cpu.training import job  # imports Numba and the data pipeline
 
+    backend.name_unused_keys(config, {"kernels", "threads", "max_step_tokens"}, "training")
     return job.train(config, run)
 
 

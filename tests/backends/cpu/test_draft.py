@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from launcher import InputError, load_config
+from launcher import InputError, load_config, load_model
 from launcher.backends.cpu import device, plan
 from launcher.backends.cpu.backend import load
 from launcher.engine.types import Request, Sampling
@@ -91,3 +91,8 @@ def test_the_drafts_weights_must_fit_too(tiny_model, monkeypatch):
 def test_settings_that_cannot_draft_are_refused(cpu, message):
     with pytest.raises(InputError, match=message):
         load_config(None, {"cpu": cpu})
+
+
+def test_a_network_names_the_keys_that_only_the_engine_uses(tiny_model, caplog):
+    load_model(tiny_model, kernels="numba", **{"cpu.draft": "int4", "cpu.threads": 1})
+    assert "not used by load_model: cpu.draft" in caplog.messages

@@ -56,7 +56,8 @@ def smaller_model(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("quantization", "draft"), [("none", None), ("int8", None), ("int4", None), ("none", "int4"), ("int8", "smaller")]
+    ("quantization", "draft"),
+    [("none", None), ("int8", None), ("int4", None), ("none", "int4"), ("int8", "int4"), ("int8", "smaller")],
 )
 @settings(max_examples=20)
 @given(requests=requests, schedule=schedules)

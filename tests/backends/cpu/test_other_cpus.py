@@ -37,10 +37,15 @@ def assemble(code, triple, features):
 
 @pytest.mark.other_cpu
 @pytest.mark.skipif("avx2" not in HOST, reason="this CPU has no AVX2")
-def test_the_kernel_tests_pass_on_avx2():
-    tests = str(Path(__file__).with_name("test_kernels.py"))
+def test_the_kernel_and_invariance_tests_pass_on_avx2():
+    names = [
+        "test_kernels.py",
+        "test_invariance.py::test_tokens_and_log_probabilities_are_identical",
+        "test_output.py::test_the_best_logits_are_exact",
+    ]
+    tests = [f"{Path(__file__).parent}/{name}" for name in names]
     haswell = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
-    python("-m", "pytest", "-q", tests, "--kernels", "AVX2", **haswell)
+    python("-m", "pytest", "-q", *tests, "--kernels", "AVX2", **haswell)
 
 
 @pytest.mark.parametrize(
