@@ -172,6 +172,21 @@ class Adapter:
         return merged
 
 
+class _LookupWithTokens(Lookup):
+    """Only the rows of an adapter's trainable tokens take memory."""
+
+    def __init__(self, table: Lookup | np.ndarray, ids: np.ndarray, values: np.ndarray) -> None:
+        self._table, self.shape, self.dtype = table, table.shape, np.dtype(np.float32)
+        self._rows = dict(zip(ids.tolist(), values, strict=True))
+
+    def __getitem__(self, ids: np.ndarray) -> np.ndarray:
+        values = self._table[ids].astype(self.dtype)
+        for place, number in np.ndenumerate(ids):
+            if number in self._rows:
+                values[place] = self._rows[number]
+        return values
+
+
 class Merged(Tensors):
     """Weights with an adapter, which is merged into each tensor as it is read."""
 
@@ -198,7 +213,10 @@ class Merged(Tensors):
         return self._weights.dtype(self._source(name))
 
     def lookup(self, name: str) -> Lookup | np.ndarray:
-        return self[name] if self._adapter.tokens or self._adapter.matrices else self._weights.lookup(name)
+        if self._adapter.matrices:
+            return self[name]
+        table, rows = self._weights.lookup(name), self._adapter.tokens.get(name)
+        return _LookupWithTokens(table, rows.ids, self[name][rows.ids]) if rows else table
 
     def _source(self, name: str) -> str:
         return EMBEDDING if name == OUTPUT and name in self and name not in self._weights else name

@@ -2,12 +2,17 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from launcher import InputError, load_config, load_model
 from launcher.backends.cpu import device, plan
 from launcher.backends.cpu.backend import load
+from launcher.checkpoint.adapter import Adapter
+from launcher.checkpoint.weights import Lookup, Weights
+from launcher.config.sections.training import Lora
 from launcher.engine.types import Request, Sampling
+from launcher.models.spec import EMBEDDING, ModelSpec
 from tests.backends.cpu.test_plan import make
 from tests.engine.toy import run
 from tests.models import write_model, write_tokenizer
@@ -96,3 +101,18 @@ def test_settings_that_cannot_draft_are_refused(cpu, message):
 def test_a_network_names_the_keys_that_only_the_engine_uses(tiny_model, caplog):
     load_model(tiny_model, kernels="numba", **{"cpu.draft": "int4", "cpu.threads": 1})
     assert "not used by load_model: cpu.draft" in caplog.messages
+
+
+def test_an_adapters_new_tokens_leave_the_embedding_on_disk_for_the_model_and_its_draft(tiny_model, tmp_path):
+    spec, weights = ModelSpec.read(tiny_model), Weights(tiny_model)
+    adapter = Adapter.new(spec, Lora(rank=2), seed=0).with_tokens([5, 7], spec, weights)
+    adapter.tokens[EMBEDDING].values[:] *= -1
+    adapter.write(tmp_path)
+    plain, drafted = (
+        load(configure(tiny_model, draft).override({"adapter_dir": str(tmp_path)})) for draft in (None, "int4")
+    )
+    table, ids = drafted.model.network.model.embed_tokens.table, np.array([7, 6, 5])
+    assert isinstance(table, Lookup)
+    assert np.array_equal(table[ids], weights[EMBEDDING][ids].astype(np.float32) * [[-1], [1], [-1]])
+    requests = [Request([5, 6, 7], Sampling(20, logprobs=True))]
+    assert run(drafted, requests) == run(plain, requests)
