@@ -6,6 +6,7 @@ from safetensors.numpy import load_file, save_file
 
 from launcher import LLM, load_config
 from launcher.backends.cpu.backend import load
+from launcher.checkpoint import peft_config
 from launcher.checkpoint.adapter import SETTINGS, TENSORS, Adapter
 from launcher.checkpoint.peft_config import PeftConfig
 from launcher.config.sections.training import Lora
@@ -124,3 +125,10 @@ def test_a_wrong_folder_or_a_broken_file_is_named(folder, spec):
     (folder / TENSORS).rename(folder / "adapter_model.bin")
     with pytest.raises(InputError, match="safe_serialization"):
         Adapter.read(folder, spec)
+
+
+def test_a_pattern_that_never_finishes_is_refused(monkeypatch):
+    monkeypatch.setattr(peft_config, "MATCH_SECONDS", 0.05)
+    config = peft_config.PeftConfig(peft_type="LORA", r=1, lora_alpha=1, target_modules=r"(.|.|..)*\d(?<!0)")
+    with pytest.raises(InputError, match="takes too long"):
+        config.key_that_excludes("model.layers.0.self_attn.q_proj")
