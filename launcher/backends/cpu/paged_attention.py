@@ -56,7 +56,8 @@ class Step:
     scratch: tuple[np.ndarray, ...]
     all_queries: Queries
     logit_queries: Queries
-    rotations: dict[Rotary, np.ndarray] = field(default_factory=dict)
+    rotations: dict[int, np.ndarray] = field(default_factory=dict)
+    """By the rope's number, which is quicker to look up than the rope."""
 
 
 class PagedAttention:
@@ -69,6 +70,7 @@ class PagedAttention:
         self._is_narrow = dtypes.compute == dtypes.cache == "bfloat16" and CPU.bfloat16
         self.smoothing = workspace.arena.zeros((self._shape[0], 2, self.width), np.float32)
         self.smoothing[:, 1] = 1
+        self.rope_numbers: dict[Rotary, int] = {}
         self.needs_calibration = self._is_int8
         """While it is set, each pass sets `smoothing` from its own queries and keys."""
 
@@ -109,7 +111,6 @@ class PagedAttention:
         table = self.workspace.scratch.rows(("rotations", len(step.rotations)), len(positions), (2, self.width // 2))
         is_long = step.batch.is_long if rope.rope.short_context else None
         table[:, 0, :half], table[:, 1, :half] = rope.rotations(positions, is_long)
-        step.rotations[rope] = table
         return table
 
     def _queries(self, rows: np.ndarray, counts: list[int]) -> Queries:
@@ -142,6 +143,7 @@ class Attention(Cell):
     def __init__(self, shared: PagedAttention, first_slot: int, spec: AttentionSpec, qk_norms: np.ndarray) -> None:
         super().__init__()
         self.shared, self.first_slot, self.spec, self.rope = shared, first_slot, spec, shared.spec.rotary(spec)
+        self.rope_number = shared.rope_numbers.setdefault(self.rope, len(shared.rope_numbers))
         self.gains = shared.workspace.arena.zeros(qk_norms.shape, np.float32)
         self.gains[:] = qk_norms
         window = min(spec.window or MAX_WINDOW, MAX_WINDOW)
@@ -153,8 +155,8 @@ class Attention(Cell):
         shared, slot = self.shared, self.first_slot
         if shared.needs_calibration:
             self._calibrate(qkv)
-        if (rotations := step.rotations.get(self.rope)) is None:
-            rotations = shared.rotations(self.rope, step)
+        if (rotations := step.rotations.get(self.rope_number)) is None:
+            rotations = step.rotations[self.rope_number] = shared.rotations(self.rope, step)
         queries = step.logit_queries if logit_rows_only else step.all_queries
         out = shared.workspace.scratch.rows("attention", len(queries.rows), self.row_shape)
         layer = (0 if step.is_temporary else slot, step.smoothing[slot:], rotations, *self.settings)

@@ -36,9 +36,13 @@ def call(b: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> i
     return b.call(cgutils.get_or_insert_function(b.module, signature, name), arguments)
 
 
-def prefetch_line(b: ir.IRBuilder, address: ir.Value) -> None:
-    """Start loading a line into the second-level cache. An address outside any array does no harm."""
-    call(b, "llvm.prefetch.p0", ir.VoidType(), b.inttoptr(address, I8.as_pointer()), I32(0), I32(2), I32(1))
+def prefetch_line(b: ir.IRBuilder, address: ir.Value, is_read_once: bool = False) -> None:
+    """Start loading a line into the second-level cache. An address outside any array does no harm.
+
+    A line that is read once bypasses that cache on AMD's CPUs, where this is measurably faster.
+    """
+    locality = I32(0 if is_read_once and IS_AMD else 2)
+    call(b, "llvm.prefetch.p0", ir.VoidType(), b.inttoptr(address, I8.as_pointer()), I32(0), locality, I32(1))
 
 
 def like(vector: ir.Value, value: float) -> ir.Value:
@@ -146,3 +150,4 @@ def _target_features() -> set[str]:
 
 
 CPU = best_cpu(_target_features())
+IS_AMD = "sse4a" in _target_features()

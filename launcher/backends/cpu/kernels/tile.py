@@ -245,7 +245,7 @@ class _Tile:
     def _step(self, inputs: ir.Value, weights: Callable[[int], ir.Value], number: ir.Value) -> None:
         b = self.b
         for offset in (I64(0), b.lshr(self.pace, I64(1))):
-            prefetch_line(b, b.add(b.add(self.ahead, offset), b.mul(number, self.pace)))
+            prefetch_line(b, b.add(b.add(self.ahead, offset), b.mul(number, self.pace)), is_read_once=self.int4)
         for half in range(1 + self.widened):
             operands: dict[int, ir.Value] = {}
             words: dict[int, ir.Value] = {}
