@@ -56,9 +56,10 @@ def save_part(path: Path, part: Part) -> None:
     sizes = {"rows": len(samples), "samples": len(samples.lengths), "tokens": len(samples.ids)}
     counts = np.concatenate([samples.lengths, samples.per_row]).astype("<i8")
     arrays = (counts, samples.ids.astype("<i4", copy=False), np.packbits(samples.supervised))
+    pieces: list[bytes | memoryview] = [orjson.dumps({**about, **sizes}) + b"\n", *(array.data for array in arrays)]
     checksum = xxhash.xxh3_64()
     with path.open("wb") as file:
-        for piece in (orjson.dumps({**about, **sizes}) + b"\n", *(array.data for array in arrays)):
+        for piece in pieces:
             file.write(piece)
             checksum.update(piece)
         file.write(checksum.digest())
