@@ -99,4 +99,4 @@ def test_the_eight_card_example_takes_a_training_step_on_one(
 
 def test_a_family_with_no_reference_is_refused(tmp_path):
     with pytest.raises(InputError, match="there is no reference"):
-        on_device.compare_with_reference(job(write_family(tmp_path, "glm4")))
+        on_device.compare_with_reference(job(write_family(tmp_path, "deepseek_v3")))

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from launcher import load_config
-from launcher.backends.cpu import inference, matrix
+from launcher.backends.cpu import matrix, paged_attention
 from launcher.backends.cpu.backend import load
 from tests.engine.toy import score
 from tests.models import mindspore_mode
@@ -32,7 +32,7 @@ def test_the_thread_count_holds_inside_every_kernel_and_not_outside(tiny_model, 
         kernel = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *args: (counts.add((name, numba.get_num_threads())), kernel(*args)))
 
-    watch(matrix, "pack"), watch(inference, "attention")
+    watch(matrix, "pack"), watch(paged_attention, "attention")
     score(load(load_config(None, {"pretrained_model_dir": str(tiny_model), "cpu.threads": 1})), [[3, 4]])
     assert counts == {("pack", 1), ("attention", 1)}
     assert numba.get_num_threads() == before
