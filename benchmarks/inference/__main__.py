@@ -19,9 +19,8 @@ from tests.models import ROOT
 
 FAR_BEHIND = 2.5
 OPENVINO = [
-    {"batched_tokens": 512, "prefix_cache": False},
-    {"batched_tokens": 1024, "prefix_cache": False, "KV_CACHE_PRECISION": "bf16"},
-    {"batched_tokens": 256, "prefix_cache": True},
+    {"batched_tokens": 512},
+    {"batched_tokens": 1024, "KV_CACHE_PRECISION": "bf16"},
 ]
 VARIANTS = {
     "speculation off": {"cpu.speculation": False},
@@ -58,7 +57,7 @@ def choices(label, workload, precision, options):
         return [(*start, {"sequences": sequences} | lookup | settings) for lookup in lookups for settings in tried]
     if label == "OpenVINO":
         folder = prepare.openvino_model(model, name, precision, work)
-        tried = [each | {"prefix_cache": True} for each in OPENVINO[:2]] if workload.shares_prefix else OPENVINO
+        tried = [each | {"prefix_cache": workload.shares_prefix} for each in OPENVINO]  # it costs where none is shared
         return [(prepare.python_with("openvino", work), "openvino", folder, settings) for settings in tried]
     if label == "transformers":
         return [(prepare.python_with("torch", work), "transformers", model, {})] if precision == "16-bit" else []
@@ -69,12 +68,19 @@ def choices(label, workload, precision, options):
     return [(sys.executable, "mindlaunch", model, settings | workload.settings | VARIANTS.get(label, {}))]
 
 
-def measure(workload, precision, options):
-    """The first round tries every choice of settings, and the others each contender's best, unless it is far behind."""
+def measure(workload, precision, options, winners):
+    """The first round tries every choice of settings, and the others each contender's best, unless it is far behind.
+
+    `winners` has the settings that were best at another precision. With --quick, only those are tried.
+    """
     labels = [label for label in (OURS, *workload.peers) if label not in options.without]
     starts = {label: found for label in labels if (found := choices(label, workload, precision, options))}
     if options.prepare:
         return []
+    if options.quick:
+        starts = {
+            label: [one for one in tried if one[-1] in winners[label]] or tried for label, tried in starts.items()
+        }
     runs = {title: defaultdict(list) for title in workload.rows}
     for number in range(options.rounds):
         calls = workload.calls(random.Random(f"{options.seed} {number}"))
@@ -87,6 +93,7 @@ def measure(workload, precision, options):
             for title, kind in workload.rows.items():
                 times, best = max(timed, key=lambda pair, kind=kind: report.speed(kind, calls, pair[0]))
                 runs[title][label].append(times | {"speed": report.speed(kind, calls, times)})
+                winners[label].append(best[-1])
                 is_close = runs[title][label][0]["speed"] * FAR_BEHIND > runs[title][OURS][0]["speed"]
                 starts[label] += [best] if is_close and best not in starts[label] else []
         starts = {label: tried for label, tried in starts.items() if tried}
@@ -96,7 +103,7 @@ def measure(workload, precision, options):
 
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks.inference", description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS), metavar="NAME")
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
     parser.add_argument("--without", nargs="+", default=[], metavar="PEER", help="such as transformers")
     parser.add_argument("--rounds", type=int, default=3)
@@ -104,6 +111,8 @@ def main():
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="default: a new one")
     parser.add_argument("--tokenizer", default="Qwen/Qwen3-0.6B", help="a folder or hub id with Qwen3's tokenizer")
     parser.add_argument("--work", type=Path, default=prepare.WORK)
+    parser.add_argument("--quick", action="store_true", help="try the peers' settings at the first precision only")
+    parser.add_argument("--results", type=Path, help="a JSON file that gathers the rows of several commands")
     parser.add_argument("--prepare", action="store_true", help="install and convert, but time nothing")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw the ratios in")
     options = parser.parse_args()
@@ -111,13 +120,18 @@ def main():
     options.work.mkdir(parents=True, exist_ok=True)
 
     print("seed", options.seed, file=sys.stderr)
-    results = []
+    rows = json.loads(options.results.read_text()) if options.results and options.results.exists() else {}
     for name in options.workloads:
-        for precision in (each for each in WORKLOADS[name].precisions if each in options.precisions):
+        winners = defaultdict(list)
+        for precision in (each for each in options.precisions if each in WORKLOADS[name].precisions):
             print(name, precision, file=sys.stderr)
-            for result in measure(WORKLOADS[name], precision, options):
-                results.append(result)
+            for result in measure(WORKLOADS[name], precision, options, winners):
+                rows[f"{precision} {result.title}"] = vars(result)
                 print(" ", report.row(result), file=sys.stderr)
+            if options.results:
+                options.results.write_text(json.dumps(rows))
+    order = [f"{each} {title}" for each in PRECISIONS for workload in WORKLOADS.values() for title in workload.rows]
+    results = [report.Result(**rows[key]) for key in order if key in rows]
     if results:
         print(report.tables(results, machine_limits(options.threads)))
     if options.chart:

@@ -88,7 +88,7 @@ def chart(results):
     """A bar for each ratio, from the line where the two engines are level."""
     left, scale, y, marks = 380, 90, 50, []
     level, right = left + scale, 600
-    for result in sorted(results, key=lambda result: list(BYTES).index(result.precision)):
+    for result in results:
         if peers := [peer for peer in PEERS if peer in result.runs]:
             marks.append(f'<text x="10" y="{y + 10}">{result.precision}: {result.title.replace("`", "")}</text>')
         for peer in peers:
