@@ -33,18 +33,22 @@ class KernelModel:
             # The output matrix is the largest. It goes first, while it and its packed copy have the memory alone.
             self.network.lm_head = kernels.output(_output(self.network, kernels), norm)
             _swap_in_kernels(self.network, kernels, state_slots)
+            # Nobody can hook this network, and looking for hooks is a large cost to a small model.
+            self._embed = self.network.model.embed_tokens.construct
+            self._layers = [layer.construct for layer in self.network.model.layers]
             self.forward(Batch([Span([0], 0, [0], logit_rows=1)], top_k=1))  # compiles the rest now, not mid-answer
         release_threads()  # the engine's thread runs the passes from here on
 
     def forward(self, batch: Batch) -> np.ndarray:
         kernels, vocab_size = self._kernels, self._kernels.spec.vocab_size
         with using_threads(kernels.workspace.threads):
-            x = self.network.model.run_layers(batch.tokens, kernels.prepare(batch, self._cache))
+            x, step = self._embed(batch.tokens), kernels.prepare(batch, self._cache)
+            for layer in self._layers:
+                x = layer(x, step)
             if not len(x):
                 return np.empty((0, vocab_size), np.float32)
-            return self.network.lm_head(x, batch.top_k, min(batch.vocab_limit or vocab_size, vocab_size))[
-                :, :vocab_size
-            ]
+            limit = min(batch.vocab_limit or vocab_size, vocab_size)
+            return self.network.lm_head(x, batch.top_k, limit)[:, :vocab_size]
 
 
 def kernel_network(kernels: InferenceKernels) -> CausalLM:
