@@ -70,12 +70,17 @@ def random_model(name, tokenizer, work):
 
 
 def parameters(folder):
-    """The weights that a token goes through: those of the layers, and those of the output matrix."""
-    spec, count = ModelSpec.read(folder), 0
+    """The weights that a new token goes through in the layers, those of the output matrix, and those of a prompt token.
+
+    A prompt's tokens stop at the last layer's keys and values.
+    """
+    spec, count, skipped = ModelSpec.read(folder), 0, 0
     for layer in spec.layer_specs:
+        skipped = 0
         for name, shape in layer.shapes(spec.hidden_size).items():
-            count += math.prod(shape) * (layer.mlp.top_k / layer.mlp.experts if ".experts." in name else 1)
-    return round(count), spec.vocab_size * spec.hidden_size
+            size = math.prod(shape) * (layer.mlp.top_k / layer.mlp.experts if ".experts." in name else 1)
+            count, skipped = count + size, skipped + size * ("mlp." in name or "o_proj" in name)
+    return round(count), spec.vocab_size * spec.hidden_size, round(count - skipped)
 
 
 def _write_weights(spec, file):

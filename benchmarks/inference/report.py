@@ -28,7 +28,7 @@ class Result:
     title: str
     measure: str
     precision: str
-    parameters: tuple[int, int]
+    parameters: tuple[int, int, int]
     runs: dict[str, list[dict]]
 
     def median(self, label):
@@ -49,11 +49,11 @@ class Result:
 
     def rate(self):
         """Of the matrices alone: their bytes where memory is the limit, and their operations where arithmetic is."""
-        layers, output = self.parameters
+        layers, output, prefill = self.parameters
         if self.measure == "decode":
             output_bytes = BYTES["int4"] if output >= MIN_SCREENED else max(BYTES[self.precision], 1)
             return f"{(layers * BYTES[self.precision] + output * output_bytes) * self.median(OURS) / 1e9:.0f} GB/s"
-        return f"{2 * layers * self.median(OURS) / 1e9:,.0f} GFLOP/s" if self.measure == "prefill" else ""
+        return f"{2 * prefill * self.median(OURS) / 1e9:,.0f} GFLOP/s" if self.measure == "prefill" else ""
 
 
 def row(result):
