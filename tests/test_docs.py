@@ -92,3 +92,10 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("readme", ["README.md", "README.zh.md"])
+def test_the_headline_speeds_are_those_of_the_performance_page(readme):
+    ratios = re.findall(r"(\d+\.\d+)(?:x| 倍)", (ROOT / readme).read_text())
+    measured = re.findall(r"\*\*(\d+\.\d+)x\*\*", (ROOT / "docs/performance.md").read_text())
+    assert ratios and set(ratios) <= set(measured)
