@@ -96,7 +96,7 @@ class Config(Section):
     limit: PositiveInt | None = None
     """Run only the first rows, to try a job out."""
     save_file: PathText | None = None
-    """Where to save the answers: .jsonl, .csv, .xlsx or .parquet. For a file of prompts, the default is under
+    """Where to save the answers: .jsonl, .csv, .tsv, .xlsx or .parquet. For a file of prompts, the default is under
     output_dir."""
     save_token_ids: bool = False
     """Save each answer's token ids too."""

@@ -180,7 +180,7 @@ class Finetune(Section):
     eval_steps: PositiveInt | None = None
     """Steps between evaluations. Default: one epoch. Training also evaluates at its start and end."""
     save_steps: PositiveInt | None = None
-    """Steps between checkpoints. Default on a CPU: every 30 seconds."""
+    """Steps between checkpoints. Default: every 30 seconds on a CPU, and 500 steps on Ascend."""
 
     @model_validator(mode="after")
     def _whole_count(self) -> Self:
