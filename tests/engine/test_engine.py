@@ -8,7 +8,7 @@ from launcher.engine.blocks import BLOCK_SIZE, BlockPool
 from launcher.engine.engine import Engine
 from launcher.engine.scheduler import Limits
 from launcher.engine.types import Request, Sampling
-from tests.engine.toy import VOCABULARY, ToyModel, repeat_or_scramble, run
+from tests.engine.toy import VOCABULARY, ToyModel, interrupt_first_pass, repeat_or_scramble, run
 
 
 def ask(prompt, new, **sampling):
@@ -105,16 +105,7 @@ def test_a_cancelled_request_frees_its_place():
 def test_an_interrupted_pass_leaves_no_half_written_prefix():
     model, request = ToyModel(), ask(noise(100), 5)
     engine = Engine(model, Limits(512, 64))
-
-    def interrupt(batch):
-        raise KeyboardInterrupt
-
-    model.forward = interrupt
-    engine.submit(request)
-    with pytest.raises(KeyboardInterrupt):
-        engine.step()
-    engine.cancel(request)
-    del model.forward
+    interrupt_first_pass(engine, request)
     assert run(engine, [request]) == [expected(request)]
 
 

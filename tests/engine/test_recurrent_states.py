@@ -11,7 +11,7 @@ from launcher.engine.scheduler import Limits
 from launcher.engine.types import Request, Sampling
 from tests.engine.test_decoding import Pattern
 from tests.engine.test_engine import ask, expected, noise
-from tests.engine.toy import ToyModel, events, run, score
+from tests.engine.toy import ToyModel, events, interrupt_first_pass, run, score
 
 
 class RecurrentToy(ToyModel):
@@ -130,14 +130,5 @@ def test_forced_tokens_still_need_no_pass_of_their_own():
 def test_an_interrupted_pass_leaves_no_snapshot():
     model, request = RecurrentToy(), ask(noise(100), 5)
     backend = engine(model)
-
-    def interrupt(batch):
-        raise KeyboardInterrupt
-
-    model.forward = interrupt
-    backend.submit(request)
-    with pytest.raises(KeyboardInterrupt):
-        backend.step()
-    backend.cancel(request)
-    del model.forward
+    interrupt_first_pass(backend, request)
     assert run(backend, [request]) == [expected(request)]

@@ -1,6 +1,7 @@
 """A model whose next token is a plain function of the text, which it can only see through its cache blocks."""
 
 import numpy as np
+import pytest
 
 from launcher.engine.blocks import BLOCK_SIZE
 from launcher.engine.types import Request, Sampling
@@ -76,3 +77,17 @@ def all_logprobs(backend, ids, vocabulary):
     request = Request([*ids, 0], Sampling(max_new_tokens=0, top_logprobs=vocabulary), score_from=1)
     [[event]] = events(backend, [request])
     return np.array([[logprob for _, logprob in sorted(top)] for _, top in event.prompt_logprobs], np.float32)
+
+
+def interrupt_first_pass(engine, request):
+    """Press Ctrl-C during the request's first forward pass, then cancel it."""
+
+    def interrupt(batch):
+        raise KeyboardInterrupt
+
+    engine.model.forward = interrupt
+    engine.submit(request)
+    with pytest.raises(KeyboardInterrupt):
+        engine.step()
+    engine.cancel(request)
+    del engine.model.forward
