@@ -81,7 +81,7 @@ class Drafter:
             except JobError:  # the draft's logits are not finite, which the target's need not be
                 self._rate -= self._rate / RATE_WINDOW
                 continue
-            probability = math.exp(row[token] - log_normalizers(row))  # NaN if the logit of an id with no text is
+            probability = math.exp(row[token] - log_normalizers(row))  # NaN if any logit is, even an unused one
             level = min(int(probability * CONFIDENCE_LEVELS), CONFIDENCE_LEVELS - 1) if probability > 0 else 0
             span = spans[sequence]
             spans[sequence] = span._replace(tokens=[*span.tokens, token], logit_rows=span.logit_rows + 1)

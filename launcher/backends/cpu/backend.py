@@ -78,7 +78,7 @@ def load_model(
         config = source.override(overrides)
     else:
         config = load_config(None, {"pretrained_model_dir": str(source), **overrides})
-    name_unused_keys(config, NETWORK_KEYS, "load_model")
+    warn_of_unused_keys(config, NETWORK_KEYS, "load_model")
     spec, stored = open_model(config)
     dtypes = Dtypes.choose(config, spec, stored, default="float32")
     if (needed := weight_bytes(spec, dtypes.storage, kernels)) > (memory := available_memory()):
@@ -97,7 +97,7 @@ def load_model(
     return network
 
 
-def name_unused_keys(config: Config, used: set[str], user: str) -> None:
+def warn_of_unused_keys(config: Config, used: set[str], user: str) -> None:
     if unused := config.cpu.model_dump(exclude=used, exclude_defaults=True):
         log.warning("not used by %s: %s", user, ", ".join(f"cpu.{key}" for key in unused))
 

@@ -37,7 +37,7 @@ def load(config: Config, vocab_limit: int) -> Backend:
 def train(config: Config, run: TrainingRun) -> Trained:
     from launcher.backends.cpu.training import job  # imports Numba and the data pipeline
 
-    backend.name_unused_keys(config, {"kernels", "threads", "max_step_tokens"}, "training")
+    backend.warn_of_unused_keys(config, {"kernels", "threads", "max_step_tokens"}, "training")
     return job.train(config, run)
 
 
@@ -52,8 +52,9 @@ def _describe_size(config: Config) -> str:
     spec = read_spec(config)
     storages = (spec.dtype or "bfloat16", *QUANTIZED)
     sizes = ", ".join(f"{weight_bytes(spec, storage, 'numba') / GB:,.1f} GB in {storage}" for storage in storages)
-    state = state_bytes(spec)
-    return f"the weights take {sizes}" + f"; each running request's recurrent state {state / 1e6:,.0f} MB" * bool(state)
+    if state := state_bytes(spec):
+        sizes += f"; each running request's recurrent state {state / 1e6:,.0f} MB"
+    return f"the weights take {sizes}"
 
 
 def _check_weights(config: Config, has_weights: bool) -> str:

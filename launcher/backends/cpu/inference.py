@@ -148,10 +148,10 @@ class InferenceKernels:
 
     def output(self, part: Projection, norm: np.ndarray) -> OutputMatrix:
         """The norm's gain stands in for the size of the int4 copy's inputs, so the copy needs no calibration."""
-        rough = None
+        int4_copy = None
         if is_screened(self.spec):
-            rough = self._matrix([part], norm, input_rms=abs(norm.astype(np.float32)), is_rough=True)
-        return OutputMatrix(self._matrix([part], norm), rough)
+            int4_copy = self._matrix([part], norm, input_rms=abs(norm.astype(np.float32)), is_int4_copy=True)
+        return OutputMatrix(self._matrix([part], norm), int4_copy)
 
     def tensor_linear(self, part: Projection) -> TensorLinear:
         """It is not calibrated, since the calibration tokens may never reach it."""
@@ -188,15 +188,16 @@ class InferenceKernels:
         gated: bool = False,
         activation: Activation = "silu",
         input_rms: np.ndarray | None = None,
-        is_rough: bool = False,
+        is_int4_copy: bool = False,
     ) -> Matrix:
         name = parts[0].name
-        key = name + " after its norm" * (norm is not None) + ", roughly" * is_rough
+        storage = "int4" if is_int4_copy else self._storage(name)
+        key = f"{name} in {storage}" if norm is None else f"{name} in {storage}, after its norm"
         if key in self.saved:
             return Matrix.restore(self.saved[key], self.workspace)
         matrix = Matrix(
             [part.weight for part in parts],
-            "int4" if is_rough else self._storage(name),
+            storage,
             self.workspace,
             name=name,
             narrow=self._narrow,
@@ -205,7 +206,7 @@ class InferenceKernels:
             gated=gated,
             activation=activation,
             input_rms=input_rms,
-            clips=not is_rough,
+            clips=not is_int4_copy,
         )
         self.made[key] = matrix.state
         return matrix

@@ -1,6 +1,6 @@
 """The output matrix, which is a quarter of a small model. A sampler needs only its best few logits.
 
-An int4 copy gives every logit roughly. Then the matrix itself is read only for the panels in which a token could be
+An int4 copy approximates every logit. Then the matrix itself is read only for the panels in which a token could be
 among the best, allowing for the copy's error. Those logits are the same to the last bit as the whole product's.
 """
 
@@ -16,29 +16,30 @@ from launcher.backends.cpu.matrix import Matrix
 from launcher.nn.cell import Cell
 
 DEVIATIONS = 6.5
-"""The margin of a rough logit. Independent rounding errors add up to more less than once in a billion times."""
+"""The error allowed for in an approximate logit, in standard deviations. Under one logit in a billion exceeds it."""
 MAX_CANDIDATES = 128
-"""Of all rows together. With more, their panels would be a large part of the matrix."""
+"""The most that rows times `top_k` may be. Past it, so many panels are needed that the whole product is as quick."""
 
 
 class OutputMatrix(Cell):
-    def __init__(self, exact: Matrix, rough: Matrix | None) -> None:
+    def __init__(self, exact: Matrix, int4_copy: Matrix | None) -> None:
         super().__init__()
-        self.exact, self.rough, self.scratch = exact, rough, exact.workspace.scratch
-        if rough:
-            self.packed = Packed(*rough.operands(1)[0])
+        self.exact, self.int4_copy, self.scratch = exact, int4_copy, exact.workspace.scratch
+        if int4_copy:
+            self.packed = Packed(*int4_copy.operands(1)[0])
+            # Rounding to a step has a standard deviation of step / sqrt(12). Each token's widest step bounds the rest.
             widest = self.packed.panels[:, :, CODE_BYTES : CODE_BYTES + WIDTH].max(1).ravel()
-            self.margins = widest * self.packed.affine[0] * (DEVIATIONS / math.sqrt(12))  # a step's deviation
+            self.margins = widest * self.packed.affine[0] * (DEVIATIONS / math.sqrt(12))
 
     def construct(self, x: np.ndarray, top_k: int = 0, vocab_limit: int = 0) -> np.ndarray:
         """With `top_k`, only that many of each row's logits below `vocab_limit` are exact. The rest are smaller."""
         rows, whole_panels = len(x), vocab_limit // WIDTH
         logits = self.scratch.rows("logits", rows, (self.exact.outputs,))
-        if not (self.rough and rows <= ROWS and 0 < top_k <= min(MAX_CANDIDATES // rows, whole_panels)):
+        if not (self.int4_copy and rows <= ROWS and 0 < top_k <= min(MAX_CANDIDATES // rows, whole_panels)):
             return self.exact.apply(x, logits)
 
         peaks = self.scratch.rows("peaks", rows, (len(self.packed.panels),))
-        panel_peaks(self.rough.apply(x, logits), self._lengths(x), self.margins, peaks)
+        panel_peaks(self.int4_copy.apply(x, logits), self._lengths(x), self.margins, peaks)
         best = np.unique(np.argpartition(peaks[:, :whole_panels], -top_k)[:, -top_k:])
         scored = self.exact.apply(x, logits, panels=best).reshape(rows, -1, WIDTH)[:, best].reshape(rows, -1)
         floors = np.partition(scored, -top_k)[:, -top_k, None]
@@ -49,7 +50,7 @@ class OutputMatrix(Cell):
     __call__ = construct
 
     def _lengths(self, x: np.ndarray) -> np.ndarray:
-        """Of the rows as the int4 copy gets them, after the norm. A logit's error is in proportion."""
+        """The L2 norm of each row after the RMS norm. An approximate logit's error is proportional to it."""
         gain = self.packed.gain
         with np.errstate(all="ignore"):  # a row that is not finite rules out no panel
             squares = np.square(x[:, : len(gain)])

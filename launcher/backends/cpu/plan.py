@@ -28,7 +28,7 @@ MAX_INT8_WIDTH = 65_536
 """The most int8 products that a 32-bit sum is sure to hold."""
 INT4_BITS = 4.25
 MIN_SCREENED = 40_000_000
-"""The weights of the smallest output matrix whose int4 copy is worth making."""
+"""An output matrix gets an int4 copy if it has at least this many weights."""
 
 
 class Dtypes(NamedTuple):
@@ -138,10 +138,10 @@ def weight_bytes(spec: ModelSpec, storage: str, kernels: str) -> int:
     output = spec.vocab_size * spec.hidden_size
     if kernels == "numba" and not spec.tied:
         values -= output
-    rough = math.ceil(output * INT4_BITS / 8) if kernels == "numba" and is_screened(spec) else 0
+    int4_copy = math.ceil(output * INT4_BITS / 8) if kernels == "numba" and is_screened(spec) else 0
     if storage == "int4":
-        return rough + output + math.ceil((values - output) * INT4_BITS / 8)
-    return rough + values * dtype_named(storage).itemsize
+        return int4_copy + output + math.ceil((values - output) * INT4_BITS / 8)
+    return int4_copy + values * dtype_named(storage).itemsize
 
 
 def is_screened(spec: ModelSpec) -> bool:

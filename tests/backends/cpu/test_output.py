@@ -36,8 +36,8 @@ def test_the_best_logits_are_exact(storage, scored_panels):
     weights[LIMIT:] *= 3  # ids without text must not crowd out the others
     weights, gain = weights.astype(ml_dtypes.bfloat16), random.lognormal(size=SIZE).astype(np.float32)
     exact = Matrix([weights], storage, workspace, narrow=True, norm=(gain, 1e-6))
-    rough = Matrix([weights], "int4", workspace, norm=(gain, 1e-6), input_rms=gain, clips=False)
-    output = OutputMatrix(exact, rough)
+    int4_copy = Matrix([weights], "int4", workspace, norm=(gain, 1e-6), input_rms=gain, clips=False)
+    output = OutputMatrix(exact, int4_copy)
 
     for rows, top_k in [(1, 1), (1, 20), (5, 1), (3, 40)] * 25:
         x = pad_rows(random.standard_normal((rows, SIZE)) * 10 ** random.uniform(-2, 2))
